@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test test-full lint lock benchmark
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml requirements.lock
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tunegate needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	@echo "Installing into .venv. This takes a few minutes."
+	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[train,aws,dev]'
+	touch $@
+
+demo: install
+	$(BIN)/tunegate run
+
+test: install
+	$(BIN)/pytest
+
+test-full: install
+	$(BIN)/pytest -m ''
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: install
+	$(BIN)/python benchmarks/demo.py
+
+# Resolves afresh, and pins the result. torch's local suffix is dropped, so that its CPU and CUDA builds both fit.
+lock:
+	$(PYTHON) -m venv --clear build/lock
+	build/lock/bin/python -m pip install --quiet --editable '.[train,aws,dev]'
+	{ echo '# The tested versions, as pip constraints. Written by `make lock`.'; \
+	  build/lock/bin/python -m pip freeze --exclude-editable | sed 's/+.*//'; } > requirements.lock

@@ -1,0 +1,1 @@
+"""Shipped data: example pipelines, expectation suites and engine facts."""

@@ -1,0 +1,54 @@
+# Real generations from the endpoint, at temperature 0.
+name: smoke
+meta: {format: 1}
+expectations:
+- type: expect_column_values_to_be_in_set
+  kwargs: {column: status, value_set: [200]}
+  severity: critical
+  meta:
+    rule: smoke.responds
+    table: responses
+    message: "The endpoint answered with status {status}: {detail}"
+    remedy: Its log is serve/output.log in the run's folder.
+
+- type: expect_column_values_to_be_between
+  kwargs: {column: characters, min_value: 1}
+  severity: critical
+  meta:
+    rule: smoke.not-empty
+    table: generations
+    message: The answer is empty.
+    remedy: Check that the prompt looks like those in the training data, with the same system message.
+
+- type: expect_column_values_to_be_in_set
+  kwargs: {column: finish_reason, value_set: [stop, tool_calls]}
+  severity: critical
+  meta:
+    rule: smoke.stops
+    table: generations
+    applies_when: {taught_to_stop: true}
+    message: "The answer did not stop by itself within {max_new_tokens} tokens: {answer}"
+    remedy: Train for longer. If answers are meant to be this long, raise serve.smoke.max_new_tokens.
+
+- type: expect_column_values_to_be_between
+  kwargs:
+    column: looped_share
+    max_value: 0.5
+    # A short answer, such as 10000 or "....", repeats itself without looping.
+    row_condition: {type: comparison, column: {name: characters}, operator: ">=", parameter: 24}
+  severity: critical
+  meta:
+    rule: smoke.no-loop
+    table: generations
+    may_be_empty: true
+    message: "A share of {looped_share} of the answer says one thing over and over: {answer}"
+    remedy: Lower the learning rate, or train on more varied data.
+
+- type: expect_column_values_to_be_between
+  kwargs: {column: mismatches, max_value: 0}
+  severity: critical
+  meta:
+    rule: smoke.as-expected
+    table: comparisons
+    message: "The answer fails its {check} check, as {detail}. It was: {answer}"
+    remedy: Train on more rows like this one, or correct the case in serve.smoke.cases.

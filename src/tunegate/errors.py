@@ -1,0 +1,38 @@
+"""Failures that a user can act on. Each carries findings, so all are shown the same way and without a traceback."""
+
+from typing import Self
+
+from tunegate.gate.report import Finding, Report
+
+
+class TunegateError(Exception):
+    exit_status = 1
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return "\n".join(str(finding) for finding in self.report.errors)
+
+    @classmethod
+    def of(cls, rule: str, subject: object, message: str, remedy: str) -> Self:
+        return cls(Report(findings=[Finding(rule=rule, subject=str(subject), message=message, remedy=remedy)]))
+
+
+class ConfigError(TunegateError):
+    """Wrong usage, or a pipeline or suite file that cannot be used."""
+
+    exit_status = 2
+
+
+class GateBlocked(TunegateError):
+    """A suite found an error, or a deploy has no matching receipt."""
+
+
+class StageFailed(TunegateError):
+    """A stage could not do its work."""
+
+
+class TransientFailure(StageFailed):
+    """The only kind of failure that is worth a retry."""

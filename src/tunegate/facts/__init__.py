@@ -1,0 +1,1 @@
+"""Measurements as tables. Nothing here decides a verdict."""

@@ -1,0 +1,1 @@
+"""Suites over tables, giving a report."""

@@ -1,0 +1,98 @@
+"""Reads suites, and refuses every expectation that could not judge anything. This happens before any training."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tunegate.config.pipeline import GateSettings
+from tunegate.config.problems import Problem, raise_problems, suggest, validate
+from tunegate.config.yaml_file import read_yaml
+from tunegate.facts.tables import SCHEMAS, Schema
+from tunegate.gate import expectations
+from tunegate.gate.judge import Gate
+from tunegate.gate.suite import PLACEHOLDER, Rule, Suite
+from tunegate.shipped import CONFIGS
+
+
+def load_gate(settings: GateSettings | None = None, source: Path | str = "gate") -> Gate:
+    """The shipped suites, extended by the user's. `source` is the file that `settings` came from."""
+    settings = settings or GateSettings()
+    suites = {name: load_suite(CONFIGS / "suites" / f"{name}.yaml") for name in SCHEMAS}
+    for path in settings.suites:
+        extension = load_suite(path)
+        suites[extension.name] = suites[extension.name].extended_by(extension)
+    rules = [rule.name for suite in suites.values() for rule in suite.expectations]
+    problems = [
+        Problem(f"gate.waivers[{number}].rule", f"No suite has a rule {waiver.rule!r}.", suggest(waiver.rule, rules))
+        for number, waiver in enumerate(settings.waivers)
+        if waiver.rule not in rules
+    ]
+    raise_problems(source, problems + list(_repeated(rules)))
+    return Gate(suites, settings.waivers)
+
+
+def load_suite(path: Path) -> Suite:
+    suite, problems = validate(Suite, read_yaml(path))
+    if suite is not None:
+        problems = list(_suite_problems(suite))
+    raise_problems(path, problems)
+    assert suite is not None
+    return suite
+
+
+def _repeated(rules: Sequence[str]) -> Iterator[Problem]:
+    for name, count in Counter(rules).items():
+        if count > 1:
+            yield Problem(name, f"{count} expectations have this rule name.", "Give each a name of its own.")
+
+
+def _suite_problems(suite: Suite) -> Iterator[Problem]:
+    if suite.name not in SCHEMAS:
+        yield Problem("name", f"No stage runs a suite named {suite.name!r}.", suggest(suite.name, SCHEMAS))
+        return
+    yield from _repeated([rule.name for rule in suite.expectations])
+    for rule in suite.expectations:
+        problems = list(_expectation_problems(rule)) or _name_problems(rule, SCHEMAS[suite.name])
+        for problem in problems:
+            yield Problem(f"{rule.name}: {problem.key}", problem.message, problem.remedy)
+
+
+def _expectation_problems(rule: Rule) -> Iterator[Problem]:
+    kwargs = rule.kwargs
+    if rule.type not in expectations.known_types():
+        remedy = suggest(rule.type, expectations.known_types())
+        yield Problem("type", f"Great Expectations has no {rule.type!r}.", remedy)
+        return
+    if "$PARAMETER" in json.dumps(kwargs, default=str):
+        yield Problem("kwargs", "No value is given for $PARAMETER.", "Write the value itself.")
+        return
+    if any(condition.get("type") not in ("comparison", "nullity") for condition in rule.conditions):
+        example = "{type: comparison, column: {name: kind}, operator: '==', parameter: code}"
+        yield Problem("kwargs.row_condition", "Only comparisons, joined by and or or, are run.", f"Write {example}.")
+        return
+    yield from expectations.argument_problems(rule)
+    if rule.type.endswith("_between") and kwargs.get("min_value") is None and kwargs.get("max_value") is None:
+        yield Problem("kwargs", "With no bound, this can never fail.", "Set min_value or max_value.")
+    if kwargs.get("mostly") in (0, "0"):
+        yield Problem("kwargs.mostly", "With mostly: 0, this can never fail.", "Use a share above 0.")
+    for key, value in kwargs.items():
+        if value == []:
+            yield Problem(f"kwargs.{key}", "An empty list judges nothing.", "List at least one value.")
+
+
+def _name_problems(rule: Rule, schema: Schema) -> Iterator[Problem]:
+    meta = rule.meta
+    if meta.table not in schema.tables:
+        yield Problem("meta.table", f"This suite has no table {meta.table!r}.", suggest(meta.table, schema.tables))
+        return
+    columns = schema.columns(meta.table)
+    templates = " ".join([meta.message, meta.remedy, meta.subject or ""])
+    for key, used, known in (
+        ("kwargs", rule.judged_columns + rule.condition_columns, columns),
+        ("meta.applies_when", meta.applies_when, schema.context),
+        ("meta", PLACEHOLDER.findall(templates), [*columns, *schema.context, *rule.kwargs, "observed"]),
+    ):
+        for name in used:
+            if name not in known:
+                yield Problem(key, f"Nothing named {name!r} is measured for {meta.table}.", suggest(name, known))

@@ -1,0 +1,24 @@
+"""A report as Markdown. File names, data and model output in it stay text."""
+
+import html
+import re
+
+from tunegate.gate.report import Report
+
+
+def _text(value: str) -> str:
+    # An underscore inside a word, as in tensor names, is not markup. A colon before // would make a link.
+    markup = r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)"
+    return re.sub(markup, r"\\\g<0>", html.escape(" ".join(value.split()), quote=False))
+
+
+def report_markdown(gate: str, report: Report) -> str:
+    lines = [f"# {gate}: {report.verdict}", "", f"{report.rules_judged} rules judged."]
+    if report.findings:
+        lines += ["", "| Severity | Rule | Subject | Finding | Remedy |", "|---|---|---|---|---|"]
+    for finding in report.findings:
+        cells = (finding.severity, finding.rule, finding.subject, finding.message, finding.remedy)
+        lines.append(f"| {' | '.join(map(_text, cells))} |")
+    if report.not_checked:
+        lines += ["", "Not checked:", "", *(f"- {_text(item)}" for item in report.not_checked)]
+    return "\n".join(lines) + "\n"

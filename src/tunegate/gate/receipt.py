@@ -1,0 +1,59 @@
+"""Deploy needs a receipt: proof that these bytes passed these suites under this serving plan."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from tunegate.artifact.digest import folder_digest
+from tunegate.engines.plan import ServingPlan
+from tunegate.errors import GateBlocked
+from tunegate.gate.judge import Gate
+from tunegate.gate.report import Finding, Report
+from tunegate.store.files import read_record
+from tunegate.store.receipts import Receipt
+
+REQUIRED_SUITES = ("integrity", "shards", "hygiene", "quality")
+REMEDY = "Run the pipeline again, so that the gates judge what is deployed."
+
+
+def issue_receipt(artifact_digest: str, plan: ServingPlan, report: Report, gate: Gate) -> Receipt:
+    """`artifact_digest` is taken before the artifact is measured, so a change at any later moment is noticed."""
+    if report.errors:
+        raise GateBlocked(report)
+    missing = [suite for suite in REQUIRED_SUITES if suite not in report.suites]
+    if missing:
+        raise GateBlocked.of("receipt.suites", ", ".join(missing), "These suites were not judged.", REMEDY)
+    return Receipt(
+        artifact_digest=artifact_digest,
+        plan=plan,
+        suites=report.suites,
+        waivers=gate.waivers,
+        findings=report.findings,
+        not_checked=report.not_checked,
+    )
+
+
+def require_receipt(path: Path, artifact: Path, plan: ServingPlan, gate: Gate) -> Receipt:
+    if not path.exists():
+        raise GateBlocked.of("receipt.missing", artifact, "This model has no receipt.", REMEDY)
+    receipt = read_record(path, Receipt)
+    findings = [
+        Finding(rule=rule, subject=str(artifact), message=message, remedy=REMEDY)
+        for rule, message in _mismatches(receipt, artifact, plan, gate)
+    ]
+    if findings:
+        raise GateBlocked(Report(findings=findings))
+    return receipt
+
+
+def _mismatches(receipt: Receipt, artifact: Path, plan: ServingPlan, gate: Gate) -> Iterator[tuple[str, str]]:
+    if any(finding.severity == "error" for finding in receipt.findings):
+        yield "receipt.verdict", "The receipt records a blocked gate."
+    if receipt.artifact_digest != folder_digest(artifact):
+        yield "receipt.artifact", "The model's files changed after they were validated."
+    if receipt.plan != plan:
+        yield "receipt.plan", f"The model was judged for ({receipt.plan}), not for ({plan})."
+    for name in dict.fromkeys([*REQUIRED_SUITES, *receipt.suites]):
+        if name not in gate.suites or receipt.suites.get(name) != gate.suites[name].digest:
+            yield "receipt.suites", f"The {name} suite is not the one that judged the model."
+    if receipt.waivers != gate.waivers:
+        yield "receipt.waivers", "The waivers are not those under which the model was judged."

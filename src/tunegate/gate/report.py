@@ -1,0 +1,65 @@
+"""What a gate says."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Severity = Literal["error", "warning", "info"]
+
+
+class Finding(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    rule: str
+    severity: Severity = "error"
+    subject: str
+    message: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.severity} {self.rule} ({self.subject}): {self.message} {self.remedy}"
+
+
+class Alternative(BaseModel):
+    """Serving settings that were judged and passed."""
+
+    model_config = ConfigDict(frozen=True)
+
+    engine: str
+    instance: str | None
+    shards: int
+    quantize: str | None = None
+    env: dict[str, str] = {}
+    needs_export: bool = False
+
+
+class Report(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    findings: list[Finding] = []
+    not_checked: list[str] = []
+    alternatives: list[Alternative] = []
+    suites: dict[str, str] = {}
+    """The digest of each suite that was judged."""
+    rules_judged: int = 0
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
+    def verdict(self) -> Literal["pass", "blocked"]:
+        return "blocked" if self.errors else "pass"
+
+    def __add__(self, other: "Report") -> "Report":
+        return Report(
+            findings=list(dict.fromkeys(self.findings + other.findings)),
+            not_checked=list(dict.fromkeys(self.not_checked + other.not_checked)),
+            alternatives=self.alternatives + other.alternatives,
+            suites=self.suites | other.suites,
+            rules_judged=self.rules_judged + other.rules_judged,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        body = self.model_dump(mode="json", include={"findings", "not_checked", "alternatives"})
+        return {"format": 1, "verdict": self.verdict, **body}

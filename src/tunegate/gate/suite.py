@@ -1,0 +1,100 @@
+"""A suite file: Great Expectations' own layout, with tunegate's part of each expectation under `meta`."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from tunegate.config.strict import StrictModel
+from tunegate.facts.tables import Scalar
+from tunegate.gate.report import Severity
+
+PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+
+class AtLeast(StrictModel):
+    at_least: float
+
+
+class RuleMeta(StrictModel):
+    rule: Annotated[str, Field(pattern=r"^[a-z0-9]+([.-][a-z0-9]+)*$", description="a name like quality.loss-falls")]
+    table: str
+    message: Annotated[str, Field(min_length=1)]
+    remedy: Annotated[str, Field(min_length=1)]
+    subject: str | None = None
+    """A template. By default, the first column of the failing row."""
+    may_be_empty: bool = False
+    applies_when: dict[str, AtLeast | Annotated[list[Scalar], Field(min_length=1)] | Scalar] = Field(
+        default_factory=dict
+    )
+
+
+class Rule(StrictModel):
+    type: str
+    kwargs: dict[str, Any]
+    severity: Literal["critical", "error", "warning", "info"] = "critical"
+    meta: RuleMeta
+
+    @property
+    def name(self) -> str:
+        return self.meta.rule
+
+    @property
+    def finding_severity(self) -> Severity:
+        return "error" if self.severity == "critical" else self.severity
+
+    @property
+    def judged_columns(self) -> list[str]:
+        single = [self.kwargs[key] for key in ("column", "column_A", "column_B") if key in self.kwargs]
+        return [*single, *self.kwargs.get("column_list", [])]
+
+    @property
+    def conditions(self) -> list[Mapping[str, Any]]:
+        """The comparisons in `row_condition`, out of any `and` and `or` around them."""
+        pending = [self.kwargs["row_condition"]] if self.kwargs.get("row_condition") else []
+        leaves = []
+        while pending:
+            condition = pending.pop()
+            if not isinstance(condition, Mapping):
+                leaves.append({"type": "text"})
+            elif condition.get("conditions"):
+                pending.extend(condition["conditions"])
+            else:
+                leaves.append(dict(condition))
+        return list(leaves)
+
+    @property
+    def condition_columns(self) -> list[str]:
+        return [condition["column"]["name"] for condition in self.conditions]
+
+    def applies(self, context: Mapping[str, Scalar]) -> bool:
+        return all(_matches(context[name], wanted) for name, wanted in self.meta.applies_when.items())
+
+
+def _matches(value: Scalar, wanted: AtLeast | list[Scalar] | Scalar) -> bool:
+    if isinstance(wanted, AtLeast):
+        return float(value) >= wanted.at_least
+    return value in wanted if isinstance(wanted, list) else value == wanted
+
+
+class SuiteMeta(StrictModel):
+    format: Literal[1] = 1
+
+
+class Suite(StrictModel):
+    name: str
+    meta: SuiteMeta = SuiteMeta()
+    expectations: Annotated[list[Rule], Field(min_length=1)]
+
+    @property
+    def digest(self) -> str:
+        canonical = json.dumps(self.model_dump(mode="json"), sort_keys=True)
+        return "sha256:" + hashlib.sha256(canonical.encode()).hexdigest()
+
+    def extended_by(self, other: "Suite") -> "Suite":
+        """A rule of `other` replaces the rule of the same name. Its other rules are added."""
+        rules = {rule.name: rule for rule in (*self.expectations, *other.expectations)}
+        return Suite(name=self.name, expectations=list(rules.values()))

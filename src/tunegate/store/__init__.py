@@ -1,0 +1,1 @@
+"""Runs, receipts and releases under TUNEGATE_HOME."""

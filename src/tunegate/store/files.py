@@ -1,0 +1,80 @@
+"""Where state lives, and how a record is written and read."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+
+from tunegate.errors import StageFailed
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+def home() -> Path:
+    return Path(os.environ.get("TUNEGATE_HOME") or "~/.tunegate").expanduser().absolute()
+
+
+def pipeline_folder(name: str) -> Path:
+    return home() / "pipelines" / name
+
+
+def pipeline_names() -> list[str]:
+    return sorted(path.name for path in (home() / "pipelines").glob("*") if path.is_dir())
+
+
+@contextmanager
+def pipeline_lock(name: str) -> Iterator[None]:
+    """The operating system releases it if its holder dies."""
+    pipeline_folder(name).mkdir(parents=True, exist_ok=True)
+    lock = FileLock(pipeline_folder(name) / "lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise StageFailed.of(
+            "run.in-progress", name, "A run of this pipeline is in progress.", "Wait for it to end, or stop it."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def publishing(folder: Path) -> Iterator[Path]:
+    """Yields a staging folder, which takes the name of `folder` only once it is complete."""
+    staging = folder.with_name(f".{folder.name}.partial")
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        staging.rename(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def write_record(path: Path, record: BaseModel) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("w", encoding="utf-8") as stream:
+        stream.write(record.model_dump_json(indent=2) + "\n")
+        stream.flush()
+        os.fsync(stream.fileno())
+    partial.replace(path)
+
+
+def read_record(path: Path, record_type: type[Record]) -> Record:
+    known_format = record_type.model_fields["format"].default
+    try:
+        raw = json.loads(path.read_bytes())
+        if isinstance(raw, dict) and isinstance(raw.get("format"), int) and raw["format"] > known_format:
+            message = f"It has format {raw['format']}, and this release reads up to {known_format}."
+            raise StageFailed.of("store.format", path, message, "Upgrade tunegate.")
+        return record_type.model_validate(raw)
+    except ValueError as error:
+        message = f"It is damaged: {' '.join(str(error).split())[:200]}"
+        raise StageFailed.of("store.damaged", path, message, "Restore the file, or move it away.") from None

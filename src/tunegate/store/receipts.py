@@ -1,0 +1,23 @@
+"""The stored receipt."""
+
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tunegate.config.pipeline import Waiver
+from tunegate.engines.plan import ServingPlan
+from tunegate.gate.report import Finding
+
+
+class Receipt(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format: Literal[1] = 1
+    issued_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    artifact_digest: str
+    plan: ServingPlan
+    suites: dict[str, str]
+    waivers: list[Waiver]
+    findings: list[Finding]
+    not_checked: list[str]

@@ -1,0 +1,43 @@
+"""The stored history of what a pipeline has served."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from tunegate.engines.plan import ServingPlan
+from tunegate.store.files import pipeline_folder, read_record, write_record
+
+ReleaseState = Literal["candidate", "live", "replaced", "rejected", "stopped"]
+
+
+class Release(BaseModel):
+    run_id: str
+    created_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    state: ReleaseState = "candidate"
+    artifact: Path
+    artifact_digest: str
+    plan: ServingPlan
+    port: int
+    pid: int | None = None
+
+
+class Releases(BaseModel):
+    format: Literal[1] = 1
+    name: str
+    history: list[Release] = Field(default_factory=list)
+
+    @classmethod
+    def load(cls, name: str) -> "Releases":
+        return read_record(_path(name), cls) if _path(name).exists() else cls(name=name)
+
+    def save(self) -> None:
+        write_record(_path(self.name), self)
+
+    def in_state(self, *states: str) -> list[Release]:
+        return [release for release in self.history if release.state in states]
+
+
+def _path(name: str) -> Path:
+    return pipeline_folder(name) / "releases.json"
