@@ -1,0 +1,54 @@
+# GPUs of the instance types that SageMaker hosts on. Source: AWS's descriptions of the EC2 types of the same names.
+# A larger size does not always have more: ml.g5.12xlarge has four and ml.g5.16xlarge has one.
+format: 1
+gpus:
+  ml.g4dn.xlarge: 1
+  ml.g4dn.2xlarge: 1
+  ml.g4dn.4xlarge: 1
+  ml.g4dn.8xlarge: 1
+  ml.g4dn.12xlarge: 4
+  ml.g4dn.16xlarge: 1
+  ml.g5.xlarge: 1
+  ml.g5.2xlarge: 1
+  ml.g5.4xlarge: 1
+  ml.g5.8xlarge: 1
+  ml.g5.12xlarge: 4
+  ml.g5.16xlarge: 1
+  ml.g5.24xlarge: 4
+  ml.g5.48xlarge: 8
+  ml.g6.xlarge: 1
+  ml.g6.2xlarge: 1
+  ml.g6.4xlarge: 1
+  ml.g6.8xlarge: 1
+  ml.g6.12xlarge: 4
+  ml.g6.16xlarge: 1
+  ml.g6.24xlarge: 4
+  ml.g6.48xlarge: 8
+  ml.g6e.xlarge: 1
+  ml.g6e.2xlarge: 1
+  ml.g6e.4xlarge: 1
+  ml.g6e.8xlarge: 1
+  ml.g6e.12xlarge: 4
+  ml.g6e.16xlarge: 1
+  ml.g6e.24xlarge: 4
+  ml.g6e.48xlarge: 8
+  ml.g7.2xlarge: 1
+  ml.g7.4xlarge: 1
+  ml.g7.8xlarge: 1
+  ml.g7.12xlarge: 2
+  ml.g7.24xlarge: 4
+  ml.g7.48xlarge: 8
+  ml.g7e.2xlarge: 1
+  ml.g7e.4xlarge: 1
+  ml.g7e.8xlarge: 1
+  ml.g7e.12xlarge: 2
+  ml.g7e.24xlarge: 4
+  ml.g7e.48xlarge: 8
+  ml.p4d.24xlarge: 8
+  ml.p4de.24xlarge: 8
+  ml.p5.4xlarge: 1
+  ml.p5.48xlarge: 8
+  ml.p5e.48xlarge: 8
+  ml.p5en.48xlarge: 8
+  ml.p6-b200.48xlarge: 8
+  ml.p6-b300.48xlarge: 8

@@ -1,0 +1,41 @@
+# Teaches a small chat model to turn support messages into strict JSON tickets.
+#   tunegate plan    all that can be known before training
+#   tunegate run     train, export, validate, evaluate and serve
+#   tunegate down    stop the endpoint
+name: ticket-demo
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+data:
+  train: tickets.jsonl  # 150 made-up messages, written and labelled by a language model
+
+train:
+  device: cpu  # remove these two lines to train on all of this machine's GPUs
+  ranks: 2
+  sft:  # TRL's SFTConfig, by its own names
+    learning_rate: 2e-3
+    warmup_steps: 2
+    num_train_epochs: 1
+    per_device_train_batch_size: 4
+    max_length: 128
+  lora:  # PEFT's LoraConfig
+    r: 16
+    lora_alpha: 32
+
+serve:
+  engine: tgi:3.3.6  # what the export is judged for
+  smoke:
+    cases:  # with your own data, replace these or remove them
+    - system: &system Write a JSON support ticket.
+      prompt: I was charged twice for my subscription, order 5512.
+      contains: '"order": 5512'
+      json_schema: &ticket
+        type: object
+        required: [category, urgent, order]
+        additionalProperties: false
+        properties:
+          category: {enum: [account, billing, bug, refund, shipping]}
+          urgent: {type: boolean}
+          order: {type: [integer, "null"]}
+    - system: *system
+      prompt: I can't remember my password.
+      json_schema: *ticket

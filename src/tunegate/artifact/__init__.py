@@ -1,0 +1,1 @@
+"""A model wherever it lies: files, headers and tensor bytes."""

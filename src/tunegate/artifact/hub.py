@@ -1,0 +1,75 @@
+"""A model on the Hugging Face Hub. Opening one fetches its small files, and reads headers by ranged requests."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from huggingface_hub import HfFileSystem, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+
+from tunegate.artifact.files import ModelFiles, file_kind, open_folder
+from tunegate.artifact.headers import select_weight_files
+from tunegate.errors import StageFailed, TransientFailure
+
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.md", "LICEN[CS]E", "NOTICE"]
+HEADER_BLOCK_BYTES = 1 << 18
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        refusal = error if isinstance(error, HfHubHTTPError) else error.__cause__
+        status = refusal.response.status_code if isinstance(refusal, HfHubHTTPError) else None
+        if status in (401, 403, 404) or isinstance(error, HFValidationError):
+            raise StageFailed.of(
+                "model.not-found",
+                name,
+                "There is no such folder, and the Hub has no such model or revision that you may read.",
+                "Check the spelling. For a private or gated model, accept its terms and set HF_TOKEN.",
+            ) from None
+        cause = str(error).strip().partition("\n")[0]
+        remedy = "Check the network and the free disk space, or name a local folder."
+        raise TransientFailure.of("model.download", name, f"Fetching from the Hub failed: {cause}", remedy) from None
+
+
+def _snapshot(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"))
+
+
+def open_hub(name: str, revision: str | None) -> ModelFiles:
+    with _explained(name):
+        folder = _snapshot(name, revision, SMALL_FILES)
+        cached = replace(open_folder(folder), label=name, commit=folder.name)
+        selected = select_weight_files(cached)
+        if selected and all(file in cached.sizes for file in selected):
+            return cached
+        hub, root = HfFileSystem(), f"{name}@{cached.commit}"
+        entries = (entry for entry in hub.ls(root, detail=True) if isinstance(entry, dict) and entry["type"] == "file")
+        remote = {entry["name"].rpartition("/")[2]: int(entry["size"]) for entry in entries}
+
+    def open_file(file: str) -> BinaryIO:
+        if file in cached.sizes:
+            return cached.open(file)
+        with _explained(name):
+            return cast(BinaryIO, hub.open(f"{root}/{file}", block_size=HEADER_BLOCK_BYTES))
+
+    large = {file: size for file, size in remote.items() if file_kind(file) in ("weights", "adapter", "pickle")}
+    return replace(cached, sizes={**large, **cached.sizes}, open=open_file)
+
+
+def open_model(source: str, revision: str | None = None) -> ModelFiles:
+    """`source` is an absolute path or a Hub name."""
+    return open_folder(Path(source)) if Path(source).is_absolute() else open_hub(source, revision)
+
+
+def fetch_weights(files: ModelFiles) -> ModelFiles:
+    """The same model, at the same commit, with its weights on disk."""
+    missing = [file for file in select_weight_files(files) if not (files.folder / file).exists()]
+    if missing and files.commit:
+        with _explained(files.label):
+            _snapshot(files.label, files.commit, missing)
+    return replace(open_folder(files.folder), label=files.label, commit=files.commit)

@@ -1,0 +1,39 @@
+"""transformers 5 keeps RoPE settings in `rope_parameters`. Older readers do not know it, and silently use defaults."""
+
+from collections.abc import Mapping
+from typing import Any
+
+# Where a model type had its own names before.
+OLD_NAMES = {"gpt_neox": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}}
+
+
+def scaling_type(scaling: object) -> str:
+    return str(scaling.get("rope_type", scaling.get("type"))) if isinstance(scaling, dict) and scaling else "default"
+
+
+def old_rope_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The top-level keys that say to transformers 4 what this config says to transformers 5."""
+    parameters = config.get("rope_parameters")
+    if not isinstance(parameters, dict):
+        return {}
+    keys: dict[str, Any] = {}
+    if isinstance(parameters.get("full_attention"), dict):  # one set for each kind of layer, as in Gemma 3
+        if local_theta := (parameters.get("sliding_attention") or {}).get("rope_theta"):
+            keys["rope_local_base_freq"] = local_theta
+        parameters = parameters["full_attention"]
+    scaling = dict(parameters)
+    names = OLD_NAMES.get(str(config.get("model_type")), {})
+    for key in ("rope_theta", "partial_rotary_factor"):
+        if key in scaling:
+            keys[names.get(key, key)] = scaling.pop(key)
+    # A rope_scaling that someone added wins in transformers 5 too.
+    if scaling_type(scaling) not in ("default", "None") and not config.get("rope_scaling"):
+        keys["rope_scaling"] = _old_scaling(scaling)
+    return keys
+
+
+def _old_scaling(scaling: dict[str, Any]) -> dict[str, Any]:
+    if scaling_type(scaling) == "longrope":
+        # Phi-3's old config class refuses any other set of keys.
+        return {"type": "longrope", **{key: scaling.get(key) for key in ("short_factor", "long_factor")}}
+    return scaling

@@ -1,0 +1,96 @@
+"""Keeps the terminal for tunegate's own words. Whatever libraries and child processes print goes to a log."""
+
+import json
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from tunegate.errors import StageFailed, TunegateError
+from tunegate.gate.report import Finding
+from tunegate.store.files import home
+
+NOISY_COMMANDS = ("plan", "run", "up")
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
+
+
+def plain(value: object, style: str = "") -> Text:
+    """Text that can neither be read as markup nor steer the terminal."""
+    return Text(CONTROL_CHARACTERS.sub("\ufffd", str(value)), style=style)
+
+
+class Output:
+    def __init__(self, stdout: TextIO, stderr: TextIO, *, as_json: bool) -> None:
+        self._json = stdout if as_json else None
+        self.errors = Console(file=stderr, highlight=False)
+        self.console = self.errors if as_json else Console(file=stdout, highlight=False)
+        self.log: Path | None = None
+
+    def say(self, line: object = "", style: str = "") -> None:
+        """Never wrapped, so that a command or a path can be copied."""
+        self.console.print(plain(line, style), soft_wrap=True)
+
+    def finding(self, finding: Finding, console: Console | None = None) -> None:
+        heading = Text.assemble((finding.severity, SEVERITY_STYLES[finding.severity]), " ", (finding.rule, "bold"))
+        body = plain(f"  {finding.subject}\n  {finding.message}\n  Fix: {finding.remedy}")
+        (console or self.console).print(heading + body, soft_wrap=True)
+
+    def finish(self, result: dict[str, Any], exit_status: int = 0) -> None:
+        if self._json:
+            print(json.dumps(result, indent=2), file=self._json, flush=True)
+        raise typer.Exit(exit_status)
+
+
+@contextmanager
+def _diverted(descriptor: int, log: Path) -> Iterator[None]:
+    saved = os.dup(descriptor)
+    with log.open("ab") as stream:
+        os.dup2(stream.fileno(), descriptor)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os.dup2(saved, descriptor)
+        os.close(saved)
+
+
+@contextmanager
+def command_output(command: str, *, as_json: bool = False) -> Iterator[Output]:
+    """Also turns every failure into findings and an exit status."""
+    with ExitStack() as stack:
+        stdout, stderr = (stack.enter_context(os.fdopen(os.dup(fd), "w", errors="replace")) for fd in (1, 2))
+        output = Output(stdout, stderr, as_json=as_json)
+        try:
+            if command in NOISY_COMMANDS:
+                output.log = home() / "logs" / f"{command}.log"
+                output.log.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(_diverted(1, output.log))
+                stack.enter_context(_diverted(2, output.log))
+            yield output
+            return
+        except (typer.Exit, typer.Abort):
+            raise
+        except TunegateError as error:
+            failure = error
+        except KeyboardInterrupt:
+            failure = StageFailed.of("run.interrupted", command, "The command was stopped.", "Run it again.")
+        except OSError as error:
+            remedy = "Check the path, its permissions and the free disk space."
+            failure = StageFailed.of("system.file", error.filename or command, f"{error.strerror or error}.", remedy)
+        except Exception as error:
+            traceback.print_exc()
+            remedy = f"This is a fault in tunegate or in a library. The traceback is in {output.log or 'the output'}."
+            failure = StageFailed.of("run.unexpected", type(error).__name__, str(error)[:500], remedy)
+        for finding in failure.report.findings:
+            output.finding(finding, output.errors)
+        output.finish(failure.report.to_dict(), failure.exit_status)

@@ -1,0 +1,30 @@
+"""`tunegate init`."""
+
+import shlex
+from pathlib import Path
+
+from tunegate.cli.output import Output
+from tunegate.errors import ConfigError
+from tunegate.shipped import DEMO_PIPELINE
+
+PREFECT_SETTINGS = "prefect.toml"
+
+
+def write_starter(folder: Path, output: Output) -> None:
+    contents = {path.name: path.read_bytes() for path in sorted(DEMO_PIPELINE.parent.iterdir()) if path.is_file()}
+    differing = [
+        name for name in contents if (folder / name).exists() and (folder / name).read_bytes() != contents[name]
+    ]
+    if taken := [name for name in differing if name != PREFECT_SETTINGS]:
+        message = f"It already has its own {' and '.join(taken)}. Nothing was written."
+        raise ConfigError.of("init.exists", folder.absolute(), message, "Name a new folder: tunegate init DIR.")
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in contents.items():
+        if name in differing:
+            output.say(f"kept {folder / name}; the short `prefect deployment run` needs plugins.enabled = true in it")
+        elif not (folder / name).exists():
+            (folder / name).write_bytes(content)
+            output.say(f"wrote {folder / name}")
+    move = "" if folder.resolve() == Path.cwd() else f"cd {shlex.quote(str(folder))} && "
+    output.say(f"Next: {move}tunegate run")

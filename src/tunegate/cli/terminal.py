@@ -1,0 +1,108 @@
+"""What a person sees of a run: its stages, a training bar and a closing summary."""
+
+from typing import Self
+
+from rich import box
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.table import Table
+
+from tunegate import progress
+from tunegate.cli.output import Output, plain
+from tunegate.gate.report import Report
+from tunegate.store.files import pipeline_folder
+from tunegate.store.runs import RunRecord
+
+BAR_LINES = 10
+BAR_WIDTH = 20
+MAX_CELL_CHARACTERS = 300
+
+
+def show_report(output: Output, report: Report) -> None:
+    for finding in report.findings:
+        output.finding(finding)
+    if report.not_checked:
+        output.say(f"Not checked: {'; '.join(report.not_checked)}.", style="dim")
+    if report.errors:
+        output.say(f"Blocked by {len(report.errors)} error{'s' * (len(report.errors) > 1)}.", style="bold red")
+    else:
+        output.say("Passed.", style="bold green")
+
+
+class RunDisplay:
+    def __init__(self, output: Output) -> None:
+        self.output = output
+        self.record: RunRecord | None = None
+        self._bars_printed = 0
+        self._live = Progress(
+            *(SpinnerColumn(), TextColumn("{task.description}"), BarColumn()),
+            *(TimeElapsedColumn(), TimeRemainingColumn(elapsed_when_finished=True)),
+            console=output.console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=not output.console.is_terminal,
+        )
+        self._activity = self._live.add_task("starting Prefect", total=None)
+
+    def __enter__(self) -> Self:
+        self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    @property
+    def exit_status(self) -> int:
+        errors = self.record.report.errors if self.record else []
+        return 2 if any(error.rule.startswith("config.") for error in errors) else int(bool(errors))
+
+    def show(self, event: progress.Event) -> None:
+        say = self.output.say
+        match event:
+            case progress.StageStarted(stage):
+                say(stage, style="bold cyan")
+                self._live.remove_task(self._activity)
+                self._activity = self._live.add_task(stage, total=None)
+            case progress.Note(text):
+                say(f"  {text}")
+            case progress.TrainingStep(step, total, loss):
+                self._show_step(step, total, f"step {step}/{total}, loss {loss:.3f}")
+            case progress.GateJudged(gate, report):
+                warnings = sum(finding.severity == "warning" for finding in report.findings)
+                counts = f"{report.rules_judged} judged" + f", warnings: {warnings}" * bool(warnings)
+                say(f"  {gate} gate: {report.verdict} ({counts})", style="red" if report.errors else "green")
+            case progress.StageEnded(_, seconds, passed):
+                say(f"  {'done in' if passed else 'stopped after'} {seconds:.0f} s", style="dim")
+            case progress.RunEnded(record):
+                self.record = record
+
+    def _show_step(self, step: int, total: int, label: str) -> None:
+        if self.output.console.is_terminal:
+            self._live.update(self._activity, description=label, completed=step, total=total)
+        elif step * BAR_LINES // total > self._bars_printed:
+            # A log cannot be redrawn, so it gets a bar for every tenth of the way.
+            self._bars_printed = step * BAR_LINES // total
+            self.output.say(f"  [{'#' * (step * BAR_WIDTH // total):-<{BAR_WIDTH}}] {label}")
+
+    def show_summary(self, record: RunRecord) -> None:
+        output = self.output
+        output.say()
+        if record.answers:
+            table = Table("Held-out prompt", "Base model", "Tuned model", box=box.SQUARE, show_lines=True)
+            for pair in record.answers:
+                table.add_row(*(plain(text[:MAX_CELL_CHARACTERS]) for text in (pair.prompt, pair.base, pair.tuned)))
+            output.console.print(table)
+        if (metrics := record.metrics) and metrics.base_loss:
+            change = metrics.tuned_loss / metrics.base_loss - 1
+            output.say(f"Held-out loss: {metrics.base_loss:.3f} -> {metrics.tuned_loss:.3f} ({change:+.0%})")
+        output.say(f"Run: {pipeline_folder(record.name) / 'runs' / record.run_id}")
+        if record.state == "passed":
+            output.say(f"Model: {record.artifact}")
+        show_report(output, record.report)
+        if record.state != "passed":
+            output.say("Nothing was deployed." + f" The log is {output.log}." * (record.state == "failed"))
+        if record.endpoint:
+            output.say(f"\nServing at {record.endpoint.url}. Try it:", style="bold")
+            output.say(f"  {record.endpoint.example_request}")
+            output.say("Stop it with:", style="bold")
+            output.say(f"  tunegate down {record.name}")

@@ -1,0 +1,1 @@
+"""Training rows, from the file to token ids."""

@@ -1,0 +1,1 @@
+"""What an engine version and an instance offer, and the resolved serving plan."""

@@ -1,0 +1,1 @@
+"""The tuned model against its base."""

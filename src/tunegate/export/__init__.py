@@ -1,0 +1,1 @@
+"""From what training left to a folder that the engine reads correctly."""

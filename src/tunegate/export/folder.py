@@ -1,0 +1,123 @@
+"""Plans and writes the serving folder: the weights, the repaired settings, and nothing else that lay beside them."""
+
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tunegate.artifact import values
+from tunegate.artifact.checkpoint import CONFIG, Checkpoint, Document
+from tunegate.artifact.files import ModelFiles, file_kind
+from tunegate.artifact.headers import INDEX_FILE, SINGLE_FILE, Header, Tensor, read_header, select_weight_files
+from tunegate.engines.catalog import Engine
+from tunegate.errors import StageFailed
+from tunegate.export.merge import merge_adapter
+from tunegate.export.repair import repair_documents
+from tunegate.store.files import publishing
+
+SERVED_KINDS = ("config", "vocabulary", "settings", "notice")
+
+
+@dataclass(frozen=True)
+class ExportPlan:
+    base: Checkpoint
+    documents: Mapping[str, Document]
+    small_files: Sequence[str]
+    stores_head: bool
+    """Whether the engine reads this model's head even where the config ties it."""
+    head_from: Tensor | None
+    """The embedding to store a second time, where that head is missing."""
+    changes: Sequence[str]
+
+    def forecast(self) -> Checkpoint:
+        """The export's settings and headers, for judging before any weight is fetched or trained."""
+        base = self.base
+        headers = list(base.headers)
+        if self.head_from and base.layout:
+            head = replace(self.head_from, name=base.layout.head)
+            headers[0] = replace(headers[0], tensors=(*headers[0].tensors, head))
+        kept = [*self.small_files, *(header.file for header in headers)]
+        files = replace(base.files, sizes={name: base.files.sizes[name] for name in kept})
+        return replace(base, files=files, documents=self.documents, headers=headers)
+
+
+def plan_export(base: Checkpoint, engine: Engine) -> ExportPlan:
+    documents, changes = repair_documents(base, engine)
+    layout, head_from = base.layout, None
+    stores_head = base.model_type in engine.explicit_head_types
+    if layout and layout.tied and stores_head and layout.head not in base.tensors and layout.embedding in base.tensors:
+        head_from = base.tensors[layout.embedding][0]
+        changes.append(f"stored {layout.head}, which {engine.name} does not take from the embedding")
+    small_files = [name for name in base.files.sizes if file_kind(name) in SERVED_KINDS]
+    return ExportPlan(base, documents, small_files, stores_head, head_from, changes)
+
+
+def write_export(plan: ExportPlan, base: ModelFiles, adapter: Path | None, out: Path) -> list[str]:
+    """`base` is the planned model with its weights on disk. `out` appears only once it is whole."""
+    documents, changes = dict(plan.documents), list(plan.changes)
+    layout = plan.base.layout
+    assert layout is not None, "the plan lets no model through without one"
+    try:
+        with publishing(out) as staging:
+            parts = staging / "parts"
+            parts.mkdir()
+            tied = layout.tied and not plan.head_from
+            if adapter:
+                tied = merge_adapter(base.folder, adapter, parts, keep_head=plan.stores_head)
+                changes.insert(0, "merged the adapter into the base weights")
+            else:
+                for name in select_weight_files(base):
+                    shutil.copyfile(base.folder / name, parts / name)
+                if plan.head_from:
+                    _write_copy(base, plan.head_from, layout.head, parts / "tied-head.safetensors")
+            _number_parts(parts, staging)
+            shutil.rmtree(parts)
+            if layout.tied and not tied:
+                documents[CONFIG] = {**documents[CONFIG], "tie_word_embeddings": False}
+                changes.append(f"{CONFIG}: set tie_word_embeddings to false, as the head is stored apart")
+
+            for name in plan.small_files:
+                shutil.copyfile(base.folder / name, staging / name)
+            for name, document in documents.items():
+                if document != plan.base.documents.get(name):
+                    _write_json(staging / name, document)
+    except OSError as error:
+        remedy = "Free some disk space, or point TUNEGATE_HOME at a larger disk."
+        raise StageFailed.of("export.write", out, f"The export could not be written: {error}.", remedy) from None
+    left_out = [name for name in base.sizes if name not in {*plan.small_files, *select_weight_files(base), INDEX_FILE}]
+    if left_out:
+        changes.append(f"left out {', '.join(left_out[:5])}" + f" and {len(left_out) - 5} more" * (len(left_out) > 5))
+    return changes
+
+
+def _write_json(path: Path, document: object) -> None:
+    path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+
+
+def _write_copy(files: ModelFiles, tensor: Tensor, name: str, path: Path) -> None:
+    entry = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [0, tensor.size_bytes]}
+    header = json.dumps({"__metadata__": {"format": "pt"}, name: entry}).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as stream:
+        stream.write(len(header).to_bytes(8, "little") + header)
+        stream.writelines(values.blocks(files, tensor))
+
+
+def _number_parts(parts: Path, folder: Path) -> None:
+    """Moves the weight files into `folder` under the standard names, with an index that is true to them."""
+    sources = sorted(parts.glob("*.safetensors"))
+    if len(sources) == 1:
+        sources[0].rename(folder / SINGLE_FILE)
+        return
+    headers: list[Header] = []
+    for number, source in enumerate(sources, start=1):
+        path = source.rename(folder / f"model-{number:05d}-of-{len(sources):05d}.safetensors")
+        with path.open("rb") as stream:
+            headers.append(read_header(path.name, stream))
+    tensors = [tensor for header in headers for tensor in header.tensors]
+    index = {
+        "metadata": {"total_size": sum(tensor.size_bytes for tensor in tensors)},
+        "weight_map": {tensor.name: tensor.file for tensor in tensors},
+    }
+    _write_json(folder / INDEX_FILE, index)

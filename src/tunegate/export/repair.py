@@ -1,0 +1,72 @@
+"""Rewrites a model's JSON files so that the engine's older libraries read in them what transformers 5 does."""
+
+import copy
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from tunegate.artifact.checkpoint import CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, Checkpoint, Document
+from tunegate.artifact.rope import old_rope_keys
+from tunegate.engines.catalog import Engine
+
+Edit = tuple[str, str, Any]
+"""File, key and value. None removes the key."""
+
+
+def repair_documents(checkpoint: Checkpoint, engine: Engine) -> tuple[dict[str, Document], list[str]]:
+    """The documents as they should be served, and a line for each change."""
+    documents = copy.deepcopy(dict(checkpoint.documents))
+    changes = []
+    for file, key, value in (*_config(checkpoint, engine), *_tokenizer(checkpoint, engine), *_stop_tokens(checkpoint)):
+        if documents.get(file, {}).get(key) == value:
+            continue
+        if value is None:
+            del documents[file][key]
+            changes.append(f"{file}: removed {key}")
+        else:
+            documents.setdefault(file, {})[key] = value
+            shown = json.dumps(value)
+            changes.append(f"{file}: set {key}" + (f" to {shown}" if len(shown) <= 60 else ""))
+    return documents, changes
+
+
+def _config(checkpoint: Checkpoint, engine: Engine) -> Iterator[Edit]:
+    config = checkpoint.config
+    for key, value in old_rope_keys(config).items():
+        yield CONFIG, key, value
+    if "dtype" in config:
+        yield CONFIG, "torch_dtype", config["dtype"]
+    if "_sliding_window_pattern" in config:
+        yield CONFIG, "sliding_window_pattern", config["_sliding_window_pattern"]
+    if config.get("num_kv_heads") is not None and checkpoint.layout:
+        yield CONFIG, "num_kv_heads", checkpoint.layout.kv_heads
+    for key, implied in engine.required_config_keys.get(checkpoint.model_type, {}).items():
+        yield CONFIG, key, config.get(key, implied)
+
+
+def _tokenizer(checkpoint: Checkpoint, engine: Engine) -> Iterator[Edit]:
+    settings = checkpoint.tokenizer_config
+    if known_class := engine.tokenizer_class_names.get(str(settings.get("tokenizer_class"))):
+        yield TOKENIZER_CONFIG, "tokenizer_class", known_class
+    if isinstance(extra := settings.get("extra_special_tokens"), list):
+        present = settings.get("additional_special_tokens") or []
+        yield (
+            TOKENIZER_CONFIG,
+            "additional_special_tokens",
+            present + [token for token in extra if token not in present],
+        )
+        yield TOKENIZER_CONFIG, "extra_special_tokens", None
+    if checkpoint.jinja_template:
+        yield TOKENIZER_CONFIG, "chat_template", checkpoint.jinja_template
+
+
+def served_stop_tokens(checkpoint: Checkpoint) -> list[int]:
+    own = [] if checkpoint.eos_token_id is None else [checkpoint.eos_token_id]
+    return list(dict.fromkeys(checkpoint.stop_token_ids + own))
+
+
+def _stop_tokens(checkpoint: Checkpoint) -> Iterator[Edit]:
+    # transformers stops at generation_config's tokens. TGI stops at the tokenizer's, unless the former is a list.
+    stops = served_stop_tokens(checkpoint)
+    if len(stops) > 1 or stops != checkpoint.stop_token_ids:
+        yield GENERATION_CONFIG, "eos_token_id", stops

@@ -1,0 +1,99 @@
+"""All that can be known before training, from the data and from the base model's small files and headers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tunegate.artifact.checkpoint import read_checkpoint
+from tunegate.artifact.headers import select_weight_files
+from tunegate.artifact.hub import open_model
+from tunegate.config.pipeline import Pipeline, Serve
+from tunegate.data.encode import EncodedRow
+from tunegate.data.prepare import PreparedData, load_tokenizer, prepare_data
+from tunegate.engines.catalog import load_engine
+from tunegate.engines.plan import ServingPlan
+from tunegate.engines.sharding import resolve_plan
+from tunegate.errors import StageFailed
+from tunegate.export.folder import ExportPlan, plan_export
+from tunegate.export.repair import served_stop_tokens
+from tunegate.facts.data import measure_data
+from tunegate.gate.judge import Gate
+from tunegate.gate.loading import load_gate
+from tunegate.gate.report import Report
+from tunegate.serve.release import check_port
+from tunegate.train.job import SFT_DEFAULTS
+from tunegate.train.launch import Hardware, choose_hardware, gpu_count
+from tunegate.validation import judge_checkpoint
+
+SAMPLE_ROWS = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    pipeline: Pipeline
+    gate: Gate
+    serving: ServingPlan
+    export: ExportPlan
+    hardware: Hardware | None
+    data: PreparedData | None
+    reports: dict[str, Report]
+    """By the name of the gate."""
+
+    @property
+    def report(self) -> Report:
+        return sum(self.reports.values(), Report())
+
+    @property
+    def samples(self) -> list[EncodedRow]:
+        return self.data.held_out[:SAMPLE_ROWS] if self.data else []
+
+    @property
+    def summary(self) -> list[str]:
+        files = self.export.base.files
+        commit = f" at {files.commit[:8]}" if files.commit else ""
+        lines = [f"{files.label}{commit}, judged for {self.serving}"]
+        if data := self.data:
+            lines.append(
+                f"{data.source_rows:,} rows with {data.source_trained_tokens:,} trained tokens; "
+                f"{len(data.train):,} to train on, {len(data.held_out):,} held out"
+            )
+        return lines
+
+    def to_dict(self) -> dict[str, Any]:
+        data = self.data and {"rows": self.data.source_rows, "trained_tokens": self.data.source_trained_tokens}
+        return {**self.report.to_dict(), "data": data}
+
+
+def make_plan(pipeline: Pipeline, source: Path) -> Plan:
+    gate = load_gate(pipeline.gate, source)
+    hardware = choose_hardware(pipeline.train, gpu_count()) if pipeline.data else None
+    if pipeline.serve:
+        check_port(pipeline.name, pipeline.serve.port)
+
+    files = open_model(pipeline.model, pipeline.revision)
+    if "adapter_config.json" in files.sizes and ("config.json" not in files.sizes or pipeline.data):
+        # transformers would load the adapter in place of the model beside it.
+        remedy = "Name a folder that holds a whole model and no adapter, such as the adapter's base."
+        raise StageFailed.of("model.adapter", files.label, "This folder holds a PEFT adapter.", remedy)
+    base = read_checkpoint(files, select_weight_files(files))
+    # A pipeline that serves nothing is still judged for the default engine.
+    serving = resolve_plan(pipeline.serve or Serve(), base)
+    export = plan_export(base, load_engine(serving.engine))
+    reports = {"base-model": judge_checkpoint(export.forecast(), serving, gate, read_values=False)}
+    if base.layout is None and not reports["base-model"].errors:
+        message = f"This release runs causal language models that transformers has, and {base.model_type} is not one."
+        raise StageFailed.of("model.type", files.label, message, "Choose a model such as a llama, mistral or qwen2.")
+
+    data = None
+    if pipeline.data:
+        try:
+            tokenizer = load_tokenizer(files.folder, files.label)
+        except StageFailed as error:
+            reports["data"] = error.report
+        else:
+            max_length = (SFT_DEFAULTS | pipeline.train.sft)["max_length"]
+            data = prepare_data(
+                pipeline.data, tokenizer, max_length, {*served_stop_tokens(base), tokenizer.eos_token_id}
+            )
+            reports["data"] = gate.judge(measure_data(data))
+    return Plan(pipeline, gate, serving, export, hardware, data, reports)

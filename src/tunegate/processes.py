@@ -1,0 +1,105 @@
+"""Child processes: their output goes to a log, and they are stopped together with their own children."""
+
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tunegate.errors import StageFailed
+from tunegate.switches import NO_TELEMETRY
+
+LOOPBACK = "127.0.0.1"
+POLL_SECONDS = 0.2
+
+
+def start(command: Sequence[str], log: Path, env: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+    """Start in a session of its own, so that Ctrl-C in the terminal reaches only tunegate."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, **NO_TELEMETRY, "PYTHONUNBUFFERED": "1", **env},
+            # `python -m` imports from the working folder, which must not be the user's or a model's.
+            cwd=log.parent,
+            start_new_session=True,
+        )
+
+
+def run(command: Sequence[str], log: Path, env: Mapping[str, str], on_poll: Callable[[], None] = lambda: None) -> int:
+    """Run to the end and return the exit status. An interrupt stops the child too."""
+    child = start(command, log, env)
+    try:
+        while child.poll() is None:
+            time.sleep(POLL_SECONDS)
+            on_poll()
+        on_poll()
+        return child.returncode
+    finally:
+        if child.poll() is None:
+            stop(child.pid)
+
+
+def stop(pid: int, grace_seconds: float = 15) -> None:
+    try:
+        parent = psutil.Process(pid)
+        family = [parent, *parent.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return
+    for send in (psutil.Process.terminate, psutil.Process.kill):
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                send(process)
+        deadline = time.monotonic() + grace_seconds
+        while (family := [process for process in family if _is_alive(process)]) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        # Containers often have no init that reaps orphans, so a stopped process can stay a zombie.
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def last_line(log: Path) -> str:
+    lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
+    return lines[-1].strip()[:500] if lines else "it wrote nothing"
+
+
+def available_port(port: int = 0) -> int | None:
+    """The port if nothing listens on it, or any free one for 0."""
+    try:
+        with socket.create_server((LOOPBACK, port)) as probe:
+            return int(probe.getsockname()[1])
+    except OSError:
+        return None
+
+
+def answers(url: str) -> bool:
+    try:
+        return httpx.get(url, timeout=10, trust_env=False).is_success
+    except httpx.TransportError:
+        return False
+
+
+def wait_until_answering(child: "subprocess.Popen[bytes]", url: str, log: Path, timeout_seconds: float) -> None:
+    deadline = time.monotonic() + timeout_seconds
+    while not answers(url):
+        if child.poll() is not None:
+            cause = f"The server exited with status {child.returncode} while starting: {last_line(log)}"
+        elif time.monotonic() > deadline:
+            cause = f"The server did not answer within {timeout_seconds:.0f} seconds."
+        else:
+            time.sleep(POLL_SECONDS)
+            continue
+        raise StageFailed.of("serve.start", url, cause, f"Its whole output is in {log}.")

@@ -1,0 +1,1 @@
+"""Endpoints: starting, probing, promoting and removing them."""

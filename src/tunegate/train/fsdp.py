@@ -1,0 +1,56 @@
+"""Real FSDP2 on the CPU too, and the evidence of whether parameters were sharded."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import DistributedType
+from torch.distributed.tensor import DTensor
+from trl import SFTTrainer
+
+from tunegate.train.job import RankShare
+
+# FULL_STATE_DICT aborts in gloo at the first checkpoint.
+FSDP_CONFIG = {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}
+
+
+class ShardingTrainer(SFTTrainer):  # type: ignore[misc]
+    """accelerate takes up an FSDP plugin only on accelerators. On the CPU it silently trains with DDP instead."""
+
+    def _build_accelerator_args(self, **kwargs: Any) -> Any:
+        self._requested_plugin = kwargs.get("fsdp_plugin")
+        return super()._build_accelerator_args(**kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        state = self.accelerator.state
+        if self._requested_plugin is not None and state.distributed_type == DistributedType.MULTI_CPU:
+            if state.mixed_precision != "no":
+                self._requested_plugin.set_mixed_precision(state.mixed_precision)
+            state.distributed_type = DistributedType.FSDP
+            state.fsdp_plugin = self._requested_plugin
+            self.is_fsdp_enabled = True
+
+
+def measure_share(model: torch.nn.Module) -> RankShare:
+    """Call between steps: during one, FSDP holds gathered copies."""
+    parameters = list(model.parameters())
+    sharded = [p for p in parameters if isinstance(p, DTensor) and any(place.is_shard() for place in p.placements)]
+    return RankShare(
+        rank=dist.get_rank(),
+        parameters=len(parameters),
+        unsharded_parameters=len(parameters) - len(sharded),
+        held_elements=sum((p.to_local() if isinstance(p, DTensor) else p).numel() for p in parameters),
+        total_elements=sum(p.numel() for p in parameters),
+    )
+
+
+def gather_trainable(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Whole copies of the trained parameters. Every rank must call this, or the others wait for ever."""
+    return {
+        name.replace("_checkpoint_wrapped_module.", "").replace("_orig_mod.", ""): (
+            (parameter.full_tensor() if isinstance(parameter, DTensor) else parameter).detach().to("cpu", copy=True)
+        )
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }
