@@ -15,7 +15,7 @@ from tunegate.engines.plan import ServingPlan
 from tunegate.engines.sharding import resolve_plan
 from tunegate.errors import StageFailed
 from tunegate.export.folder import ExportPlan, plan_export
-from tunegate.export.repair import served_stop_tokens
+from tunegate.export.repair import served_stop_tokens, trained_tokenizer_json
 from tunegate.facts.data import measure_data
 from tunegate.gate.judge import Gate
 from tunegate.gate.loading import load_gate
@@ -26,6 +26,7 @@ from tunegate.train.launch import Hardware, choose_hardware, gpu_count
 from tunegate.validation import judge_checkpoint
 
 SAMPLE_ROWS = 3
+COMPARED_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -78,22 +79,24 @@ def make_plan(pipeline: Pipeline, source: Path) -> Plan:
     base = read_checkpoint(files, select_weight_files(files))
     # A pipeline that serves nothing is still judged for the default engine.
     serving = resolve_plan(pipeline.serve or Serve(), base)
-    export = plan_export(base, load_engine(serving.engine))
-    reports = {"base-model": judge_checkpoint(export.forecast(), serving, gate, read_values=False)}
-    if base.layout is None and not reports["base-model"].errors:
-        message = f"This release runs causal language models that transformers has, and {base.model_type} is not one."
-        raise StageFailed.of("model.type", files.label, message, "Choose a model such as a llama, mistral or qwen2.")
 
-    data = None
+    data, tokenizer_json, data_reports = None, None, {}
     if pipeline.data:
         try:
             tokenizer = load_tokenizer(files.folder, files.label)
         except StageFailed as error:
-            reports["data"] = error.report
+            data_reports["data"] = error.report
         else:
             max_length = (SFT_DEFAULTS | pipeline.train.sft)["max_length"]
-            data = prepare_data(
-                pipeline.data, tokenizer, max_length, {*served_stop_tokens(base), tokenizer.eos_token_id}
-            )
-            reports["data"] = gate.judge(measure_data(data))
-    return Plan(pipeline, gate, serving, export, hardware, data, reports)
+            stop_tokens = {*served_stop_tokens(base), tokenizer.eos_token_id}
+            data = prepare_data(pipeline.data, tokenizer, max_length, stop_tokens)
+            data_reports["data"] = gate.judge(measure_data(data))
+            texts = (message["content"] for row in data.train[:COMPARED_ROWS] for message in row.row.messages)
+            tokenizer_json = trained_tokenizer_json(base, tokenizer, texts)
+
+    export = plan_export(base, load_engine(serving.engine), tokenizer_json)
+    report = judge_checkpoint(export.forecast(), serving, gate, read_values=False)
+    if base.layout is None and not report.errors:
+        message = f"This release runs causal language models that transformers has, and {base.model_type} is not one."
+        raise StageFailed.of("model.type", files.label, message, "Choose a model such as a llama, mistral or qwen2.")
+    return Plan(pipeline, gate, serving, export, hardware, data, {"base-model": report, **data_reports})

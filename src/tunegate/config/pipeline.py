@@ -8,13 +8,13 @@ from jsonschema import Draft202012Validator, SchemaError
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from tunegate.config import values
-from tunegate.config.problems import refusal
+from tunegate.config.problems import NOT_BLANK, refusal
 from tunegate.config.strict import StrictModel
 
 ExistingFile = Annotated[Path, BeforeValidator(values.existing_file)]
 Count = Annotated[int | Literal["auto"], BeforeValidator(values.count_or_auto)]
 Backend = Annotated[Literal["local"], BeforeValidator(values.not_in_this_release("sagemaker", use="local"))]
-Text = Annotated[str, Field(pattern=r"\S")]
+Text = Annotated[str, Field(pattern=NOT_BLANK)]
 
 
 class Data(StrictModel):

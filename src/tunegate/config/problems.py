@@ -14,6 +14,7 @@ from tunegate.gate.report import Finding, Report
 
 Model = TypeVar("Model", bound=BaseModel)
 MAX_LISTED_NAMES = 16
+NOT_BLANK = r"\S"
 
 
 class Problem(NamedTuple):
@@ -93,6 +94,11 @@ def _problem(error: ErrorDetails, keys: Sequence[str]) -> Problem:
         return Problem(key, "Unknown key.", _suggest_key(_dotted(location), keys))
     if kind == "missing":
         return Problem(key, "This key is required.", "Add it.")
+    if kind == "string_type":
+        # Turning it back into text would make 7 of 007.
+        return Problem(key, "It must be text.", "Put it in quotes: YAML reads 007, true and {a: b} as other things.")
+    if kind == "string_pattern_mismatch" and context["pattern"] == NOT_BLANK:
+        return Problem(key, "It is blank.", "Write something, or remove the key.")
     if kind == "literal_error":
         choices = re.findall(r"'([^']*)'", context["expected"]) or [context["expected"]]
         return Problem(key, f"It must be {context['expected']}.", suggest(error["input"], choices))

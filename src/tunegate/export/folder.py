@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tunegate.artifact import values
-from tunegate.artifact.checkpoint import CONFIG, Checkpoint, Document
+from tunegate.artifact.checkpoint import CONFIG, TOKENIZER, Checkpoint, Document
 from tunegate.artifact.files import ModelFiles, file_kind
 from tunegate.artifact.headers import INDEX_FILE, SINGLE_FILE, Header, Tensor, read_header, select_weight_files
 from tunegate.engines.catalog import Engine
@@ -28,6 +28,8 @@ class ExportPlan:
     """Whether the engine reads this model's head even where the config ties it."""
     head_from: Tensor | None
     """The embedding to store a second time, where that head is missing."""
+    tokenizer_json: str | None
+    """Replaces the base's."""
     changes: Sequence[str]
 
     def forecast(self) -> Checkpoint:
@@ -42,15 +44,17 @@ class ExportPlan:
         return replace(base, files=files, documents=self.documents, headers=headers)
 
 
-def plan_export(base: Checkpoint, engine: Engine) -> ExportPlan:
+def plan_export(base: Checkpoint, engine: Engine, tokenizer_json: str | None = None) -> ExportPlan:
     documents, changes = repair_documents(base, engine)
     layout, head_from = base.layout, None
     stores_head = base.model_type in engine.explicit_head_types
     if layout and layout.tied and stores_head and layout.head not in base.tensors and layout.embedding in base.tensors:
         head_from = base.tensors[layout.embedding][0]
         changes.append(f"stored {layout.head}, which {engine.name} does not take from the embedding")
+    if tokenizer_json:
+        changes.append(f"{TOKENIZER}: rewritten to split text as it was split in training")
     small_files = [name for name in base.files.sizes if file_kind(name) in SERVED_KINDS]
-    return ExportPlan(base, documents, small_files, stores_head, head_from, changes)
+    return ExportPlan(base, documents, small_files, stores_head, head_from, tokenizer_json, changes)
 
 
 def write_export(plan: ExportPlan, base: ModelFiles, adapter: Path | None, out: Path) -> list[str]:
@@ -79,6 +83,8 @@ def write_export(plan: ExportPlan, base: ModelFiles, adapter: Path | None, out: 
 
             for name in plan.small_files:
                 shutil.copyfile(base.folder / name, staging / name)
+            if plan.tokenizer_json:
+                (staging / TOKENIZER).write_text(plan.tokenizer_json, encoding="utf-8")
             for name, document in documents.items():
                 if document != plan.base.documents.get(name):
                     _write_json(staging / name, document)

@@ -20,7 +20,7 @@ class AtLeast(StrictModel):
 
 
 class RuleMeta(StrictModel):
-    rule: Annotated[str, Field(pattern=r"^[a-z0-9]+([.-][a-z0-9]+)*$", description="a name like quality.loss-falls")]
+    rule: Annotated[str, Field(pattern=r"^[a-z0-9]+([.-][a-z0-9]+)*$")]
     table: str
     message: Annotated[str, Field(min_length=1)]
     remedy: Annotated[str, Field(min_length=1)]

@@ -14,6 +14,7 @@ from tunegate.errors import ConfigError
 from tunegate.train.job import LORA_DEFAULTS, PROGRESS_FILE, SFT_DEFAULTS, LoggedLoss, TrainJob, TrainResult
 
 MOST_CPU_RANKS = 64
+WORKER_MODULE = "tunegate.train.worker"
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def train_locally(
     command = [
         *(sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={hardware.ranks}"),
         *("--rdzv-backend=c10d", "--rdzv-endpoint=torchrun.rendezvous", "--rdzv-conf=store_type=file"),
-        *(f"--local-addr={processes.LOOPBACK}", "--module", "tunegate.train.worker"),
+        *(f"--local-addr={processes.LOOPBACK}", "--module", WORKER_MODULE),
     ]
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     cores = len(psutil.Process().cpu_affinity() or [1]) if sys.platform == "linux" else psutil.cpu_count() or 1

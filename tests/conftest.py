@@ -1,0 +1,65 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tunegate.switches import disable_telemetry
+
+disable_telemetry()
+os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "AWS_EC2_METADATA_DISABLED": "true", "CUDA_VISIBLE_DEVICES": ""}
+for variable in [name for name in os.environ if name in ("PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_HOME")]:
+    del os.environ[variable]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch, request):
+    """Each test has its own state and working folder, leaves no endpoint up, and reaches nothing but loopback."""
+    from tunegate.serve import local
+    from tunegate.store.files import pipeline_names
+    from tunegate.store.releases import Releases
+
+    attempts = tmp_path / "outside-attempts.log"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TUNEGATE_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "home" / "prefect"))
+    if "downloads" not in request.keywords:
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "offline"))
+        monkeypatch.setenv("OUTSIDE_ATTEMPTS", str(attempts))
+    yield tmp_path / "home"
+    for name in pipeline_names():
+        for release in Releases.load(name).history:
+            local.stop_engine(release)
+    assert not attempts.exists(), attempts.read_text()
+
+
+@pytest.fixture(scope="session")
+def gate():
+    from tunegate.gate.loading import load_gate
+
+    return load_gate()
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """A tiny llama, exactly as transformers 5 saves it. Never changed."""
+    import tiny
+
+    return tiny.save_model(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="session")
+def exported(base, tmp_path_factory):
+    import tiny
+
+    return tiny.export(base, tmp_path_factory.mktemp("exported") / "model")
+
+
+@pytest.fixture
+def model(exported, tmp_path):
+    """A sound serving folder that a test may damage."""
+    return Path(shutil.copytree(exported, tmp_path / "model"))

@@ -1,0 +1,196 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+import tiny
+
+from tunegate.config.loading import find_pipeline_file, load_pipeline
+from tunegate.config.pipeline import Train
+from tunegate.errors import ConfigError
+from tunegate.shipped import CONFIGS, DEMO_PIPELINE
+from tunegate.train.launch import Hardware, choose_hardware
+
+HEAD = "name: bot\nmodel: org/model\ndata: {train: rows.jsonl}\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    folder = tmp_path / "project"
+    folder.mkdir()
+    tiny.write_rows(folder / "rows.jsonl")
+
+    def write_and_load(text, *overrides):
+        path = folder / "tunegate.yaml"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_pipeline(path, overrides)
+
+    return write_and_load
+
+
+def problems(load, *arguments):
+    with pytest.raises(ConfigError) as refusal:
+        load(*arguments)
+    return {f.subject.partition("tunegate.yaml: ")[2]: f"{f.message} {f.remedy}" for f in refusal.value.report.findings}
+
+
+def test_every_shipped_pipeline_loads():
+    paths = list((CONFIGS / "pipelines").rglob("*.yaml"))
+    assert DEMO_PIPELINE in paths
+    assert all(load_pipeline(path).data.train.is_file() for path in paths)
+
+
+def test_only_name_and_model_are_needed(load):
+    pipeline = load("name: bot\nmodel: org/model\n")
+    assert (pipeline.data, pipeline.serve.backend, pipeline.serve.engine) == (None, "local", "tgi:3.3.6")
+    assert load(HEAD + "serve: null").serve is None
+
+
+def test_all_errors_come_together_with_the_nearest_name(load):
+    found = problems(
+        load,
+        "name: my bot\nmodle: org/model\ndata: {train: gone.jsonl}\n"
+        "train:\n  method: lroa\n  max_length: 9\n  sft: {learning_rat: 1, num_train_epochs: many, optim: adamw_trch}\n"
+        "  lora: {lora_alfa: 8}\nserve: {shards: 0, instance: ml.g5.12xlarg, engine: 'tgi:9', smoke: {cases: [{promt: x}]}}",
+    )
+    expected = {
+        "name": "'my-bot'",
+        "model": "required",
+        "modle": "Did you mean 'model'?",
+        "data.train": "gone.jsonl",
+        "train.method": "Did you mean 'lora'?",
+        "train.max_length": "Did you mean 'train.sft.max_length'?",
+        "train.sft.learning_rat": "Did you mean 'learning_rate'?",
+        "train.sft.num_train_epochs": "valid number",
+        "train.sft.optim": "Did you mean 'adamw_torch'?",
+        "train.lora.lora_alfa": "Did you mean 'lora_alpha'?",
+        "serve.shards": "auto or a whole number",
+        "serve.instance": "Did you mean 'ml.g5.12xlarge'?",
+        "serve.engine": "tgi:3.3.6",
+        "serve.smoke.cases[0].promt": "Did you mean 'prompt'?",
+        "serve.smoke.cases[0].prompt": "required",
+    }
+    assert found.keys() == expected.keys()
+    assert {key: found[key] for key, words in expected.items() if words not in found[key]} == {}
+
+
+@pytest.mark.parametrize("written", ["2e-4", "2E-4", "2.0e-4", "0.0002", "'2e-4'"])
+def test_a_learning_rate_is_a_number(load, written):
+    assert load(HEAD + f"train: {{sft: {{learning_rate: {written}}}}}").train.sft == {"learning_rate": 0.0002}
+    assert load(HEAD, f"train.sft.learning_rate={written}").train.sft == {"learning_rate": 0.0002}
+
+
+def test_a_file_from_windows_reads_the_same(load):
+    text = HEAD + "train:\n  sft:\n    bf16: no\n"
+    assert load(text).train.sft == {"bf16": False}
+    for encoding in ("utf-8-sig", "utf-16"):
+        assert load(text.replace("\n", "\r\n").encode(encoding)) == load(text)
+
+
+def test_an_expected_answer_is_kept_as_typed_or_refused(load):
+    for typed in ("no", "2026-01-02", "12:30"):
+        assert load(HEAD, f"serve.smoke.cases=[{{prompt: a, exact: {typed}}}]").serve.smoke.cases[0].exact == typed
+    for typed in ("007", "1.10", "true", "{a: b}"):
+        (said,) = problems(load, HEAD, f"serve.smoke.cases=[{{prompt: a, exact: {typed}}}]").values()
+        assert "Put it in quotes" in said
+
+
+def test_paths_are_relative_to_the_file(load, tmp_path):
+    (tmp_path / "project" / "weights").mkdir()
+    pipeline = load(HEAD, "model=weights")
+    assert (pipeline.model, pipeline.data.train) == (str(tmp_path / "project/weights"), tmp_path / "project/rows.jsonl")
+
+
+def test_an_override_of_the_demo_is_relative_to_this_folder(tmp_path):
+    mine = tiny.write_rows(tmp_path / "mine.jsonl")
+    assert load_pipeline(DEMO_PIPELINE, ["data.train=mine.jsonl"]).data.train == mine
+
+
+def test_this_folders_file_comes_before_the_demo(tmp_path):
+    assert find_pipeline_file(None) == DEMO_PIPELINE
+    shutil.copy(DEMO_PIPELINE, tmp_path)
+    assert find_pipeline_file(None) == tmp_path / "tunegate.yaml"
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("serve", "KEY=VALUE"),
+        ("name.first=x", "name has no keys"),
+        ("model=./gone", "is not a folder"),
+        ("data.train=s3://bucket/rows.jsonl", "S3"),
+        ("data=rows.jsonl", "Its keys are: train"),
+        ("serve.backend=sagemaker", "does not have sagemaker"),
+        ("train.method=qlora", "does not have qlora"),
+        ("train.sft.output_dir=/tmp", "cannot be set"),
+        ("train.sft.learning_rate=.nan", "finite"),
+        ("train.sft.per_device_train_batch_size=0", "greater than 0"),
+        ("train.lora.init_lora_weights=pissa", "gaussian"),
+        ("serve.smoke.cases=[{prompt: a, pattern: '('}]", "regular expression"),
+        ("serve.smoke.cases=[{prompt: a, json_schema: {type: thing}}]", "JSON schema"),
+        ("gate.waivers=[{rule: smoke.stops, reason: ' '}]", "blank"),
+    ],
+)
+def test_a_bad_value_is_explained(load, override, words):
+    (said,) = problems(load, HEAD, override).values()
+    assert words in said
+
+
+def test_training_options_without_data_are_refused(load):
+    assert "no data" in problems(load, HEAD, "data=null", "train.lora.r=4")["top level"]
+
+
+def test_a_token_is_refused_and_not_repeated(load):
+    with pytest.raises(ConfigError, match="HF_TOKEN") as refusal:
+        load(HEAD, "train.sft.hub_token=hf_secret")
+    assert "hf_secret" not in str(refusal.value)
+
+
+BOMB = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12))
+BAD_FILES = {
+    "empty": ("", "key: value pairs"),
+    "a list": ("- name", "key: value pairs"),
+    "a tab": (HEAD + "train:\n\tranks: 2", "line 5"),
+    "a repeated key": (HEAD + "name: other", 'duplicate key "name"'),
+    "code": ("name: !!python/object/apply:os.getcwd []", "Not valid YAML"),
+    "binary": (b"\x80\x81\x00", "UTF-8"),
+    "deep": ("a: " + "[" * 2000 + "]" * 2000, "nests deeper"),
+    "endless": ("a: &a [*a]", "nests deeper"),
+    "aliases": (BOMB, "100,000 values"),
+    "huge": ("#" * (2 << 20), "1 MiB"),
+}
+
+
+@pytest.mark.parametrize(("text", "words"), BAD_FILES.values(), ids=BAD_FILES)
+def test_a_bad_file_is_named_with_its_cause(load, text, words):
+    with pytest.raises(ConfigError) as refusal:
+        load(text)
+    assert words in str(refusal.value)
+    assert "tunegate.yaml" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "expected"),
+    [
+        ({}, 0, Hardware("cpu", 1)),
+        ({}, 8, Hardware("cuda", 8)),
+        ({"ranks": 2}, 0, Hardware("cpu", 2)),
+        ({"ranks": 2}, 4, Hardware("cuda", 2)),
+        ({"ranks": 2, "device": "cpu"}, 1, Hardware("cpu", 2)),
+    ],
+)
+def test_training_uses_the_gpus_that_there_are(settings, gpus, expected):
+    assert choose_hardware(Train(**settings), gpus) == expected
+
+
+@pytest.mark.parametrize(("settings", "gpus"), [({"device": "cuda"}, 0), ({"ranks": 2}, 1)])
+def test_more_ranks_than_gpus_is_refused(settings, gpus):
+    with pytest.raises(ConfigError, match=f"has {gpus} GPUs"):
+        choose_hardware(Train(**settings), gpus)
+
+
+def test_a_missing_extra_gives_the_command_that_installs_it():
+    without_trl = "import sys; sys.modules['trl'] = None; from tunegate.cli.main import main; main()"
+    done = subprocess.run([sys.executable, "-c", without_trl, "run"], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "-m pip install 'tunegate[train]==" in done.stderr

@@ -1,0 +1,223 @@
+"""The whole flow on a tiny model, through the commands that users type."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+import tiny
+from tiny import command
+
+from tunegate import processes
+from tunegate.store.releases import Releases
+
+PREFECT = Path(sys.executable).with_name("prefect")
+STAGES = ["plan", "train", "export", "validate", "evaluate", "serve"]
+
+
+def leftovers(home):
+    """The command lines of live processes that inherited this test's TUNEGATE_HOME."""
+    ours = (p for p in psutil.process_iter(["environ", "cmdline"]) if p.pid != os.getpid())
+    return [" ".join(p.info["cmdline"]) for p in ours if (p.info["environ"] or {}).get("TUNEGATE_HOME") == str(home)]
+
+
+def records(home):
+    return [json.loads(path.read_text()) for path in sorted(home.glob("pipelines/*/runs/*/run.json"))]
+
+
+def wait_for(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.3)
+    return value
+
+
+def test_run_trains_on_two_ranks_and_leaves_only_the_endpoint(base, home, tmp_path):
+    # The settings of `init` name a server that is not up.
+    (tmp_path / "prefect.toml").write_text(f'api.url = "http://127.0.0.1:{processes.available_port()}/api"')
+    tiny.write_pipeline(tmp_path, base)
+    done = command("run", "--json")
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert (result["format"], result["verdict"], result["findings"]) == (1, "pass", [])
+    assert result["metrics"]["tuned_loss"] < 0.8 * result["metrics"]["base_loss"]
+
+    trained = json.loads((Path(result["artifact"]).parent / "train" / "result.json").read_text())
+    shares = [
+        (rank["unsharded_parameters"], rank["held_elements"] / rank["total_elements"]) for rank in trained["ranks"]
+    ]
+    assert shares == [(0, 0.5), (0, 0.5)]
+
+    assert [line for line in done.stderr.splitlines() if line in STAGES] == STAGES
+    assert "[####################] step 30/30" in done.stderr
+    assert not re.search(r"INFO|Warning|it/s", done.stderr)
+    _, address, *_, body = shlex.split(re.search(r"curl .*", done.stderr)[0])
+    assert address.startswith(result["endpoint"]["url"])
+    reply = httpx.post(address, json=json.loads(body), timeout=60).json()
+    assert reply["choices"][0]["message"]["content"] == tiny.ANSWER
+
+    (left,) = leftovers(home)
+    assert f"serve {result['artifact']} --host=127.0.0.1" in left
+    assert f"tiny: live at {result['endpoint']['url']}" in command("status").stdout
+    assert command("down", stdin=subprocess.DEVNULL).returncode == 2
+    assert command("down", input="n\n").returncode == 1
+    assert "tunegate down tiny" in done.stderr
+    assert command("down", "tiny", input="y\n").returncode == 0
+    assert leftovers(home) == []
+    assert json.loads(command("status", "--json").stdout)["endpoints"] == []
+
+
+class Server:
+    """`tunegate up`, in a folder made by `tunegate init`."""
+
+    def __init__(self, process, api):
+        self.process, self.api = process, api
+        self.env = os.environ | {"PREFECT_API_URL": api}
+
+    def read(self, kind, flow_run):
+        query = {"flow_runs": {"id": {"any_": [flow_run]}}}
+        query = {"logs": {"flow_run_id": {"any_": [flow_run]}}} if kind == "logs" else query
+        return httpx.post(f"{self.api}/{kind}/filter", json=query, timeout=60).raise_for_status().json()
+
+    def latest_run(self):
+        return httpx.post(f"{self.api}/flow_runs/filter", json={"sort": "START_TIME_DESC"}, timeout=60).json()[0]
+
+    def run_deployment(self, name, *overrides):
+        parameters = ["--param", f"overrides={json.dumps(overrides)}"] if overrides else []
+        arguments = [PREFECT, "deployment", "run", name, "--watch", "--watch-interval", "2", *parameters]
+        return subprocess.run(arguments, env=self.env, capture_output=True, text=True)
+
+
+@pytest.fixture
+def server(base, home, tmp_path):
+    assert command("init").returncode == 0
+    tiny.write_pipeline(tmp_path, base, ranks=1)
+    port, log = processes.available_port(), tmp_path / "up.log"
+    with log.open("w") as output:
+        up = subprocess.Popen([sys.executable, "-m", "tunegate", "up", f"--port={port}"], stdout=output, stderr=output)
+    try:
+        wait_for(lambda: "Ctrl-C" in log.read_text() or up.poll() is not None)
+        assert "prefect deployment run train-and-serve --watch" in log.read_text()
+        yield Server(up, f"http://127.0.0.1:{port}/api")
+    finally:
+        up.terminate()
+        up.wait(60)
+    assert up.returncode == 0
+    assert [line for line in leftovers(home) if "transformers" not in line] == []
+
+
+def test_the_deployment_completes_from_both_forms(server, home):
+    assert "<html" in httpx.get(server.api.removesuffix("api"), follow_redirects=True).text
+    short = server.run_deployment("train-and-serve")
+    assert short.returncode == 0, short.stdout + short.stderr
+    artifacts = {artifact["key"]: artifact["data"] for artifact in server.read("artifacts", server.latest_run()["id"])}
+    assert artifacts.keys() == {
+        f"gate-{gate}" for gate in ("base-model", "data", "training", "artifact", "quality", "smoke")
+    }
+    assert artifacts["gate-smoke"].startswith("# smoke: pass")
+
+    # Without data the model is shipped as it is, and without `serve` the flow ends after evaluation.
+    tuned = records(home)[0]["artifact"]
+    stock = server.run_deployment("train-and-serve/default", f"model={tuned}", "data=null", "train={}", "serve=null")
+    assert stock.returncode == 0, stock.stdout + stock.stderr
+    assert [list(record["stage_seconds"]) for record in records(home)] == [STAGES, ["plan", *STAGES[2:5]]]
+
+    server.process.terminate()
+    server.process.wait(60)
+    assert processes.answers(records(home)[0]["endpoint"]["url"] + "/health")
+
+
+CORRUPTING_RUN = """
+from tunegate import pipeline_run
+from tunegate.cli.main import main
+
+def write_export(plan, base, adapter, out, write=pipeline_run.write_export):
+    changes = write(plan, base, adapter, out)
+    with (out / "model.safetensors").open("r+b") as weights:
+        weights.seek(-64, 2)
+        weights.write(b"\\xff" * 64)
+    return changes
+
+pipeline_run.write_export = write_export
+main()
+"""
+
+
+def test_a_corrupted_export_is_stopped_before_deploy(server, home):
+    arguments = [sys.executable, "-c", CORRUPTING_RUN, "run", "--json", "--set", "train.sft.max_steps=2"]
+    done = subprocess.run(arguments, env=server.env, capture_output=True, text=True)
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["verdict"], result["endpoint"]) == (1, "blocked", None)
+    assert [finding["rule"] for finding in result["findings"]] == ["integrity.finite-values"]
+    assert "Nothing was deployed." in done.stderr
+    assert Releases.load("tiny").history == []
+    assert not list(home.rglob("receipt.json"))
+
+    flow_run = server.latest_run()
+    assert flow_run["state_type"] == "FAILED"
+    assert "16 of its values are NaN" in flow_run["state"]["message"]
+    wait_for(lambda: "FAILED" in [task["state_type"] for task in server.read("task_runs", flow_run["id"])])
+    attempts = {task["name"].split("-")[0]: task["run_count"] for task in server.read("task_runs", flow_run["id"])}
+    assert attempts == dict.fromkeys(STAGES[:4], 1)
+    artifacts = {artifact["key"]: artifact["data"] for artifact in server.read("artifacts", flow_run["id"])}
+    assert "| error | integrity.finite-values | model.norm.weight |" in artifacts["gate-artifact"]
+    logs = str(server.read("logs", flow_run["id"]))
+    assert "integrity.finite-values" in logs
+    assert "Traceback" not in logs
+
+
+@pytest.mark.full
+def test_a_model_that_cannot_be_served_is_never_trained(base, home, tmp_path):
+    done = command("run", tiny.write_pipeline(tmp_path, base), "--set", "serve.shards=3")
+    assert done.returncode == 1
+    assert "4 attention heads do not divide over 3 shards." in done.stdout
+    assert [(record["state"], list(record["stage_seconds"])) for record in records(home)] == [("blocked", ["plan"])]
+    assert leftovers(home) == []
+
+
+@pytest.mark.full
+def test_a_model_that_never_stops_is_taken_down(base, home, tmp_path):
+    (tmp_path / "tunegate.yaml").write_text(f"name: untrained\nmodel: {base}\n")
+    done = command("run", "--json")
+    assert done.returncode == 1
+    assert "smoke.stops" in [finding["rule"] for finding in json.loads(done.stdout)["findings"]]
+    assert leftovers(home) == []
+
+
+@pytest.mark.full
+def test_a_model_without_a_chat_template_is_served_as_completions(home, tmp_path):
+    tiny.write_pipeline(tmp_path, tiny.save_model(tmp_path / "plain", template=None), ranks=1)
+    done = command("run")
+    assert done.returncode == 0, done.stdout
+    assert "/v1/completions" in done.stdout
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM], ids=lambda ending: ending.name)
+def test_an_interrupted_run_leaves_no_process(base, home, tmp_path, ending):
+    arguments = [
+        sys.executable,
+        "-m",
+        "tunegate",
+        "run",
+        tiny.write_pipeline(tmp_path, base),
+        "--set=train.sft.max_steps=99999",
+    ]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
+        try:
+            wait_for(lambda: any(path.stat().st_size for path in home.rglob("progress.jsonl")))
+        finally:
+            run.send_signal(ending)
+        said = run.communicate(timeout=120)[0]
+    assert (run.returncode, "Traceback" in said) == (1, False)
+    assert [record["state"] for record in records(home)] == ["interrupted"]
+    assert leftovers(home) == []

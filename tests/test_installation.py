@@ -1,0 +1,91 @@
+"""The package as users get it, away from the checkout."""
+
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tunegate.artifact import hub
+from tunegate.artifact.headers import read_header
+from tunegate.facts.tables import SCHEMAS
+
+ROOT = Path(__file__).parent.parent
+PACKAGED = {
+    "src/tunegate": "tunegate",
+    "flows": "tunegate/flows",
+    "tasks": "tunegate/tasks",
+    "configs": "tunegate/configs",
+}
+
+
+@pytest.fixture
+def wheel(tmp_path):
+    # A copy, since a build leaves files behind that a later build would pack.
+    ignored = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored, symlinks=True)
+    subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source], check=True)
+    return next((tmp_path / "dist").glob("*.whl"))
+
+
+@pytest.mark.downloads
+def test_the_wheel_holds_every_file_under_one_name(wheel):
+    expected = {
+        f"{package}/{path.relative_to(ROOT / folder).as_posix()}"
+        for folder, package in PACKAGED.items()
+        for path in (ROOT / folder).rglob("*")
+        if path.is_file() and path.suffix != ".pyc" and not path.name.startswith(".")
+    }
+    assert "tunegate/configs/pipelines/demo/tickets.jsonl" in expected
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
+
+
+@pytest.mark.full
+@pytest.mark.downloads
+@pytest.mark.timeout(3600)
+def test_the_demo_runs_from_the_wheel_once_its_extra_is_installed(wheel, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "venv"], check=True)
+    python, tunegate = (tmp_path / "venv" / "bin" / name for name in ("python", "tunegate"))
+    pins = ["--quiet", "--constraint", ROOT / "requirements.lock"]
+    subprocess.run([python, "-m", "pip", "install", wheel, *pins], check=True)
+
+    refused = subprocess.run([tunegate, "run", "--json"], capture_output=True, text=True)
+    assert refused.returncode == 2
+    advised = json.loads(refused.stdout)["findings"][0]["remedy"].removeprefix("Run: ")
+    subprocess.run([*shlex.split(advised), *pins], check=True)
+
+    done = subprocess.run([tunegate, "run", "--json"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert result["metrics"]["tuned_loss"] <= 0.8 * result["metrics"]["base_loss"]
+    messages = [
+        {"role": "system", "content": "Write a JSON support ticket."},
+        {"role": "user", "content": "Where is the parcel for order 8123?"},
+    ]
+    request = {"messages": messages, "temperature": 0}
+    reply = httpx.post(f"{result['endpoint']['url']}/v1/chat/completions", json=request, timeout=120).json()
+    assert json.loads(reply["choices"][0]["message"]["content"])["order"] == 8123
+
+
+@pytest.mark.full
+@pytest.mark.downloads
+def test_a_hub_model_is_planned_without_its_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    files = hub.open_hub("HuggingFaceTB/SmolLM2-135M-Instruct", None)
+    with files.open("model.safetensors") as stream:
+        assert read_header("model.safetensors", stream).required_bytes == files.sizes["model.safetensors"]
+    assert files.folder.is_relative_to(tmp_path)
+    assert not (files.folder / "model.safetensors").exists()
+    assert hub.fetch_weights(files).sizes["model.safetensors"] == files.sizes["model.safetensors"]
+
+
+def test_the_docs_list_every_table_with_its_columns():
+    page = (ROOT / "docs" / "gates.md").read_text()
+    for suite, schema in SCHEMAS.items():
+        for table in schema.tables:
+            assert f"| {suite} | `{table}` | {', '.join(schema.columns(table))} |" in page

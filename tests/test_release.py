@@ -1,0 +1,163 @@
+"""Deploy needs a receipt, and a bad release never takes the place of a good one."""
+
+import json
+import os
+import shutil
+import socket
+from pathlib import Path
+
+import pytest
+import tiny
+from tiny import PLAN
+
+from tunegate import processes
+from tunegate.artifact.digest import folder_digest
+from tunegate.config.pipeline import GateSettings, Smoke, Waiver
+from tunegate.errors import GateBlocked, StageFailed
+from tunegate.facts.quality import measure_quality
+from tunegate.gate.loading import load_gate
+from tunegate.gate.receipt import issue_receipt, require_receipt
+from tunegate.serve import client, local
+from tunegate.serve.probes import plan_smoke
+from tunegate.serve.release import check_port, deploy
+from tunegate.shipped import CONFIGS
+from tunegate.store.files import pipeline_lock, read_record, write_record
+from tunegate.store.receipts import Receipt
+from tunegate.store.releases import Release, Releases
+from tunegate.store.runs import Run, RunRecord
+from tunegate.validation import judge_folder
+
+
+def validated_run(exported, gate, plan=PLAN):
+    run = Run("tiny", {})
+    shutil.copytree(exported, run.artifact)
+    digest = folder_digest(run.artifact)
+    report = judge_folder(run.artifact, plan, gate) + gate.judge(measure_quality(None))
+    write_record(run.receipt, issue_receipt(digest, plan, report, gate))
+    return run
+
+
+def flip_a_bit(run):
+    content = bytearray((run.artifact / "model.safetensors").read_bytes())
+    content[-1] ^= 1
+    (run.artifact / "model.safetensors").write_bytes(content)
+
+
+def edited_suite(run):
+    Path("suite.yaml").write_text((CONFIGS / "suites" / "hygiene.yaml").read_text().replace("warning", "critical"))
+    return {"gate": load_gate(GateSettings(suites=["suite.yaml"]))}
+
+
+MISMATCHES = {
+    "none": ("receipt.missing", lambda run: run.receipt.unlink()),
+    "one bit": ("receipt.artifact", flip_a_bit),
+    "a new file": ("receipt.artifact", lambda run: (run.artifact / "more.safetensors").touch()),
+    "more shards": ("receipt.plan", lambda run: {"plan": PLAN.model_copy(update={"shards": 2})}),
+    "another engine": ("receipt.plan", lambda run: {"plan": PLAN.model_copy(update={"engine": "tgi:3.3.4"})}),
+    "an edited suite": ("receipt.suites", edited_suite),
+    "a new waiver": (
+        "receipt.waivers",
+        lambda run: {"gate": load_gate(GateSettings(waivers=[Waiver(rule="smoke.stops", reason="why not")]))},
+    ),
+}
+
+
+@pytest.mark.parametrize(("rule", "change"), MISMATCHES.values(), ids=MISMATCHES)
+def test_deploy_refuses_without_a_matching_receipt(exported, gate, rule, change):
+    run = validated_run(exported, gate)
+    assert require_receipt(run.receipt, run.artifact, PLAN, gate).plan == PLAN
+    arguments = {"plan": PLAN, "gate": gate} | (change(run) or {})
+    with pytest.raises(GateBlocked) as refusal:
+        deploy(run, port=None, smoke_test=lambda *_: pytest.fail("it was started"), **arguments)
+    assert tiny.rules(refusal.value.report) == {rule}
+    assert Releases.load("tiny").history == []
+
+
+def test_no_receipt_is_issued_for_a_blocked_or_partial_report(base, exported, gate):
+    with pytest.raises(GateBlocked, match=r"shards\.rope"):
+        validated_run(base, gate)
+    with pytest.raises(GateBlocked, match="quality"):
+        issue_receipt("digest", PLAN, judge_folder(exported, PLAN, gate), gate)
+
+
+def test_a_waiver_is_recorded_in_the_receipt(exported):
+    waiver = Waiver(rule="shards.kv-heads", reason="our fork copies them")
+    run = validated_run(exported, load_gate(GateSettings(waivers=[waiver])), PLAN.model_copy(update={"shards": 4}))
+    receipt = read_record(run.receipt, Receipt)
+    assert receipt.waivers == [waiver]
+    assert [(finding.rule, finding.severity) for finding in receipt.findings] == [("shards.kv-heads", "warning")]
+
+
+def serving(url):
+    """The folder of the model that answers there."""
+    import httpx
+
+    body = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
+    return httpx.post(f"{url}/v1/chat/completions", json=body, timeout=60).json()["model"].split("@")[0]
+
+
+def failing_at(failing_gate):
+    def smoke_test(gate, url):
+        assert processes.answers(f"{url}/health")
+        if gate == failing_gate:
+            raise GateBlocked.of("smoke.stops", "hi", "It ran on.", "Train more.")
+
+    return smoke_test
+
+
+@pytest.mark.parametrize(
+    "failing_gate",
+    ["smoke", pytest.param("smoke-promoted", marks=pytest.mark.full), pytest.param(None, marks=pytest.mark.full)],
+)
+def test_the_address_passes_only_to_a_release_that_answered_well(exported, gate, failing_gate):
+    first, second = validated_run(exported, gate), validated_run(exported, gate)
+    live = deploy(first, PLAN, gate, None, failing_at(None))
+    check_port("tiny", live.port)
+    if failing_gate:
+        with pytest.raises(GateBlocked):
+            deploy(second, PLAN, gate, None, failing_at(failing_gate))
+    else:
+        deploy(second, PLAN, gate, None, failing_at(None))
+
+    assert serving(local.url(live)) == str((first if failing_gate else second).artifact)
+    states = [("live", True), ("rejected", False)] if failing_gate else [("replaced", False), ("live", True)]
+    assert [(release.state, local.is_running(release)) for release in Releases.load("tiny").history] == states
+
+
+def test_a_port_that_something_else_holds_is_refused():
+    with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(StageFailed, match="in use"):
+        check_port("tiny", other.getsockname()[1])
+
+
+def test_a_reused_process_id_is_left_alone(tmp_path):
+    release = Release(run_id="old", artifact=tmp_path, artifact_digest="", plan=PLAN, port=1, pid=os.getpid())
+    assert not local.is_running(release)
+    local.stop_engine(release)
+    assert release.pid is None
+
+
+def test_an_endpoint_that_is_not_there_is_a_reply_not_a_crash(exported):
+    smoke = plan_smoke(Smoke(), tiny.checkpoint(exported), [], 0)
+    reply = client.ask(f"http://127.0.0.1:{processes.available_port()}", smoke, smoke.probes[0])
+    assert (reply.status, reply.detail.partition(":")[0]) == (0, "ConnectError")
+
+
+def test_two_runs_of_a_pipeline_do_not_overlap():
+    with pipeline_lock("tiny"), pipeline_lock("other"), pytest.raises(StageFailed, match="in progress"):
+        pipeline_lock("tiny").__enter__()
+
+
+STORED = {"run.json": RunRecord, "receipt.json": Receipt, "releases.json": Releases}
+
+
+@pytest.mark.parametrize(("name", "record_type"), STORED.items())
+def test_format_1_opens_whole_and_a_later_one_is_refused(tmp_path, name, record_type):
+    path = Path(__file__).parent / "stored" / "format-1" / name
+    stored = json.loads(path.read_text())
+    assert read_record(path, record_type).model_dump(mode="json", exclude_unset=True) == stored
+    (tmp_path / name).write_text(json.dumps(stored | {"format": 2}))
+    with pytest.raises(StageFailed, match="Upgrade tunegate"):
+        read_record(tmp_path / name, record_type)
+    (tmp_path / name).write_text("{")
+    with pytest.raises(StageFailed, match="damaged"):
+        read_record(tmp_path / name, record_type)

@@ -1,0 +1,124 @@
+"""Tiny real checkpoints, data and pipelines."""
+
+import json
+import subprocess
+import sys
+from functools import cache
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+from tunegate.artifact.checkpoint import read_checkpoint
+from tunegate.artifact.files import open_folder
+from tunegate.artifact.headers import select_weight_files
+from tunegate.engines.catalog import DEFAULT_ENGINE, load_engine
+from tunegate.engines.plan import ServingPlan
+from tunegate.export.folder import plan_export, write_export
+from tunegate.export.repair import trained_tokenizer_json
+
+TEMPLATE = (
+    "{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+ANSWER = "all systems go"
+ROWS = [{"prompt": f"status of unit {number}?", "completion": ANSWER} for number in range(40)]
+PLAN = ServingPlan(engine=DEFAULT_ENGINE)
+SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
+
+
+@cache
+def _vocabulary():
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=300,
+        special_tokens=["<pad>", "<|turn|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator([f"user assistant {row['prompt']}\n{ANSWER}" for row in ROWS], trainer)
+    return core.to_str()
+
+
+def tokenizer(template=TEMPLATE):
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(_vocabulary()),
+        pad_token="<pad>",
+        eos_token="<|end|>",
+        extra_special_tokens=["<|turn|>"],
+        chat_template=template,
+    )
+
+
+def save_model(folder, model_type="llama", template=TEMPLATE, max_shard_size="1GB", **changes):
+    options = {**SIZES, "vocab_size": 320, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    # Large weights, so that LoRA can steer the frozen head and a wrong setting shows in the logits.
+    options["initializer_range"] = 0.15
+    if model_type not in ("gpt2", "gpt_bigcode", "falcon"):
+        options["intermediate_size"] = 128
+    if model_type not in ("gpt2", "gpt_bigcode", "falcon", "gpt_neox"):
+        options["num_key_value_heads"] = 2
+    if model_type == "llama":
+        options["rope_parameters"] = {"rope_type": "default", "rope_theta": 500000.0}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **options | changes))
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+def checkpoint(folder):
+    files = open_folder(folder)
+    return read_checkpoint(files, select_weight_files(files))
+
+
+def export(base, out, adapter=None):
+    source = checkpoint(base)
+    tokenizer_json = trained_tokenizer_json(source, AutoTokenizer.from_pretrained(base), [ROWS[7]["prompt"]])
+    write_export(plan_export(source, load_engine(DEFAULT_ENGINE), tokenizer_json), source.files, adapter, out)
+    return out
+
+
+def edit_json(path, **changes):
+    """None removes a key."""
+    document = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in document.items() if changes.get(key, 0) is not None}))
+
+
+def edit_weights(folder, change):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def write_rows(path, rows=ROWS):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def write_pipeline(folder, base, ranks=2, name="tiny"):
+    write_rows(folder / "rows.jsonl")
+    path = folder / "tunegate.yaml"
+    path.write_text(
+        f"name: {name}\nmodel: {base}\ndata: {{train: rows.jsonl}}\n"
+        f"train:\n  ranks: {ranks}\n  sft: {{learning_rate: 1e-2, max_steps: 30, per_device_train_batch_size: 4}}\n"
+        f"serve:\n  smoke:\n    cases: [{{prompt: 'status of unit 77?', exact: {ANSWER}}}]\n"
+    )
+    return path
+
+
+def command(*arguments, **options):
+    """Runs tunegate as a user does. No failure may show a traceback."""
+    done = subprocess.run(
+        [sys.executable, "-m", "tunegate", *map(str, arguments)], capture_output=True, text=True, **options
+    )
+    assert "Traceback" not in done.stdout + done.stderr
+    return done
+
+
+def rules(report, severity=None):
+    return {finding.rule for finding in report.findings if severity in (None, finding.severity)}
