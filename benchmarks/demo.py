@@ -1,4 +1,4 @@
-"""Time and peak memory of the demo, beside a plain TRL script that only trains and merges. Run it on an idle machine."""
+"""Time and peak memory of the demo, beside a plain TRL script that only trains and merges."""
 
 import json
 import os

@@ -51,7 +51,8 @@ def test_all_errors_come_together_with_the_nearest_name(load):
         load,
         "name: my bot\nmodle: org/model\ndata: {train: gone.jsonl}\n"
         "train:\n  method: lroa\n  max_length: 9\n  sft: {learning_rat: 1, num_train_epochs: many, optim: adamw_trch}\n"
-        "  lora: {lora_alfa: 8}\nserve: {shards: 0, instance: ml.g5.12xlarg, engine: 'tgi:9', smoke: {cases: [{promt: x}]}}",
+        "  lora: {lora_alfa: 8}\n"
+        "serve: {shards: 0, instance: ml.g5.12xlarg, engine: 'tgi:9', smoke: {cases: [{promt: x}]}}",
     )
     expected = {
         "name": "'my-bot'",

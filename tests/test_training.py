@@ -37,8 +37,8 @@ def result(run):
 def test_a_silent_fallback_to_ddp_is_blocked(planned, tmp_path, monkeypatch):
     """Trains with TRL's own trainer, which is given the same FSDP settings and ignores them on the CPU."""
     (tmp_path / "stock_worker.py").write_text(
-        "from trl import SFTTrainer\nfrom tunegate import workers\nfrom tunegate.train import fsdp, worker\n"
-        "fsdp.ShardingTrainer = SFTTrainer\nworkers.work(worker.TrainJob, worker.train)\n"
+        "from trl import SFTTrainer\nfrom tunegate.train import fsdp, worker\n"
+        "fsdp.ShardingTrainer = SFTTrainer\nworker.main()\n"
     )
     monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}{os.pathsep}{tmp_path}")
     monkeypatch.setattr("tunegate.train.launch.WORKER_MODULE", "stock_worker")
@@ -91,7 +91,7 @@ def test_a_failure_in_the_trainer_gives_its_cause_and_its_log(planned):
     [
         ["train.lora.use_dora=true"],
         ["train.lora.modules_to_save=[lm_head]"],
-        ["train.lora.target_modules=[embed_tokens, q_proj]"],
+        ["train.lora.target_modules=[embed_tokens, lm_head, q_proj]"],
         ["train.sft.activation_checkpointing=true", "train.sft.bf16=true", "train.sft.gradient_accumulation_steps=2"],
         ["train.sft={max_steps: 4, learning_rate: 1e-2, eval_strategy: steps, save_strategy: steps, save_steps: 2}"],
         ["train.sft.packing=true", "train.sft.logging_steps=3", "train.sft.assistant_only_loss=true"],

@@ -1,8 +1,21 @@
 """Merges a LoRA adapter into its base, with PEFT. The whole model is held in memory."""
 
 from pathlib import Path
+from typing import Any
 
 from tunegate.errors import StageFailed
+
+
+def untie_head(model: Any) -> bool:
+    """Gives a tied head its own copy of the embedding. Returns whether it was tied."""
+    import torch
+
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if head.weight is not embedding.weight:
+        return False
+    head.weight = torch.nn.Parameter(embedding.weight.detach().clone())
+    model.config.tie_word_embeddings = False
+    return True
 
 
 def merge_adapter(base: Path, adapter: Path, out: Path, *, keep_head: bool) -> bool:
@@ -12,11 +25,8 @@ def merge_adapter(base: Path, adapter: Path, out: Path, *, keep_head: bool) -> b
     from transformers import AutoModelForCausalLM, GenerationConfig
 
     model = AutoModelForCausalLM.from_pretrained(base, dtype="auto", use_safetensors=True, trust_remote_code=False)
-    was_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-    if was_tied:
-        # An update to one of the two must not reach the other: in training it did not.
-        model.get_output_embeddings().weight = torch.nn.Parameter(model.get_input_embeddings().weight.detach().clone())
-        model.config.tie_word_embeddings = False
+    # An update to one of the two must not reach the other: in training it did not.
+    was_tied = untie_head(model)
     try:
         merged = PeftModel.from_pretrained(model, adapter, torch_device="cpu").merge_and_unload(safe_merge=True)
     except (ValueError, RuntimeError) as error:

@@ -16,6 +16,7 @@ from trl import SFTConfig
 from tunegate import workers
 from tunegate.data.encode import IGNORED
 from tunegate.data.prepare import load_tokenizer, read_examples
+from tunegate.export.merge import untie_head
 from tunegate.store.files import publishing
 from tunegate.train import fsdp
 from tunegate.train.job import ADAPTER_FOLDER, PROGRESS_FILE, LoggedLoss, RankShare, TrainJob, TrainResult
@@ -87,6 +88,9 @@ def train(job: TrainJob, folder: Path) -> TrainResult | None:
     model = AutoModelForCausalLM.from_pretrained(
         job.model, dtype=torch.bfloat16 if config.bf16 else torch.float32, use_safetensors=True, trust_remote_code=False
     )
+    if job.lora.get("modules_to_save"):
+        # PEFT trains a copy and keeps the frozen original, which FSDP would then find in two of its groups.
+        untie_head(model)
     recorder = Recorder(folder / PROGRESS_FILE)
     trainer = fsdp.ShardingTrainer(
         model,
@@ -102,7 +106,6 @@ def train(job: TrainJob, folder: Path) -> TrainResult | None:
     after = fsdp.gather_trainable(trainer.model)
     shares: list[Any] = [None] * ranks
     dist.all_gather_object(shares, recorder.share or fsdp.measure_share(trainer.model))
-    dist.destroy_process_group()
     if rank != 0:
         return None
 
@@ -115,5 +118,12 @@ def train(job: TrainJob, folder: Path) -> TrainResult | None:
     )
 
 
-if __name__ == "__main__":
+def main() -> None:
     workers.work(TrainJob, train)
+    dist.barrier()
+    # Tearing down a gloo group can deadlock: it joins its threads while holding the lock that they wait for.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
