@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -210,9 +211,13 @@ def test_an_interrupted_run_leaves_no_process(base, home, tmp_path, ending):
         "tunegate",
         "run",
         tiny.write_pipeline(tmp_path, base),
-        "--set=train.sft.max_steps=99999",
+        "--set=train.sft.max_steps=5000",
     ]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
+    # A shell starts background jobs, such as a test run, with Ctrl-C ignored.
+    hearing = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, preexec_fn=hearing
+    ) as run:
         try:
             wait_for(lambda: any(path.stat().st_size for path in home.rglob("progress.jsonl")))
         finally:
