@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from prefect import flow
+from prefect import State, flow
 
 from tunegate.tasks import stages
-from tunegate.tasks.context import pipeline_run
+from tunegate.tasks.context import completed, pipeline_run
 
 
 @flow(name="train-and-serve")
-def train_and_serve(config: str, overrides: list[str] | None = None) -> None:
+def train_and_serve(config: str, overrides: list[str] | None = None) -> State[None]:
     """Fine-tune a model and serve it, stopping at the first gate that fails.
 
     Args:
@@ -25,3 +25,4 @@ def train_and_serve(config: str, overrides: list[str] | None = None) -> None:
         stages.evaluate(run)
         if run.pipeline.serve:
             stages.serve(run)
+    return completed(run)

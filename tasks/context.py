@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from prefect import get_run_logger
+from prefect import State, get_run_logger
 from prefect.artifacts import create_markdown_artifact
+from prefect.states import Completed
 
 from tunegate import progress
 from tunegate.config.loading import load_pipeline
@@ -33,6 +34,11 @@ def pipeline_run(pipeline_file: Path, overrides: Sequence[str]) -> Iterator[Pipe
     pipeline = load_pipeline(pipeline_file, overrides)
     with progress.listening(_forward), recorded(pipeline, pipeline_file) as run:
         yield run
+
+
+def completed(run: PipelineRun) -> State[None]:
+    endpoint = run.record.endpoint
+    return Completed(message=f"Serving at {endpoint.url}" if endpoint else f"The model is in {run.record.artifact}")
 
 
 def _forward(event: progress.Event) -> None:

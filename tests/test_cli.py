@@ -10,7 +10,7 @@ from tiny import command, rules
 
 from tunegate.cli.output import plain
 from tunegate.config.loading import load_pipeline
-from tunegate.errors import StageFailed
+from tunegate.errors import ConfigError, StageFailed
 from tunegate.flows.shorthand import complete
 from tunegate.planning import make_plan
 from tunegate.shipped import DEMO_PIPELINE
@@ -26,6 +26,7 @@ def test_init_writes_the_demo_and_overwrites_nothing(tmp_path):
     assert command("init", "new project").returncode == 0
     written = tmp_path / "new project" / "tunegate.yaml"
     assert load_pipeline(written).data.train == written.with_name("tickets.jsonl")
+    assert load_pipeline(written).name == "new-project"
     written.write_text("name: mine")
     assert command("init", "new project").returncode == 2
     assert written.read_text() == "name: mine"
@@ -83,6 +84,35 @@ def test_plan_says_that_an_adapter_is_not_a_model(tmp_path):
     (tmp_path / "adapter" / "adapter_config.json").write_text("{}")
     with pytest.raises(StageFailed, match="PEFT adapter"):
         plan(tiny.write_pipeline(tmp_path, tmp_path / "adapter"))
+
+
+def test_plan_makes_the_end_of_a_turn_a_stop_token(tmp_path):
+    base = tiny.save_model(tmp_path / "base", eos_token_id=0)
+    tiny.edit_json(base / "tokenizer_config.json", eos_token="<pad>")
+    planned = plan(tiny.write_pipeline(tmp_path, base))
+    assert planned.report.findings == []
+    assert planned.export.documents["generation_config.json"]["eos_token_id"] == [0, 2]
+
+
+def test_plan_foresees_a_head_that_training_would_untie(tmp_path):
+    path = tiny.write_pipeline(tmp_path, tiny.save_model(tmp_path / "base", "gemma2"))
+    assert rules(plan(path).report) == set()
+    for override in ("train.lora.modules_to_save=[lm_head]", "train.lora.target_modules=[embed_tokens]"):
+        assert rules(plan(path, override).report) == {"shards.output-head"}
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("train.lora.target_modules=[qproj]", "o_proj, q_proj"),
+        ("train.lora.target_modules=[lm_head]", "modules_to_save"),
+        ("serve.smoke.cases=[{system: a, prompt: b}]", "no system turns"),
+    ],
+)
+def test_plan_refuses_what_would_fail_in_a_later_stage(tmp_path, override, words):
+    template = "{{ raise_exception('no system turns') if messages[0].role == 'system' }}" + tiny.TEMPLATE
+    with pytest.raises(ConfigError, match=words):
+        plan(tiny.write_pipeline(tmp_path, tiny.save_model(tmp_path / "base", template=template)), override)
 
 
 def test_model_output_cannot_steer_the_terminal():

@@ -114,6 +114,28 @@ def test_a_template_that_rewrites_earlier_answers_trains_each_as_it_was_written(
     assert [trained_text(tokenizer, example) for example in examples] == ["hmm two<|end|>", "hmm one<|end|>"]
 
 
+SYSTEM_ONLY_WHILE_PROMPTING = (
+    "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content ~ ': ' if loop.last }}{{ m.content }}]"
+    "{% else %} {{ m.content }}<|end|>{% endif %}{% endfor %}"
+)
+OPENS_ITS_REASONING = tiny.TEMPLATE.replace("assistant\n", "assistant\n<think>\n")
+
+
+@pytest.mark.parametrize(
+    ("template", "answer", "trained"),
+    [
+        (SYSTEM_ONLY_WHILE_PROMPTING, "yes", " yes<|end|>"),
+        (OPENS_ITS_REASONING, "so</think>yes", "so</think>yes<|end|>"),
+        (OPENS_ITS_REASONING, "<think>so</think>yes", "so</think>yes<|end|>"),
+    ],
+)
+def test_the_trained_prompt_is_the_one_that_a_server_renders(template, answer, trained):
+    tokenizer, messages = tiny.tokenizer(template), [{"role": "system", "content": "Be brief"}, *turns("ok?", answer)]
+    (example,) = encode_row(Row("here", tuple(messages)), tokenizer, None).examples
+    served = tokenizer.apply_chat_template(messages[:-1], tokenize=False, add_generation_prompt=True)
+    assert (tokenizer.decode(example.input_ids), trained_text(tokenizer, example)) == (served + trained, trained)
+
+
 def test_without_a_template_pairs_are_plain_text_and_conversations_are_refused():
     tokenizer = tiny.tokenizer(template=None)
     (example,) = encode_row(Row("here", turns("2+2=", "4")), tokenizer, None).examples
@@ -134,6 +156,6 @@ def test_rows_keep_their_side_as_the_data_grows():
 
 
 def test_no_row_is_lost_and_repeats_stay_on_one_side(tmp_path):
-    data = prepare_data(Data(train=tiny.write_rows(tmp_path / "rows.jsonl", tiny.ROWS * 2)), tiny.tokenizer(), 64, {2})
+    data = prepare_data(Data(train=tiny.write_rows(tmp_path / "rows.jsonl", tiny.ROWS * 2)), tiny.tokenizer(), 64, [2])
     assert data.source_rows == len(data.train) + len(data.held_out) == 80
     assert not {row.row.prompt_key for row in data.train} & {row.row.prompt_key for row in data.held_out}

@@ -59,7 +59,7 @@ def logits(model):
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder)
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
 
 
 def save_adapter(base, folder, **options):
@@ -165,7 +165,8 @@ import json, sys, torch, transformers
 assert transformers.__version__ == "4.51.3"
 for folder in sys.argv[1:]:
     with torch.no_grad():
-        logits = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.arange(3, 99).unsqueeze(0)).logits
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+        logits = model(torch.arange(3, 99).unsqueeze(0)).logits
     try:
         # As TGI's router does, take the template from tokenizer_config.json alone.
         template = json.load(open(f"{folder}/tokenizer_config.json"))["chat_template"]

@@ -132,6 +132,7 @@ def test_the_deployment_completes_from_both_forms(server, home):
     assert stock.returncode == 0, stock.stdout + stock.stderr
     assert [list(record["stage_seconds"]) for record in records(home)] == [STAGES, ["plan", *STAGES[2:5]]]
 
+    wait_for(lambda: f"Completed. Serving at {records(home)[0]['endpoint']['url']}" in Path("up.log").read_text())
     server.process.terminate()
     server.process.wait(60)
     assert processes.answers(records(home)[0]["endpoint"]["url"] + "/health")
@@ -216,13 +217,31 @@ def test_an_interrupted_run_leaves_no_process(base, home, tmp_path, ending):
     # A shell starts background jobs, such as a test run, with Ctrl-C ignored.
     hearing = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(
-        arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, preexec_fn=hearing
+        arguments,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        preexec_fn=hearing,
+        start_new_session=True,
     ) as run:
         try:
             wait_for(lambda: any(path.stat().st_size for path in home.rglob("progress.jsonl")))
         finally:
-            run.send_signal(ending)
+            # A terminal signals the whole process group.
+            os.killpg(run.pid, ending)
         said = run.communicate(timeout=120)[0]
     assert (run.returncode, "Traceback" in said) == (1, False)
+    assert [record["state"] for record in records(home)] == ["interrupted"]
+    assert leftovers(home) == []
+
+
+@pytest.mark.full
+def test_stopping_prefect_cancels_the_run_under_way(server, home):
+    arguments = [PREFECT, "deployment", "run", "train-and-serve", "--param", 'overrides=["train.sft.max_steps=50000"]']
+    subprocess.run(arguments, env=server.env, check=True)
+    wait_for(lambda: any(path.stat().st_size for path in home.rglob("progress.jsonl")))
+    server.process.terminate()
+    server.process.wait(120)
+    assert ": cancelled" in Path("up.log").read_text()
     assert [record["state"] for record in records(home)] == ["interrupted"]
     assert leftovers(home) == []

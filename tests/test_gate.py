@@ -119,6 +119,11 @@ REFUSED_ON_LOADING = {
     "mostly zero": ([rule(kwargs={"column": "loss", "max_value": 1, "mostly": 0})], "can never fail"),
     "empty set": ([rule("expect_column_values_to_not_be_in_set", {"column": "loss", "value_set": []})], "empty list"),
     "hidden errors": ([rule(kwargs={"column": "loss", "max_value": 1, "catch_exceptions": True})], "no such argument"),
+    "no type list": (
+        [rule("expect_column_values_to_be_in_type_list", {"column": "loss", "type_list": None})],
+        "no value",
+    ),
+    "a condition that never holds": ([rule(applies_when={"ranks": "two"})], "never 'two'"),
     "one name twice": ([rule(), rule()], "2 expectations"),
 }
 
@@ -130,6 +135,14 @@ def test_a_suite_that_could_pass_vacuously_is_refused(tmp_path, expectations, sa
         load_suite(path)
     assert said in str(refusal.value)
     assert str(path) in str(refusal.value)
+
+
+def test_a_misspelt_choice_in_a_condition_is_refused(tmp_path):
+    mine = rule(
+        kwargs={"column": "size", "max_value": 1}, table="splits", message="Big.", applies_when={"loader": "nativ"}
+    )
+    with pytest.raises(ConfigError, match="Did you mean 'native'"):
+        load_suite(write_suite(tmp_path, mine, name="shards"))
 
 
 def test_a_suite_that_no_stage_runs_is_refused(tmp_path):
@@ -183,7 +196,8 @@ def test_a_rule_may_declare_when_it_applies(gate_of):
     assert gate_of(rule(may_be_empty=True)).judge(steps(9.0)).verdict == "blocked"
     for condition in ({"at_least": 2}, [2, 4], 2):
         gate = gate_of(rule(applies_when={"ranks": condition}))
-        assert gate.judge(steps(9.0, ranks=1)).verdict == "pass"
+        skipped = gate.judge(steps(9.0, ranks=1))
+        assert (skipped.verdict, skipped.not_applicable) == ("pass", ["mine"])
         assert gate.judge(steps(9.0, ranks=2)).verdict == "blocked"
         assert gate.judge(steps(ranks=2)).verdict == "blocked"
 

@@ -137,7 +137,7 @@ def test_a_reused_process_id_is_left_alone(tmp_path):
 
 
 def test_an_endpoint_that_is_not_there_is_a_reply_not_a_crash(exported):
-    smoke = plan_smoke(Smoke(), tiny.checkpoint(exported), [], 0)
+    smoke = plan_smoke(Smoke(), tiny.checkpoint(exported), [], [])
     reply = client.ask(f"http://127.0.0.1:{processes.available_port()}", smoke, smoke.probes[0])
     assert (reply.status, reply.detail.partition(":")[0]) == (0, "ConnectError")
 

@@ -9,6 +9,7 @@ import tiny
 import torch
 from safetensors.torch import save_file
 from tiny import PLAN, ROWS, edit_json, edit_weights, rules
+from tokenizers import Tokenizer
 
 from tunegate.config.pipeline import Data, SmokeCase
 from tunegate.data.prepare import prepare_data
@@ -77,6 +78,8 @@ def nothing(folder):
     pass
 
 
+SEVERAL_LINES = settings("tokenizer_config.json", chat_template="{% for m in messages %}\n{{ m.content }}{% endfor %}")
+
 # rule, damage, changes to the serving plan, and words that the finding must hold
 FOLDER_FAULTS = [
     ("integrity.readable", write("config.json", "{"), {}, "config.json"),
@@ -115,6 +118,7 @@ FOLDER_FAULTS = [
     ("shards.rope", settings("config.json", rope_theta=None), {}, "use 10000 for 500000"),
     ("shards.rope-scaling", settings("config.json", rope_scaling={"type": "linear", "factor": 2.0}), {}, "linear"),
     ("shards.rope-scaling", settings("config.json", rope_scaling={"type": "yarn", "factor": 2.0}), {}, "original_max"),
+    ("shards.partial-rotary", other_model("phi3", partial_rotary_factor=0.75), {}, "rotates 0.75"),
     ("shards.head-dim", other_model("llama", head_dim=32), {}, "assumes 16"),
     ("shards.config-key", other_model("falcon", repaired=False), {}, "Set num_kv_heads to 1"),
     ("shards.config-key", other_model("starcoder2", repaired=False), {}, "mlp_type"),
@@ -130,17 +134,25 @@ FOLDER_FAULTS = [
     ("hygiene.leftover", write("checkpoint-5/optimizer.pt"), {}, "checkpoint-5"),
     ("hygiene.tokenizer-settings", settings("tokenizer_config.json", tokenizer_class="TokenizersBackend"), {}, "Back"),
     ("hygiene.tokenizer-settings", settings("tokenizer_config.json", extra_special_tokens=["<|turn|>"]), {}, "a list"),
-    ("hygiene.chat-template", settings("tokenizer_config.json", chat_template=None), {}, "would use none"),
+    ("hygiene.chat-template", settings("tokenizer_config.json", chat_template=None), {}, "would have none"),
+    ("hygiene.chat-template", settings("tokenizer_config.json", chat_template="{% if %}"), {}, "a crash"),
+    ("hygiene.chat-template", other_model("llama", template="{% for m in messages %}"), {}, "not valid Jinja"),
+    (
+        "hygiene.chat-template",
+        other_model("llama", repaired=False, template=None, then=SEVERAL_LINES),
+        {},
+        "line breaks",
+    ),
     ("hygiene.stop-tokens", settings("generation_config.json", eos_token_id=1), {}, "[1]"),
     ("hygiene.other-stop-tokens", other_model("qwen3", eos_token_id=[2, 0]), {}, "[2, 0]"),
 ]
 
 
-def data_facts(folder, rows=ROWS, held_out=None, max_length=64, template=tiny.TEMPLATE):
+def data_facts(folder, rows=ROWS, held_out=None, max_length=64, template=tiny.TEMPLATE, positions=128):
     files = {"train": tiny.write_rows(folder / "train.jsonl", rows)}
     if held_out:
         files["held_out"] = tiny.write_rows(folder / "held_out.jsonl", held_out)
-    return measure_data(prepare_data(Data(**files), tiny.tokenizer(template), max_length, {2}))
+    return measure_data(prepare_data(Data(**files), tiny.tokenizer(template), max_length, [2]), positions)
 
 
 def training_facts(folder, loss=1.0, change=0.1, value=0.1, trained=1, ranks=2, unsharded=0, held=50):
@@ -175,7 +187,8 @@ OTHER_FAULTS = [
     ("data.empty-answer", data_facts, {"rows": [*ROWS, {"prompt": "?", "completion": " "}]}, "line 41"),
     ("data.answer-fits", data_facts, {"rows": [*ROWS, LONG_ROW]}, "leaves 0 to train on"),
     ("data.most-answers-fit", data_facts, {"max_length": 8}, "Set train.sft.max_length to"),
-    ("data.stop-token-trained", data_facts, {"template": tiny.TEMPLATE.replace("<|end|>", "\n")}, "never stop"),
+    ("data.stop-token-trained", data_facts, {"template": tiny.TEMPLATE.replace("<|end|>", ".")}, "never stop"),
+    ("data.fits-context", data_facts, {"positions": 8}, "the model has 8 positions"),
     ("data.held-out-unseen", data_facts, {"held_out": ROWS[:3]}, "3 of 3"),
     ("training.finite-loss", training_facts, {"loss": math.nan}, "loss is nan"),
     ("training.finite-loss", training_facts, {"loss": math.inf}, "loss is inf"),
@@ -237,7 +250,23 @@ def test_a_secret_is_never_quoted(gate, model):
     assert token not in report.model_dump_json()
 
 
+def spare_special_tokens(folder):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens([f"<image-{number}>" for number in range(50)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def test_repetition_like_that_of_the_training_answers_is_no_loop(gate):
+    tags, probe = "O O O O O O O O O O O O B-PER O", Probe([{"role": "user", "content": "Tag this"}])
+    verdicts = [
+        gate.judge(measure_smoke(SmokePlan([probe], 64, True, True, taught), [Reply(200, "", tags, "stop", 9)])).verdict
+        for taught in (["Plain words."], ["Plain words.", "B-LOC O O O O O O O O"])
+    ]
+    assert verdicts == ["blocked", "pass"]
+
+
 HARMLESS = {
+    "unused special tokens past the embedding": spare_special_tokens,
     "a model card's placeholder token": write("README.md", "hf_" + "x" * 34 + " AKIAIOSFODNN7EXAMPLE"),
     "old rotary buffers": weights(lambda t: t.update({"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)})),
     "a stored head equal to the embedding": other_model(

@@ -15,7 +15,7 @@ from tunegate.artifact.files import open_folder
 from tunegate.artifact.headers import select_weight_files
 from tunegate.engines.catalog import DEFAULT_ENGINE, load_engine
 from tunegate.engines.plan import ServingPlan
-from tunegate.export.folder import plan_export, write_export
+from tunegate.export.folder import Tuning, plan_export, write_export
 from tunegate.export.repair import trained_tokenizer_json
 
 TEMPLATE = (
@@ -78,7 +78,7 @@ def checkpoint(folder):
 def export(base, out, adapter=None):
     source = checkpoint(base)
     tokenizer_json = trained_tokenizer_json(source, AutoTokenizer.from_pretrained(base), [ROWS[7]["prompt"]])
-    write_export(plan_export(source, load_engine(DEFAULT_ENGINE), tokenizer_json), source.files, adapter, out)
+    write_export(plan_export(source, load_engine(DEFAULT_ENGINE), Tuning(tokenizer_json)), source.files, adapter, out)
     return out
 
 

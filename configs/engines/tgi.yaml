@@ -67,6 +67,11 @@ facts:
   source: models/custom_modeling/flash_{llama,qwen2,mixtral,starcoder2,cohere}_modeling.py
   value: [cohere, granite, llama, mixtral, phi3, qwen2, starcoder2]
 
+- fact: partial_rotary_types  # the others rotate the whole head, whatever partial_rotary_factor says
+  since: 3.3.4
+  source: models/custom_modeling/flash_{phi,neox}_modeling.py
+  value: [gpt_neox, phi]
+
 - fact: least_layers  # the first and the last layer are built apart
   since: 3.3.4
   source: models/custom_modeling/flash_llama_modeling.py

@@ -50,6 +50,15 @@ expectations:
     remedy: "Set train.sft.max_length to {longest_row_tokens} to keep every row whole."
 
 - type: expect_column_values_to_be_between
+  kwargs: {column: tokens_past_context, max_value: 0}
+  severity: critical
+  meta:
+    rule: data.fits-context
+    table: rows
+    message: "This row has {tokens} tokens, and the model has {model_positions} positions."
+    remedy: "Shorten the row, or set train.sft.max_length to {model_positions} or less."
+
+- type: expect_column_values_to_be_between
   kwargs:
     column: trained_stop_tokens
     min_value: 1
@@ -61,7 +70,7 @@ expectations:
     may_be_empty: true
     subject: chat template
     message: Answers do not end in a token that stops generation, so the tuned model would never stop.
-    remedy: Use the model's instruct version, or list the template's end-of-turn token as eos_token_id in generation_config.json.
+    remedy: Use the model's instruct version, or give it a chat template that ends each answer with its eos_token.
 
 - type: expect_column_values_to_be_between
   kwargs:

@@ -89,8 +89,8 @@ expectations:
   meta:
     rule: hygiene.chat-template
     table: settings
-    message: "The model's chat template is {intended}, and {engine} would use {engine_reads}. It never reads chat_template.jinja."
-    remedy: Copy the template into tokenizer_config.json, as chat_template.
+    message: "The model's chat template is {intended}, and {engine} would have {engine_reads}."
+    remedy: Put a valid template in tokenizer_config.json, with no line breaks or indents around its tags. chat_template.jinja is never read.
 
 - type: expect_column_pair_values_to_be_equal
   kwargs:

@@ -151,7 +151,7 @@ expectations:
     remedy: Set tie_word_embeddings to false in config.json.
 
 - type: expect_column_pair_values_a_to_be_greater_than_b
-  kwargs: {column_A: embedding_rows, column_B: tokenizer_size, or_equal: true}
+  kwargs: {column_A: embedding_rows, column_B: used_size, or_equal: true}
   severity: critical
   meta:
     rule: integrity.vocabulary

@@ -100,6 +100,19 @@ expectations:
   kwargs:
     column_A: engine_reads
     column_B: intended
+    row_condition: {type: comparison, column: {name: kind}, operator: "==", parameter: partial_rotary}
+  severity: critical
+  meta:
+    rule: shards.partial-rotary
+    table: settings
+    may_be_empty: true
+    message: "The model rotates {intended} of each head. For {model_type}, {engine} rotates all of it, and answers wrongly."
+    remedy: Choose a base model without a partial_rotary_factor.
+
+- type: expect_column_pair_values_to_be_equal
+  kwargs:
+    column_A: engine_reads
+    column_B: intended
     row_condition: {type: comparison, column: {name: kind}, operator: "==", parameter: head_dim}
   severity: critical
   meta:

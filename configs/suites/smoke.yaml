@@ -34,12 +34,17 @@ expectations:
   kwargs:
     column: looped_share
     max_value: 0.5
-    # A short answer, such as 10000 or "....", repeats itself without looping.
-    row_condition: {type: comparison, column: {name: characters}, operator: ">=", parameter: 24}
+    row_condition:
+      type: and
+      conditions:
+      # A short answer, such as 10000, repeats itself without looping. So do good answers in some tasks, such as tagging.
+      - {type: comparison, column: {name: characters}, operator: ">=", parameter: 24}
+      - {type: comparison, column: {name: taught_looped_share}, operator: "<=", parameter: 0.5}
   severity: critical
   meta:
     rule: smoke.no-loop
     table: generations
+    applies_when: {taught_to_stop: true}
     may_be_empty: true
     message: "A share of {looped_share} of the answer says one thing over and over: {answer}"
     remedy: Lower the learning rate, or train on more varied data.

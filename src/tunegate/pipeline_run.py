@@ -22,7 +22,7 @@ from tunegate.planning import Plan, make_plan
 from tunegate.serve import client, local
 from tunegate.serve.probes import plan_smoke
 from tunegate.serve.release import deploy
-from tunegate.store.files import pipeline_lock, write_record
+from tunegate.store.files import home, pipeline_lock, write_record
 from tunegate.store.runs import AnswerPair, Endpoint, Metrics, Run
 from tunegate.train.job import ADAPTER_FOLDER
 from tunegate.train.launch import train_locally
@@ -99,8 +99,7 @@ class PipelineRun:
     def serve(self) -> None:
         plan, settings = self._plan, self.pipeline.serve
         assert settings is not None
-        longest_answer = max(row.answer_tokens for row in plan.data.train) if plan.data else 0
-        smoke = plan_smoke(settings.smoke, plan.export.base, plan.samples, longest_answer)
+        smoke = plan_smoke(settings.smoke, plan.export.base, plan.samples, plan.data.train if plan.data else [])
 
         def smoke_test(gate: str, url: str) -> None:
             replies = [client.ask(url, smoke, probe) for probe in smoke.probes]
@@ -159,7 +158,7 @@ def recorded(pipeline: Pipeline, source: Path) -> Iterator[PipelineRun]:
             raise
         except Exception as error:
             record.state = "failed"
-            remedy = "This is a fault in tunegate or in a library. Please report it, with the traceback from the log."
+            remedy = f"This is a fault in tunegate or in a library. The traceback is in {home() / 'logs'}."
             record.failure = StageFailed.of("run.unexpected", type(error).__name__, str(error)[:500], remedy).report
             raise
         except BaseException:

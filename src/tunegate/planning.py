@@ -4,25 +4,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tunegate.artifact.checkpoint import read_checkpoint
+from tunegate.artifact.checkpoint import Checkpoint, read_checkpoint
 from tunegate.artifact.headers import select_weight_files
 from tunegate.artifact.hub import open_model
 from tunegate.config.pipeline import Pipeline, Serve
-from tunegate.data.encode import EncodedRow
+from tunegate.config.problems import Problem, raise_problems
+from tunegate.data.encode import EncodedRow, render
 from tunegate.data.prepare import PreparedData, load_tokenizer, prepare_data
 from tunegate.engines.catalog import load_engine
 from tunegate.engines.plan import ServingPlan
 from tunegate.engines.sharding import resolve_plan
 from tunegate.errors import StageFailed
-from tunegate.export.folder import ExportPlan, plan_export
+from tunegate.export.folder import ExportPlan, Tuning, plan_export
 from tunegate.export.repair import served_stop_tokens, trained_tokenizer_json
 from tunegate.facts.data import measure_data
 from tunegate.gate.judge import Gate
 from tunegate.gate.loading import load_gate
 from tunegate.gate.report import Report
+from tunegate.serve.probes import case_probe
 from tunegate.serve.release import check_port
 from tunegate.train.job import SFT_DEFAULTS
 from tunegate.train.launch import Hardware, choose_hardware, gpu_count
+from tunegate.train.rehearsal import trains_head_or_embedding
 from tunegate.validation import judge_checkpoint
 
 SAMPLE_ROWS = 3
@@ -80,23 +83,43 @@ def make_plan(pipeline: Pipeline, source: Path) -> Plan:
     # A pipeline that serves nothing is still judged for the default engine.
     serving = resolve_plan(pipeline.serve or Serve(), base)
 
-    data, tokenizer_json, data_reports = None, None, {}
-    if pipeline.data:
-        try:
-            tokenizer = load_tokenizer(files.folder, files.label)
-        except StageFailed as error:
-            data_reports["data"] = error.report
-        else:
+    data, tuning, other_reports = None, None, {}
+    try:
+        tokenizer = load_tokenizer(files.folder, files.label)
+    except StageFailed as error:
+        other_reports["tokenizer"] = error.report
+    else:
+        _check_smoke_cases(pipeline, tokenizer, source)
+        if pipeline.data:
             max_length = (SFT_DEFAULTS | pipeline.train.sft)["max_length"]
-            stop_tokens = {*served_stop_tokens(base), tokenizer.eos_token_id}
-            data = prepare_data(pipeline.data, tokenizer, max_length, stop_tokens)
-            data_reports["data"] = gate.judge(measure_data(data))
-            texts = (message["content"] for row in data.train[:COMPARED_ROWS] for message in row.row.messages)
-            tokenizer_json = trained_tokenizer_json(base, tokenizer, texts)
+            own_stop = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+            data = prepare_data(pipeline.data, tokenizer, max_length, served_stop_tokens(base) + own_stop)
+            other_reports["data"] = gate.judge(measure_data(data, base.layout.positions if base.layout else None))
+            tuning = _tuning(base, data, tokenizer, pipeline.train.lora)
 
-    export = plan_export(base, load_engine(serving.engine), tokenizer_json)
+    export = plan_export(base, load_engine(serving.engine), tuning)
     report = judge_checkpoint(export.forecast(), serving, gate, read_values=False)
     if base.layout is None and not report.errors:
         message = f"This release runs causal language models that transformers has, and {base.model_type} is not one."
         raise StageFailed.of("model.type", files.label, message, "Choose a model such as a llama, mistral or qwen2.")
-    return Plan(pipeline, gate, serving, export, hardware, data, {"base-model": report, **data_reports})
+    return Plan(pipeline, gate, serving, export, hardware, data, {"base-model": report, **other_reports})
+
+
+def _tuning(base: Checkpoint, data: PreparedData, tokenizer: Any, lora: dict[str, Any]) -> Tuning:
+    texts = (message["content"] for row in data.train[:COMPARED_ROWS] for message in row.row.messages)
+    return Tuning(
+        tokenizer_json=trained_tokenizer_json(base, tokenizer, texts),
+        stop_tokens=data.stop_token_ids,
+        trains_head_or_embedding=base.layout is not None and trains_head_or_embedding(base.config, lora),
+    )
+
+
+def _check_smoke_cases(pipeline: Pipeline, tokenizer: Any, source: Path) -> None:
+    problems = []
+    for number, case in enumerate(pipeline.serve.smoke.cases if pipeline.serve and tokenizer.chat_template else []):
+        try:
+            render(case_probe(case).messages, tokenizer, prompting=True)
+        except ValueError as error:
+            remedy = "If the template takes no system message, move that text into the prompt."
+            problems.append(Problem(f"serve.smoke.cases[{number}]", f"It cannot be sent: {error}.", remedy))
+    raise_problems(source, problems)

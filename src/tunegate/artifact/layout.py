@@ -26,29 +26,37 @@ class Layout:
     positions: int | None
 
 
-def expected_layout(document: Mapping[str, Any]) -> Layout | None:
-    """None for a type that transformers does not have as a causal language model. ValueError for a bad config."""
+def meta_model(document: Mapping[str, Any]) -> Any:
+    """A model without weights, or None for a type that transformers does not have as a causal language model."""
     import torch
     from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
-    from transformers.core_model_loading import revert_weight_conversion
 
     model_type = document.get("model_type")
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
         return None
+    config = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(dict(document)))
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return None
+    if getattr(config.get_text_config(), "num_hidden_layers", 0) > MAX_LAYERS:
+        raise ValueError(f"it has more than {MAX_LAYERS} layers")
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=False, attn_implementation="eager")
+
+
+def expected_layout(document: Mapping[str, Any]) -> Layout | None:
+    """None where there is no `meta_model`. Raises ValueError for a bad config."""
+    from transformers.core_model_loading import revert_weight_conversion
+
     try:
-        config = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(dict(document)))
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        model = meta_model(document)
+        if model is None:
             return None
-        text = config.get_text_config()
-        if getattr(text, "num_hidden_layers", 0) > MAX_LAYERS:
-            raise ValueError(f"it has more than {MAX_LAYERS} layers")
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False, attn_implementation="eager")
+        text = model.config.get_text_config()
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         names = {module: f"{name}.weight" for name, module in model.named_modules()}
         tied = head.weight is embedding.weight
     except Exception as error:
-        raise ValueError(f"transformers cannot build a {model_type} from it: {' '.join(str(error).split())}") from None
+        raise ValueError(f"transformers cannot build a model from it: {' '.join(str(error).split())}") from None
 
     def stored(tensors: dict[str, Any]) -> dict[str, Any]:
         # transformers 5 renames and fuses some tensors in memory, the experts of a mixture for one.

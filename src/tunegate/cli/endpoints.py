@@ -56,6 +56,7 @@ def stop(name: str, output: Output, *, named: bool, confirmed: bool) -> None:
         except typer.Abort:
             if sys.stdin.isatty():
                 raise
+            output.say()
             raise ConfigError.of("down.confirm", name, "Nobody is there to confirm.", "Pass --yes.") from None
     if not confirmed:
         output.say("Left running.")

@@ -1,6 +1,7 @@
 """The commands. Heavy libraries, Prefect among them, are imported only by the commands that need them."""
 
 import signal
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
@@ -28,6 +29,19 @@ Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one key of the file. Can be repeated.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Write one JSON object, and nothing else, to standard output.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"tunegate {version('tunegate')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    _version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()

@@ -6,6 +6,9 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
+from uuid import UUID
+
+import httpx
 
 from tunegate import processes
 from tunegate.cli.output import Output
@@ -35,17 +38,17 @@ def _local_port(url: str) -> int | None:
 def run_flow(pipeline_file: Path, overrides: list[str]) -> None:
     """On the server that Prefect's settings name, or on an ephemeral one where no server is up."""
     _configure()
-    from prefect.server.api.server import SubprocessASGIServer
     from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
     with ExitStack() as stack:
         url = get_current_settings().api.url
         if not url or (_local_port(url) and not processes.answers(f"{url}/health")):
-            # Started here, since Prefect would stop it only in an exit handler, which a signal skips.
-            server = SubprocessASGIServer()
-            stack.callback(server.stop)
-            server.start()
-            stack.enter_context(temporary_settings({PREFECT_API_URL: server.api_url}))
+            port, log = processes.available_port(), home() / "logs" / "prefect-ephemeral.log"
+            url = f"http://{processes.LOOPBACK}:{port}/api"
+            server = processes.start([sys.executable, "-m", "tunegate.flows.ephemeral", str(port)], log, {})
+            stack.callback(processes.stop, server.pid)
+            processes.wait_until_answering(server, f"{url}/health", log, START_TIMEOUT_SECONDS)
+            stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
             stack.callback(_flush_to_server)
         from tunegate.flows.train_and_serve import train_and_serve
 
@@ -71,9 +74,10 @@ def serve_deployment(pipeline_file: Path, port: int, output: Output) -> None:
     _configure()
     from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
-    from tunegate.flows.deployment import WORK_POOL, register
+    from tunegate.flows.deployment import WORK_POOL, cancel_runs, register, state_changes
     from tunegate.flows.shorthand import DEPLOYMENT, FLOW
 
+    settings = get_current_settings()
     if processes.available_port(port) is None:
         remedy = "Stop what listens there, perhaps another `tunegate up`, or pass --port."
         raise StageFailed.of("prefect.port", port, f"Port {port} is in use.", remedy)
@@ -93,21 +97,30 @@ def serve_deployment(pipeline_file: Path, port: int, output: Output) -> None:
             server = processes.start(command, logs["server"], env)
             stack.callback(processes.stop, server.pid)
             processes.wait_until_answering(server, f"{api}/health", logs["server"], START_TIMEOUT_SECONDS)
-            with temporary_settings({PREFECT_API_URL: api}):
-                register(pipeline_file)
+            stack.enter_context(temporary_settings({PREFECT_API_URL: api}))
+            register(pipeline_file)
             command = [*PREFECT, "worker", "start", f"--pool={WORK_POOL}", "--limit=1", "--install-policy=never"]
             worker = processes.start(command, logs["worker"], env)
             stack.callback(processes.stop, worker.pid)
 
         output.say(f"Prefect is up at {address}, with {FLOW}/{DEPLOYMENT} for {pipeline_file}", style="bold")
         output.say("Start a run from its UI, or from another terminal in this folder:")
-        settings = get_current_settings()
         if _local_port(settings.api.url or "") != port:
             output.say(f"  export PREFECT_API_URL={api}")
         output.say(f"  prefect deployment run {FLOW}{'' if settings.plugins.enabled else f'/{DEPLOYMENT}'} --watch")
         output.say("Ctrl-C stops Prefect. An endpoint stays up until `tunegate down`.")
-        while server.poll() is None and worker.poll() is None:
-            time.sleep(1)
+        seen: dict[UUID, str] = {}
+        state_changes(seen)
+        try:
+            while server.poll() is None and worker.poll() is None:
+                with suppress(httpx.HTTPError):
+                    for line in state_changes(seen):
+                        output.say(line)
+                time.sleep(2)
+        except KeyboardInterrupt:
+            for cancelled in cancel_runs():
+                output.say(f"{cancelled}: cancelled")
+            raise
         name = "server" if server.poll() is not None else "worker"
         message = f"Prefect's {name} exited: {processes.last_line(logs[name])}"
         raise StageFailed.of("prefect.exited", name, message, f"Its whole output is in {logs[name]}.")

@@ -1,9 +1,11 @@
 """`tunegate init`."""
 
+import re
 import shlex
 from pathlib import Path
 
 from tunegate.cli.output import Output
+from tunegate.config.values import valid_name
 from tunegate.errors import ConfigError
 from tunegate.shipped import DEMO_PIPELINE
 
@@ -12,6 +14,9 @@ PREFECT_SETTINGS = "prefect.toml"
 
 def write_starter(folder: Path, output: Output) -> None:
     contents = {path.name: path.read_bytes() for path in sorted(DEMO_PIPELINE.parent.iterdir()) if path.is_file()}
+    # Pipelines of one name share their endpoint, so this one takes its folder's.
+    name_line = f'name: "{valid_name(folder.resolve().name)}"'.encode()
+    contents[DEMO_PIPELINE.name] = re.sub(rb"(?m)^name: .*$", name_line, contents[DEMO_PIPELINE.name])
     differing = [
         name for name in contents if (folder / name).exists() and (folder / name).read_bytes() != contents[name]
     ]
@@ -23,7 +28,9 @@ def write_starter(folder: Path, output: Output) -> None:
     for name, content in contents.items():
         if name in differing:
             output.say(f"kept {folder / name}; the short `prefect deployment run` needs plugins.enabled = true in it")
-        elif not (folder / name).exists():
+        elif (folder / name).exists():
+            output.say(f"kept {folder / name}")
+        else:
             (folder / name).write_bytes(content)
             output.say(f"wrote {folder / name}")
     move = "" if folder.resolve() == Path.cwd() else f"cd {shlex.quote(str(folder))} && "

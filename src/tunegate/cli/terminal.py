@@ -1,5 +1,9 @@
 """What a person sees of a run: its stages, a training bar and a closing summary."""
 
+import shlex
+import shutil
+import sys
+from pathlib import Path
 from typing import Self
 
 from rich import box
@@ -23,9 +27,15 @@ def show_report(output: Output, report: Report) -> None:
     if report.not_checked:
         output.say(f"Not checked: {'; '.join(report.not_checked)}.", style="dim")
     if report.errors:
-        output.say(f"Blocked by {len(report.errors)} error{'s' * (len(report.errors) > 1)}.", style="bold red")
+        output.say(f"Stopped by {len(report.errors)} error{'s' * (len(report.errors) > 1)}.", style="bold red")
     else:
         output.say("Passed.", style="bold green")
+
+
+def _program() -> str:
+    """`make demo` runs tunegate from an environment that is not active."""
+    beside_python = Path(sys.executable).with_name("tunegate")
+    return "tunegate" if shutil.which("tunegate") or not beside_python.exists() else shlex.quote(str(beside_python))
 
 
 class RunDisplay:
@@ -100,9 +110,9 @@ class RunDisplay:
             output.say(f"Model: {record.artifact}")
         show_report(output, record.report)
         if record.state != "passed":
-            output.say("Nothing was deployed." + f" The log is {output.log}." * (record.state == "failed"))
+            output.say("Nothing was deployed.")
         if record.endpoint:
             output.say(f"\nServing at {record.endpoint.url}. Try it:", style="bold")
             output.say(f"  {record.endpoint.example_request}")
             output.say("Stop it with:", style="bold")
-            output.say(f"  tunegate down {record.name}")
+            output.say(f"  {_program()} down {record.name}")

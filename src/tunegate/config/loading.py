@@ -52,6 +52,9 @@ def load_pipeline(path: Path, overrides: Sequence[str] = ()) -> Pipeline:
 
     problems = [problem for override in overrides if (problem := _apply_override(raw, override))]
     train = raw.get("train")
+    for parent, key, dotted in ((raw, "schedule", "schedule"), (train, "instance", "train.instance")):
+        if isinstance(parent, dict) and parent.pop(key, None) is not None:
+            problems.append(Problem(dotted, "This release does not have this setting.", "Remove it."))
     for section in ("sft", "lora"):
         if isinstance(train, dict) and isinstance(train.get(section), dict):
             train[section], found = check_options(section, train[section])

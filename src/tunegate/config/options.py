@@ -105,5 +105,7 @@ def check_options(section: str, given: dict[str, Any]) -> tuple[dict[str, Any], 
         for key in given
         if key in known.refused
     ]
+    if checked and getattr(checked, "bf16", None) and getattr(checked, "fp16", None):
+        problems.append(Problem("fp16", "Only one of bf16 and fp16 can be on.", "Keep bf16, which does not overflow."))
     typed = checked.model_dump(mode="json", exclude_unset=True) if checked else given
     return typed, [problem._replace(key=f"train.{section}.{problem.key}") for problem in problems]

@@ -31,6 +31,12 @@ def refusal(message: str, remedy: str) -> PydanticCustomError:
 def nearest(name: object, known: Iterable[str]) -> str | None:
     by_folded = {candidate.lower(): candidate for candidate in known}
     matches = get_close_matches(str(name).lower(), by_folded, n=1)
+    # Or a short form: batch_size, epochs, lr.
+    matches = matches or [
+        folded
+        for folded in sorted(by_folded, key=lambda folded: ("train" not in folded, len(folded)))
+        if f"_{name}_".lower() in f"_{folded}_" or name == "".join(word[:1] for word in folded.split("_"))
+    ]
     return by_folded[matches[0]] if matches else None
 
 
@@ -40,8 +46,9 @@ def suggest(name: object, known: Iterable[str]) -> str:
         return f"Did you mean {match!r}?"
     if not names:
         return "Remove it."
-    more = ", ..." if len(names) > MAX_LISTED_NAMES else "."
-    return f"Use one of: {', '.join(names[:MAX_LISTED_NAMES])}{more}"
+    if len(names) > MAX_LISTED_NAMES:
+        return f"The nearest valid names are: {', '.join(get_close_matches(str(name), names, n=3, cutoff=0))}."
+    return f"Use one of: {', '.join(names)}."
 
 
 def raise_problems(source: Path | str, problems: Sequence[Problem]) -> None:

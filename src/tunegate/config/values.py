@@ -15,10 +15,15 @@ HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 URI = re.compile(r"[A-Za-z][A-Za-z0-9]+:/")
 
 
+def valid_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "-", text)[:40].strip("-") or "support-bot"
+
+
 def pipeline_name(name: str) -> str:
     if not NAME.fullmatch(name):
-        mended = re.sub(r"[^A-Za-z0-9]+", "-", name)[:40].strip("-") or "support-bot"
-        raise refusal("A name is up to 40 letters, digits and inner hyphens.", f"Use {mended!r}, for example.")
+        raise refusal(
+            "A name is up to 40 letters, digits and inner hyphens.", f"Use {valid_name(name)!r}, for example."
+        )
     return name
 
 

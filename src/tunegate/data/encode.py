@@ -3,6 +3,7 @@
 Plan, training and evaluation all use these ids, so the gate judges exactly what is trained.
 """
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -11,6 +12,10 @@ from typing import Any
 from tunegate.data.rows import Message, Row
 
 IGNORED = -100
+ANSWER_MARK = "tunegate-answer-mark"
+OPEN_TAG = re.compile(r"(<\w+>)\s*\Z")
+# Templates add at most a line break or two after that token.
+END_OF_TURN_TOKENS = 3
 
 
 @dataclass(frozen=True)
@@ -67,21 +72,48 @@ def _encode_chat(messages: Sequence[Message], tokenizer: Any) -> tuple[list[Exam
     of its own, as the model would have written it.
     """
 
-    def ids(turns: Sequence[Message], *, prompting: bool) -> list[int]:
-        try:
-            text = tokenizer.apply_chat_template(list(turns), tokenize=False, add_generation_prompt=prompting)
-        except Exception as error:  # a template can raise anything
-            raise ValueError(f"the model's chat template refuses it ({error})") from None
-        return list(tokenizer(text, add_special_tokens=False)["input_ids"])
-
     examples: list[Example] = []
     prompts = []
     for turn in reversed([index for index, message in enumerate(messages) if message["role"] == "assistant"]):
-        prompts.append(ids(messages[:turn], prompting=True))
-        answered = ids(messages[: turn + 1], prompting=False)
+        prompt, answered = (
+            tokenizer(text, add_special_tokens=False)["input_ids"] for text in _texts(messages[: turn + 1], tokenizer)
+        )
+        prompts.append(prompt)
         if not examples or examples[-1].input_ids[: len(answered)] != answered:
             examples.append(Example(answered, [IGNORED] * len(answered)))
-        shared = takewhile(lambda pair: pair[0] == pair[1], zip(prompts[-1], answered, strict=False))
+        # The prompt's last token can merge with the answer's first.
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(prompt, answered, strict=False))
         start = max(1, len(list(shared)))
         examples[-1].labels[start : len(answered)] = answered[start:]
     return examples, prompts[0]
+
+
+def render(turns: Sequence[Message], tokenizer: Any, *, prompting: bool) -> str:
+    try:
+        return str(tokenizer.apply_chat_template(list(turns), tokenize=False, add_generation_prompt=prompting))
+    except Exception as error:  # a template can raise anything
+        raise ValueError(f"the model's chat template refuses it ({error})") from None
+
+
+def _texts(turns: Sequence[Message], tokenizer: Any) -> tuple[str, str]:
+    """The prompt as a server renders it, and that same prompt followed by the last answer."""
+    prompt, whole = render(turns[:-1], tokenizer, prompting=True), render(turns, tokenizer, prompting=False)
+    if whole.startswith(prompt):
+        return prompt, whole
+    # Mistral's template drops the system message once the answer is there, and DeepSeek's drops an opening <think>.
+    marked = render([*turns[:-1], {"role": "assistant", "content": ANSWER_MARK}], tokenizer, prompting=False)
+    before, found, end_of_turn = marked.rpartition(ANSWER_MARK)
+    if not found:
+        raise ValueError("the model's chat template leaves its answer out")
+    gap = "" if prompt[-1:].isspace() else before[len(before.rstrip()) :]
+    answer = turns[-1]["content"]
+    if opened := OPEN_TAG.search(prompt):
+        answer = answer.removeprefix(opened[1]).lstrip()
+    return prompt, prompt + gap + answer + end_of_turn
+
+
+def end_of_turn_token(tokenizer: Any, rows: Sequence[EncodedRow]) -> int | None:
+    """The special token with which the template ends an answer."""
+    special = {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
+    labels = next((row.examples[0].labels for row in rows if not row.cut_answer_tokens), [])
+    return next((label for label in reversed(labels[-END_OF_TURN_TOKENS:]) if label in special), None)

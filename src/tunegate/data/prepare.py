@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tunegate.config.pipeline import Data
-from tunegate.data.encode import EncodedRow, Example, encode_row
+from tunegate.data.encode import EncodedRow, Example, encode_row, end_of_turn_token
 from tunegate.data.rows import Row, read_rows
 from tunegate.errors import StageFailed
 from tunegate.facts.tables import Unreadable
@@ -20,7 +20,8 @@ class PreparedData:
     held_out: list[EncodedRow]
     unreadable: list[Unreadable]
     max_length: int | None
-    stop_token_ids: Collection[int]
+    stop_token_ids: list[int]
+    """The model's own, and the template's end of turn if answers end in none of them."""
     source_rows: int
     """Read from `data.train`, before any are held out."""
     source_trained_tokens: int
@@ -37,7 +38,7 @@ def load_tokenizer(folder: Path, label: str) -> Any:
         raise StageFailed.of("model.tokenizer", label, message, remedy) from None
 
 
-def prepare_data(data: Data, tokenizer: Any, max_length: int | None, stop_token_ids: Collection[int]) -> PreparedData:
+def prepare_data(data: Data, tokenizer: Any, max_length: int | None, stop_token_ids: Sequence[int]) -> PreparedData:
     unreadable: list[Unreadable] = []
 
     def encoded(path: Path) -> Iterator[EncodedRow]:
@@ -58,7 +59,13 @@ def prepare_data(data: Data, tokenizer: Any, max_length: int | None, stop_token_
         train = [row for row in source if row.row.prompt_key not in keys]
         held_out = [row for row in source if row.row.prompt_key in keys]
     tokens = sum(row.answer_tokens for row in source)
-    return PreparedData(train, held_out, unreadable, max_length, stop_token_ids, len(source), tokens)
+    stops = list(stop_token_ids)
+    if (
+        not any(row.count_trained(stops) for row in source)
+        and (end := end_of_turn_token(tokenizer, source)) is not None
+    ):
+        stops.append(end)
+    return PreparedData(train, held_out, unreadable, max_length, stops, len(source), tokens)
 
 
 def held_out_keys(keys: Collection[str], fraction: float) -> set[str]:

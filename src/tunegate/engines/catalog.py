@@ -31,6 +31,7 @@ class Engine(StrictModel):
     tied_head_types: frozenset[str]
     dropped_head_bias_types: frozenset[str]
     derived_head_dim_types: frozenset[str]
+    partial_rotary_types: frozenset[str]
     least_layers: dict[str, int]
     required_config_keys: dict[str, dict[str, str]]
     config_defaults: dict[str, float]

@@ -20,16 +20,25 @@ SERVED_KINDS = ("config", "vocabulary", "settings", "notice")
 
 
 @dataclass(frozen=True)
+class Tuning:
+    """What training will change, beyond the weights."""
+
+    tokenizer_json: str | None = None
+    """Replaces the base's."""
+    stop_tokens: Sequence[int] = ()
+    trains_head_or_embedding: bool = False
+
+
+@dataclass(frozen=True)
 class ExportPlan:
     base: Checkpoint
     documents: Mapping[str, Document]
     small_files: Sequence[str]
     stores_head: bool
-    """Whether the engine reads this model's head even where the config ties it."""
+    """Whether a tied head is stored too: because the engine reads it, or because it is trained apart."""
     head_from: Tensor | None
     """The embedding to store a second time, where that head is missing."""
     tokenizer_json: str | None
-    """Replaces the base's."""
     changes: Sequence[str]
 
     def forecast(self) -> Checkpoint:
@@ -41,20 +50,22 @@ class ExportPlan:
             headers[0] = replace(headers[0], tensors=(*headers[0].tensors, head))
         kept = [*self.small_files, *(header.file for header in headers)]
         files = replace(base.files, sizes={name: base.files.sizes[name] for name in kept})
-        return replace(base, files=files, documents=self.documents, headers=headers)
+        layout = replace(base.layout, tied=False) if base.layout and self.stores_head else base.layout
+        return replace(base, files=files, documents=self.documents, headers=headers, layout=layout)
 
 
-def plan_export(base: Checkpoint, engine: Engine, tokenizer_json: str | None = None) -> ExportPlan:
-    documents, changes = repair_documents(base, engine)
+def plan_export(base: Checkpoint, engine: Engine, tuning: Tuning | None = None) -> ExportPlan:
+    tuning = tuning or Tuning()
+    documents, changes = repair_documents(base, engine, tuning.stop_tokens)
     layout, head_from = base.layout, None
-    stores_head = base.model_type in engine.explicit_head_types
+    stores_head = base.model_type in engine.explicit_head_types or tuning.trains_head_or_embedding
     if layout and layout.tied and stores_head and layout.head not in base.tensors and layout.embedding in base.tensors:
         head_from = base.tensors[layout.embedding][0]
-        changes.append(f"stored {layout.head}, which {engine.name} does not take from the embedding")
-    if tokenizer_json:
+        changes.append(f"stored {layout.head} apart from the embedding")
+    if tuning.tokenizer_json:
         changes.append(f"{TOKENIZER}: rewritten to split text as it was split in training")
     small_files = [name for name in base.files.sizes if file_kind(name) in SERVED_KINDS]
-    return ExportPlan(base, documents, small_files, stores_head, head_from, tokenizer_json, changes)
+    return ExportPlan(base, documents, small_files, stores_head, head_from, tuning.tokenizer_json, changes)
 
 
 def write_export(plan: ExportPlan, base: ModelFiles, adapter: Path | None, out: Path) -> list[str]:

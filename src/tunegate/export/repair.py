@@ -2,11 +2,12 @@
 
 import copy
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tunegate.artifact.checkpoint import CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, Checkpoint, Document
 from tunegate.artifact.rope import old_rope_keys
+from tunegate.artifact.template import for_serving
 from tunegate.engines.catalog import Engine
 
 Edit = tuple[str, str, Any]
@@ -15,11 +16,14 @@ Edit = tuple[str, str, Any]
 AWKWARD_TEXT = " It's 12345.678, isn't it?!  Two  spaces\n\n\ttab e\u0301 \u00e9 \u4f60\u597d "
 
 
-def repair_documents(checkpoint: Checkpoint, engine: Engine) -> tuple[dict[str, Document], list[str]]:
+def repair_documents(
+    checkpoint: Checkpoint, engine: Engine, stop_tokens: Sequence[int]
+) -> tuple[dict[str, Document], list[str]]:
     """The documents as they should be served, and a line for each change."""
     documents = copy.deepcopy(dict(checkpoint.documents))
     changes = []
-    for file, key, value in (*_config(checkpoint, engine), *_tokenizer(checkpoint, engine), *_stop_tokens(checkpoint)):
+    edits = (*_config(checkpoint, engine), *_tokenizer(checkpoint, engine), *_stop_tokens(checkpoint, stop_tokens))
+    for file, key, value in edits:
         if documents.get(file, {}).get(key) == value:
             continue
         if value is None:
@@ -58,8 +62,8 @@ def _tokenizer(checkpoint: Checkpoint, engine: Engine) -> Iterator[Edit]:
             present + [token for token in extra if token not in present],
         )
         yield TOKENIZER_CONFIG, "extra_special_tokens", None
-    if checkpoint.jinja_template:
-        yield TOKENIZER_CONFIG, "chat_template", checkpoint.jinja_template
+    if checkpoint.chat_template:
+        yield TOKENIZER_CONFIG, "chat_template", for_serving(checkpoint.chat_template)
 
 
 def served_stop_tokens(checkpoint: Checkpoint) -> list[int]:
@@ -67,9 +71,9 @@ def served_stop_tokens(checkpoint: Checkpoint) -> list[int]:
     return list(dict.fromkeys(checkpoint.stop_token_ids + own))
 
 
-def _stop_tokens(checkpoint: Checkpoint) -> Iterator[Edit]:
+def _stop_tokens(checkpoint: Checkpoint, trained: Sequence[int]) -> Iterator[Edit]:
     # transformers stops at generation_config's tokens. TGI stops at the tokenizer's, unless the former is a list.
-    stops = served_stop_tokens(checkpoint)
+    stops = list(dict.fromkeys([*served_stop_tokens(checkpoint), *trained]))
     if len(stops) > 1 or stops != checkpoint.stop_token_ids:
         yield GENERATION_CONFIG, "eos_token_id", stops
 

@@ -5,13 +5,16 @@ from tunegate.facts import tables
 from tunegate.facts.tables import DataRow, DataSplit, Facts
 
 
-def measure_data(data: PreparedData) -> Facts:
+def measure_data(data: PreparedData, model_positions: int | None) -> Facts:
     measured = tables.unmeasured("data", "the rows (some cannot be read)")
     measured["unreadable"] = data.unreadable
     rows = [
         DataRow(
             row.row.place,
             row.full_tokens,
+            max(0, min(row.full_tokens, data.max_length or row.full_tokens) - model_positions)
+            if model_positions
+            else 0,
             row.row.shortest_answer_characters,
             row.answer_tokens,
             row.cut_answer_tokens,
@@ -28,4 +31,9 @@ def measure_data(data: PreparedData) -> Facts:
             for name, split in (("train", data.train), ("held_out", data.held_out))
         ]
     longest = max((row.tokens for row in rows), default=0)
-    return Facts("data", measured, {"max_length": data.max_length or longest, "longest_row_tokens": longest})
+    context = {
+        "max_length": data.max_length or longest,
+        "longest_row_tokens": longest,
+        "model_positions": model_positions or 0,
+    }
+    return Facts("data", measured, context)

@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import xxhash
 
+from tunegate.artifact import template
 from tunegate.artifact.checkpoint import GENERATION_CONFIG, TEMPLATE_JSON, Checkpoint
 from tunegate.artifact.files import ModelFiles, file_kind
 from tunegate.engines.catalog import Engine, load_engine
@@ -43,8 +44,11 @@ def _count_secrets(files: ModelFiles, name: str) -> int:
     return len(SECRET.findall(files.read(name))) if files.sizes[name] <= MAX_SEARCHED_BYTES else 0
 
 
-def _template_name(template: object) -> str:
-    return f"template {xxhash.xxh3_64_hexdigest(str(template).encode())[:8]}" if template else "none"
+def _template_name(source: object, read: Callable[[object], object], unreadable: str) -> str:
+    try:
+        return f"template {xxhash.xxh3_64_hexdigest(ascii(read(source)).encode())[:8]}" if source else "none"
+    except ValueError as error:
+        return f"{unreadable} ({error})"
 
 
 def _tokenizer_settings(checkpoint: Checkpoint, engine: Engine) -> Iterator[Setting]:
@@ -56,8 +60,8 @@ def _tokenizer_settings(checkpoint: Checkpoint, engine: Engine) -> Iterator[Sett
         yield Setting("extra_special_tokens", "tokenizer", "a list", "a mapping")
 
     served = settings.get("chat_template") or checkpoint.documents.get(TEMPLATE_JSON, {}).get("chat_template")
-    intended = checkpoint.chat_template or served
-    yield Setting("chat_template", "chat_template", _template_name(intended), _template_name(served))
+    intended = _template_name(checkpoint.chat_template or served, template.as_trained, "not valid Jinja")
+    yield Setting("chat_template", "chat_template", intended, _template_name(served, template.as_served, "a crash"))
 
     # TGI takes generation_config's stop tokens only as a list, and only for its own models. Else the tokenizer's.
     listed = checkpoint.documents.get(GENERATION_CONFIG, {}).get("eos_token_id")

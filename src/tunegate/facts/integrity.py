@@ -81,14 +81,24 @@ def _structure(checkpoint: Checkpoint, layout: Layout, names: Mapping[str, str])
 
     vocabulary: Table = NotChecked(f"the vocabulary's size (there is no {TOKENIZER})")
     if checkpoint.tokenizer:
-        size = max(checkpoint.tokenizer.get_vocab().values(), default=-1) + 1
-        vocabulary = [tables.Vocabulary(TOKENIZER, size, layout.shapes[layout.embedding][0])]
+        vocabulary = [_vocabulary(checkpoint, layout)]
     return {
         "expected_tensors": expected,
         "shapes": shapes or NotChecked("shapes (no expected tensor is there)"),
         "extra_tensors": extra,
         "vocabulary": vocabulary,
     }
+
+
+def _vocabulary(checkpoint: Checkpoint, layout: Layout) -> tables.Vocabulary:
+    """A special token that no template or setting names, such as Gemma 3's image token, is never produced."""
+    ids = checkpoint.tokenizer.get_vocab()
+    roles = ("bos_token", "eos_token", "pad_token", "unk_token")
+    named = f"{checkpoint.chat_template} {[checkpoint.tokenizer_config.get(role) for role in roles]}"
+    added = checkpoint.tokenizer.get_added_tokens_decoder().items()
+    unused = {token_id for token_id, token in added if token.special and token.content not in named}
+    size, used_size = (max(tokens, default=-1) + 1 for tokens in (ids.values(), set(ids.values()) - unused))
+    return tables.Vocabulary(TOKENIZER, size, used_size, layout.shapes[layout.embedding][0])
 
 
 def _index(checkpoint: Checkpoint) -> Iterator[tables.IndexEntry]:

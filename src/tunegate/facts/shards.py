@@ -60,7 +60,10 @@ def _rope_settings(checkpoint: Checkpoint, engine: Engine) -> Iterator[Setting]:
 
 def _native_settings(checkpoint: Checkpoint, layout: Layout, engine: Engine) -> Iterator[Setting]:
     config, model_type = checkpoint.config, checkpoint.model_type
-    scaling = {**config, **old_rope_keys(config)}.get("rope_scaling")
+    meant = {**config, **old_rope_keys(config)}
+    if meant.get("partial_rotary_factor") and model_type not in engine.partial_rotary_types:
+        yield _setting("partial_rotary_factor", "partial_rotary", meant["partial_rotary_factor"], 1)
+    scaling = meant.get("rope_scaling")
     if isinstance(scaling, dict):
         kind = scaling_type(scaling)
         needed = engine.rope_scaling_keys.get(kind)

@@ -19,13 +19,16 @@ LOOP_COPIES = 4
 
 def measure_smoke(smoke: SmokePlan, replies: Sequence[Reply]) -> Facts:
     responses, generations, comparisons = [], [], []
+    taught_share = max(map(looped_share, smoke.taught_answers), default=0.0)
     for probe, reply in zip(smoke.probes, replies, strict=True):
         responses.append(Response(probe.prompt, reply.status, reply.detail))
         if reply.status != 200:
             continue
         answer = reply.text.strip()
         generations.append(
-            Generation(probe.prompt, answer, len(answer), reply.tokens, reply.finish_reason, looped_share(answer))
+            Generation(
+                probe.prompt, answer, len(answer), reply.tokens, reply.finish_reason, looped_share(answer), taught_share
+            )
         )
         for check, mismatches in compare(probe.case, answer) if probe.case else ():
             comparisons.append(Comparison(probe.prompt, answer, check, len(mismatches), "; ".join(mismatches)))

@@ -37,6 +37,7 @@ class Unreadable(NamedTuple):
 class DataRow(NamedTuple):
     place: str
     tokens: int
+    tokens_past_context: int
     answer_characters: int
     answer_tokens: int
     cut_answer_tokens: int
@@ -120,6 +121,7 @@ class TiedHead(NamedTuple):
 class Vocabulary(NamedTuple):
     file: str
     tokenizer_size: int
+    used_size: int
     embedding_rows: int
 
 
@@ -196,6 +198,7 @@ class Generation(NamedTuple):
     tokens: int
     finish_reason: str
     looped_share: float
+    taught_looped_share: float
 
 
 class Comparison(NamedTuple):
@@ -209,20 +212,23 @@ class Comparison(NamedTuple):
 @dataclass(frozen=True)
 class Schema:
     tables: Mapping[str, Any]
-    context: Sequence[str] = ()
+    context: Mapping[str, type | tuple[str, ...]] = field(default_factory=dict)
+    """Each value's type, or its choices."""
 
     def columns(self, table: str) -> tuple[str, ...]:
         return tuple(self.tables[table]._fields)
 
 
+LOADERS = ("native", "transformers", "auto-model", "none")
+
 SCHEMAS = {
     "data": Schema(
         {"unreadable": Unreadable, "rows": DataRow, "splits": DataSplit},
-        ("max_length", "longest_row_tokens"),
+        {"max_length": int, "longest_row_tokens": int, "model_positions": int},
     ),
     "training": Schema(
         {"steps": TrainingStep, "ranks": TrainingRank, "adapter": AdapterSummary},
-        ("ranks",),
+        {"ranks": int},
     ),
     "integrity": Schema(
         {
@@ -237,20 +243,20 @@ SCHEMAS = {
             "tied_head": TiedHead,
             "vocabulary": Vocabulary,
         },
-        ("model", "serving_dtype"),
+        {"model": str, "serving_dtype": ("float16", "bfloat16")},
     ),
     "shards": Schema(
         {"support": EngineSupport, "splits": Split, "placement": Placement, "settings": Setting, "needs": EngineNeed},
-        ("engine", "model_type", "loader", "working_shards"),
+        {"engine": str, "model_type": str, "loader": LOADERS, "working_shards": str},
     ),
     "hygiene": Schema(
         {"files": ModelFile, "counts": FileCount, "settings": Setting},
-        ("model", "engine", "loader"),
+        {"model": str, "engine": str, "loader": LOADERS},
     ),
     "quality": Schema({"losses": HeldOutLoss}),
     "smoke": Schema(
         {"responses": Response, "generations": Generation, "comparisons": Comparison},
-        ("max_new_tokens", "taught_to_stop"),
+        {"max_new_tokens": int, "taught_to_stop": bool},
     ),
 }
 

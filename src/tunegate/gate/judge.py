@@ -30,6 +30,7 @@ class Gate:
         suite = self.suites[facts.suite]
         findings: list[Finding] = []
         not_checked = list(facts.not_checked)
+        not_applicable = []
         by_table: dict[str, list[Rule]] = {}
         for rule in suite.expectations:
             table = facts.tables.get(rule.meta.table)
@@ -37,12 +38,12 @@ class Gate:
                 findings.append(_unjudged(rule, "its table was not measured"))
             elif isinstance(table, NotChecked):
                 not_checked.append(table.reason)
+            elif missing := rule.meta.applies_when.keys() - facts.context.keys():
+                findings.append(_unjudged(rule, f"{', '.join(missing)} was not measured"))
+            elif rule.applies(facts.context):
+                by_table.setdefault(rule.meta.table, []).append(rule)
             else:
-                try:
-                    if rule.applies(facts.context):
-                        by_table.setdefault(rule.meta.table, []).append(rule)
-                except (KeyError, ValueError) as error:
-                    findings.append(_unjudged(rule, f"applies_when cannot be worked out ({error})"))
+                not_applicable.append(rule.name)
 
         rules_judged = 0
         for name, rules in by_table.items():
@@ -55,7 +56,11 @@ class Gate:
                 findings += self._findings(rule, outcomes[rule.name], rows, facts)
             rules_judged += len(rules)
         return Report(
-            findings=findings, not_checked=not_checked, suites={suite.name: suite.digest}, rules_judged=rules_judged
+            findings=findings,
+            not_checked=not_checked,
+            not_applicable=not_applicable,
+            suites={suite.name: suite.digest},
+            rules_judged=rules_judged,
         )
 
     def _findings(self, rule: Rule, outcome: Outcome, rows: Sequence[Row], facts: Facts) -> list[Finding]:

@@ -8,10 +8,12 @@ from pathlib import Path
 from tunegate.config.pipeline import GateSettings
 from tunegate.config.problems import Problem, raise_problems, suggest, validate
 from tunegate.config.yaml_file import read_yaml
+from tunegate.errors import ConfigError
 from tunegate.facts.tables import SCHEMAS, Schema
 from tunegate.gate import expectations
 from tunegate.gate.judge import Gate
-from tunegate.gate.suite import PLACEHOLDER, Rule, Suite
+from tunegate.gate.report import Report
+from tunegate.gate.suite import PLACEHOLDER, AtLeast, Rule, Suite
 from tunegate.shipped import CONFIGS
 
 
@@ -19,9 +21,15 @@ def load_gate(settings: GateSettings | None = None, source: Path | str = "gate")
     """The shipped suites, extended by the user's. `source` is the file that `settings` came from."""
     settings = settings or GateSettings()
     suites = {name: load_suite(CONFIGS / "suites" / f"{name}.yaml") for name in SCHEMAS}
+    refused = Report()
     for path in settings.suites:
-        extension = load_suite(path)
-        suites[extension.name] = suites[extension.name].extended_by(extension)
+        try:
+            extension = load_suite(path)
+            suites[extension.name] = suites[extension.name].extended_by(extension)
+        except ConfigError as error:
+            refused += error.report
+    if refused.errors:
+        raise ConfigError(refused)
     rules = [rule.name for suite in suites.values() for rule in suite.expectations]
     problems = [
         Problem(f"gate.waivers[{number}].rule", f"No suite has a rule {waiver.rule!r}.", suggest(waiver.rule, rules))
@@ -51,9 +59,11 @@ def _suite_problems(suite: Suite) -> Iterator[Problem]:
     if suite.name not in SCHEMAS:
         yield Problem("name", f"No stage runs a suite named {suite.name!r}.", suggest(suite.name, SCHEMAS))
         return
+    schema = SCHEMAS[suite.name]
     yield from _repeated([rule.name for rule in suite.expectations])
     for rule in suite.expectations:
-        problems = list(_expectation_problems(rule)) or _name_problems(rule, SCHEMAS[suite.name])
+        problems = list(_expectation_problems(rule)) or list(_name_problems(rule, schema))
+        problems = problems or list(_condition_problems(rule, schema))
         for problem in problems:
             yield Problem(f"{rule.name}: {problem.key}", problem.message, problem.remedy)
 
@@ -79,6 +89,8 @@ def _expectation_problems(rule: Rule) -> Iterator[Problem]:
     for key, value in kwargs.items():
         if value == []:
             yield Problem(f"kwargs.{key}", "An empty list judges nothing.", "List at least one value.")
+        elif value in (None, "") and key not in ("min_value", "max_value", "row_condition"):
+            yield Problem(f"kwargs.{key}", "With no value, this judges nothing.", "Give it a value.")
 
 
 def _name_problems(rule: Rule, schema: Schema) -> Iterator[Problem]:
@@ -96,3 +108,15 @@ def _name_problems(rule: Rule, schema: Schema) -> Iterator[Problem]:
         for name in used:
             if name not in known:
                 yield Problem(key, f"Nothing named {name!r} is measured for {meta.table}.", suggest(name, known))
+
+
+def _condition_problems(rule: Rule, schema: Schema) -> Iterator[Problem]:
+    """A condition that can never hold would switch its rule off unnoticed."""
+    for name, wanted in rule.meta.applies_when.items():
+        kind, key = schema.context[name], f"meta.applies_when.{name}"
+        for value in wanted if isinstance(wanted, list) else [wanted]:
+            if isinstance(kind, tuple):
+                if value not in kind:
+                    yield Problem(key, f"It is never {value}.", suggest(value, kind))
+            elif (int if isinstance(value, AtLeast) else type(value)) is not kind:
+                yield Problem(key, f"It is never {value!r}.", f"Give a value of the type {kind.__name__}.")

@@ -14,6 +14,8 @@ def _text(value: str) -> str:
 
 def report_markdown(gate: str, report: Report) -> str:
     lines = [f"# {gate}: {report.verdict}", "", f"{report.rules_judged} rules judged."]
+    if report.not_applicable:
+        lines[-1] += f" These did not apply: {', '.join(report.not_applicable)}."
     if report.findings:
         lines += ["", "| Severity | Rule | Subject | Finding | Remedy |", "|---|---|---|---|---|"]
     for finding in report.findings:

@@ -38,6 +38,8 @@ class Report(BaseModel):
 
     findings: list[Finding] = []
     not_checked: list[str] = []
+    not_applicable: list[str] = []
+    """The rules whose `applies_when` did not hold."""
     alternatives: list[Alternative] = []
     suites: dict[str, str] = {}
     """The digest of each suite that was judged."""
@@ -55,6 +57,7 @@ class Report(BaseModel):
         return Report(
             findings=list(dict.fromkeys(self.findings + other.findings)),
             not_checked=list(dict.fromkeys(self.not_checked + other.not_checked)),
+            not_applicable=list(dict.fromkeys(self.not_applicable + other.not_applicable)),
             alternatives=self.alternatives + other.alternatives,
             suites=self.suites | other.suites,
             rules_judged=self.rules_judged + other.rules_judged,

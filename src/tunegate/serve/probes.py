@@ -8,7 +8,9 @@ from tunegate.config.pipeline import Smoke, SmokeCase
 from tunegate.data.encode import EncodedRow
 from tunegate.data.rows import Message
 
-FALLBACK_CASE = SmokeCase(prompt="Say hello in one short sentence.")
+GREETING = SmokeCase(prompt="Say hello in one short sentence.")
+TEXT_TO_CONTINUE = SmokeCase(prompt="The capital of France is")
+SAMPLED_ANSWERS = 200
 LEAST_NEW_TOKENS = 256
 
 
@@ -29,11 +31,16 @@ class SmokePlan:
     chat: bool
     taught_to_stop: bool
     """False for a plain language model that was not tuned: it only continues text."""
+    taught_answers: Sequence[str] = ()
+    """Some answers that are known to be good."""
 
 
-def plan_smoke(smoke: Smoke, model: Checkpoint, samples: Sequence[EncodedRow], longest_answer_tokens: int) -> SmokePlan:
-    """The configured cases, or else held-out prompts, or else a greeting."""
-    probes = [_probe(case) for case in smoke.cases] or [Probe(row.row.messages[:-1]) for row in samples]
+def plan_smoke(
+    smoke: Smoke, model: Checkpoint, samples: Sequence[EncodedRow], trained: Sequence[EncodedRow]
+) -> SmokePlan:
+    """The configured cases, or else held-out prompts, or else one prompt that suits any model."""
+    probes = [case_probe(case) for case in smoke.cases] or [Probe(row.row.messages[:-1]) for row in samples]
+    longest_answer_tokens = max((row.answer_tokens for row in trained), default=0)
     if smoke.max_new_tokens == "auto":
         # Room for twice the longest answer that was trained, within the model's context.
         limit = max(LEAST_NEW_TOKENS, 2 * longest_answer_tokens)
@@ -42,9 +49,16 @@ def plan_smoke(smoke: Smoke, model: Checkpoint, samples: Sequence[EncodedRow], l
     else:
         limit = smoke.max_new_tokens
     chat = bool(model.chat_template)
-    return SmokePlan(probes or [_probe(FALLBACK_CASE)], limit, chat, taught_to_stop=chat or bool(samples))
+    taught = [row.row.messages[-1]["content"] for row in trained[:SAMPLED_ANSWERS]]
+    return SmokePlan(
+        probes=probes or [case_probe(GREETING if chat else TEXT_TO_CONTINUE)],
+        max_new_tokens=limit,
+        chat=chat,
+        taught_to_stop=chat or bool(trained),
+        taught_answers=taught + [case.exact for case in smoke.cases if case.exact],
+    )
 
 
-def _probe(case: SmokeCase) -> Probe:
+def case_probe(case: SmokeCase) -> Probe:
     system: list[Message] = [{"role": "system", "content": case.system}] if case.system else []
     return Probe([*system, {"role": "user", "content": case.prompt}], case)

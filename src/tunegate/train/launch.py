@@ -35,7 +35,9 @@ def gpu_count() -> int:
 
 def choose_hardware(train: Train, gpus: int) -> Hardware:
     on_cpu = train.device == "cpu" or (train.device == "auto" and not gpus)
-    ranks = train.ranks if isinstance(train.ranks, int) else 1 if on_cpu else max(gpus, 1)
+    if not on_cpu and not gpus:
+        raise ConfigError.of("config.invalid", "train.device", "This machine has 0 GPUs.", "Use auto or cpu.")
+    ranks = train.ranks if isinstance(train.ranks, int) else 1 if on_cpu else gpus
     if ranks > (MOST_CPU_RANKS if on_cpu else gpus):
         limit = f"the CPU takes at most {MOST_CPU_RANKS}" if on_cpu else f"this machine has {gpus} GPUs"
         remedy = "Lower train.ranks or leave it out. To train without a GPU, set train.device: cpu."

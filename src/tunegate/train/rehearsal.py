@@ -1,0 +1,31 @@
+"""Fits the adapter to the model on the meta device, so that plan finds what would stop the trainer as it starts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tunegate.artifact.layout import meta_model
+from tunegate.errors import ConfigError
+from tunegate.train.job import LORA_DEFAULTS
+
+
+def trains_head_or_embedding(config: Mapping[str, Any], lora: Mapping[str, Any]) -> bool:
+    """Raises ConfigError for an adapter that does not fit the model."""
+    from peft import LoraConfig, get_peft_model
+
+    model = meta_model(config)
+    layers = sorted({name.rpartition(".")[2] for name, module in model.named_modules() if _has_matrix(module)})
+    remedy = f"Correct the options. This model's layers are named: {', '.join(layers)}."
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    try:
+        get_peft_model(model, LoraConfig(**LORA_DEFAULTS | dict(lora)), low_cpu_mem_usage=True)
+    except (ValueError, TypeError) as error:
+        message = f"PEFT cannot fit this adapter: {' '.join(str(error).split())[:300]}"
+        raise ConfigError.of("config.invalid", "train.lora", message, remedy) from None
+    if hasattr(model.get_output_embeddings(), "lora_A"):
+        message = "TRL does not train LoRA on the output head."
+        raise ConfigError.of("config.invalid", "train.lora.target_modules", message, "List it in modules_to_save.")
+    return (model.get_input_embeddings(), model.get_output_embeddings()) != ends
+
+
+def _has_matrix(module: Any) -> bool:
+    return getattr(getattr(module, "weight", None), "ndim", 0) == 2
