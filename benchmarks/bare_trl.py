@@ -19,9 +19,7 @@ options = demo["train"]["sft"]
 options["per_device_train_batch_size"] *= demo["train"]["ranks"]
 trainer = SFTTrainer(
     AutoModelForCausalLM.from_pretrained(demo["model"], dtype=torch.float32),
-    args=SFTConfig(
-        sys.argv[1], **options, use_cpu=True, bf16=False, activation_checkpointing=False, save_strategy="no"
-    ),
+    args=SFTConfig(sys.argv[1], **options, use_cpu=True, bf16=False, save_strategy="no"),
     train_dataset=Dataset.from_list([{"prompt": turns[:-1], "completion": turns[-1:]} for turns in conversations]),
     peft_config=LoraConfig(**demo["train"]["lora"], target_modules="all-linear", task_type="CAUSAL_LM"),
 )

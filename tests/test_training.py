@@ -92,7 +92,7 @@ def test_a_failure_in_the_trainer_gives_its_cause_and_its_log(planned):
         ["train.lora.use_dora=true"],
         ["train.lora.modules_to_save=[lm_head]"],
         ["train.lora.target_modules=[embed_tokens, q_proj]"],
-        ["train.sft.activation_checkpointing=true", "train.sft.bf16=true", "train.sft.gradient_accumulation_steps=2"],
+        ["train.sft.activation_checkpointing=false", "train.sft.bf16=true", "train.sft.gradient_accumulation_steps=2"],
         ["train.sft={max_steps: 4, learning_rate: 1e-2, eval_strategy: steps, save_strategy: steps, save_steps: 2}"],
         ["train.sft.packing=true", "train.sft.logging_steps=3", "train.sft.assistant_only_loss=true"],
     ],

@@ -52,8 +52,6 @@ def sft_config(job: TrainJob, folder: Path, ranks: int) -> Any:
     on_gpu = job.device == "cuda"
     native_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     options = {"bf16": native_bf16 and not job.sft.get("fp16"), "dataloader_pin_memory": on_gpu}
-    if "gradient_checkpointing" not in job.sft:
-        options["activation_checkpointing"] = on_gpu
     # On the CPU all ranks share one memory, so gathering the parameters again for the backward pass only costs time.
     sharding = {"fsdp": True, "fsdp_config": {**fsdp.FSDP_CONFIG, "reshard_after_forward": on_gpu}} if ranks > 1 else {}
     return SFTConfig(
