@@ -81,8 +81,8 @@ def test_a_nan_loss_stops_training_at_once(planned, base, tmp_path):
 
 @full
 def test_a_failure_in_the_trainer_gives_its_cause_and_its_log(planned):
-    with pytest.raises(StageFailed, match=r"no_such_proj.*output\.log"):
-        planned("train.lora.target_modules=[no_such_proj]").train()
+    with pytest.raises(StageFailed, match=r"TypeError.*no_such_option.*output\.log"):
+        planned("train.sft.lr_scheduler_type=cosine", "train.sft.lr_scheduler_kwargs={no_such_option: 1}").train()
 
 
 @full

@@ -85,7 +85,7 @@ expectations:
   kwargs:
     column: tensor
     # Buffers that older transformers saved and every loader recomputes.
-    regex: '\.(inv_freq|masked_bias|attn\.bias|attention\.bias)$'
+    regex: '\.(?:inv_freq|masked_bias|attn\.bias|attention\.bias)$'
     row_condition: {type: comparison, column: {name: layers_beyond_config}, operator: "==", parameter: 0}
   severity: warning
   meta:

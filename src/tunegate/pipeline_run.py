@@ -168,5 +168,5 @@ def recorded(pipeline: Pipeline, source: Path) -> Iterator[PipelineRun]:
             ).report
             raise
         finally:
-            progress.emit(progress.RunEnded(record))
             run.stored.save()
+            progress.emit(progress.RunEnded(record))
