@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 from tunegate.config import values
 from tunegate.config.problems import NOT_BLANK, refusal
 from tunegate.config.strict import StrictModel
+from tunegate.engines.catalog import DEFAULT_ENGINE
 
 ExistingFile = Annotated[Path, BeforeValidator(values.existing_file)]
 Count = Annotated[int | Literal["auto"], BeforeValidator(values.count_or_auto)]
@@ -71,7 +72,7 @@ class Smoke(StrictModel):
 
 class Serve(StrictModel):
     backend: Backend = "local"
-    engine: Annotated[str, AfterValidator(values.known_engine)] = Field(default_factory=values.default_engine)
+    engine: Annotated[str, AfterValidator(values.known_engine)] = DEFAULT_ENGINE
     instance: Annotated[str, AfterValidator(values.known_instance)] | None = None
     shards: Count = "auto"
     port: Annotated[int, Field(ge=1, le=65535)] | None = None

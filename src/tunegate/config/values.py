@@ -75,10 +75,6 @@ def not_in_this_release(*planned: str, use: str) -> Callable[[object], object]:
     return check
 
 
-def default_engine() -> str:
-    return catalog.DEFAULT_ENGINE
-
-
 def known_engine(engine: str) -> str:
     if engine not in catalog.engine_names():
         raise refusal(f"Nothing is known of {engine}.", f"Use one of: {', '.join(catalog.engine_names())}.")

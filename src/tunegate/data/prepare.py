@@ -80,11 +80,10 @@ def held_out_keys(keys: Collection[str], fraction: float) -> set[str]:
     return chosen if 0 < len(chosen) < len(draws) else {min(draws, key=draws.__getitem__)}
 
 
-def write_examples(path: Path, rows: Sequence[EncodedRow]) -> Path:
+def write_examples(path: Path, rows: Sequence[EncodedRow]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8") as stream:
         stream.writelines(json.dumps(asdict(example)) + "\n" for row in rows for example in row.examples)
-    return path
 
 
 def read_examples(path: Path) -> list[Example]:

@@ -71,7 +71,7 @@ def plan_export(base: Checkpoint, engine: Engine, tuning: Tuning | None = None) 
 def write_export(plan: ExportPlan, base: ModelFiles, adapter: Path | None, out: Path) -> list[str]:
     """`base` is the planned model with its weights on disk. `out` appears only once it is whole."""
     documents, changes = dict(plan.documents), list(plan.changes)
-    layout = plan.base.layout
+    layout, weight_files = plan.base.layout, select_weight_files(base)
     assert layout is not None, "the plan lets no model through without one"
     try:
         with publishing(out) as staging:
@@ -82,7 +82,7 @@ def write_export(plan: ExportPlan, base: ModelFiles, adapter: Path | None, out: 
                 tied = merge_adapter(base.folder, adapter, parts, keep_head=plan.stores_head)
                 changes.insert(0, "merged the adapter into the base weights")
             else:
-                for name in select_weight_files(base):
+                for name in weight_files:
                     shutil.copyfile(base.folder / name, parts / name)
                 if plan.head_from:
                     _write_copy(base, plan.head_from, layout.head, parts / "tied-head.safetensors")
@@ -102,7 +102,8 @@ def write_export(plan: ExportPlan, base: ModelFiles, adapter: Path | None, out: 
     except OSError as error:
         remedy = "Free some disk space, or point TUNEGATE_HOME at a larger disk."
         raise StageFailed.of("export.write", out, f"The export could not be written: {error}.", remedy) from None
-    left_out = [name for name in base.sizes if name not in {*plan.small_files, *select_weight_files(base), INDEX_FILE}]
+    exported = {*plan.small_files, *weight_files, INDEX_FILE}
+    left_out = [name for name in base.sizes if name not in exported]
     if left_out:
         changes.append(f"left out {', '.join(left_out[:5])}" + f" and {len(left_out) - 5} more" * (len(left_out) > 5))
     return changes

@@ -29,11 +29,11 @@ def measure_shards(checkpoint: Checkpoint, plan: ServingPlan) -> Facts:
     if layout:
         sizes = sharding.split_sizes(checkpoint, engine)
         measured["splits"] = [tables.Split(name, size, plan.shards, size % plan.shards) for name, size in sizes.items()]
-        measured["settings"] = list(_rope_settings(checkpoint, engine))
-        measured["needs"] = []
+        settings, needs = list(_rope_settings(checkpoint, engine)), []
         if loader == "native":
-            measured["settings"] = [*_rope_settings(checkpoint, engine), *_native_settings(checkpoint, layout, engine)]
-            measured["needs"] = list(_native_needs(checkpoint, layout, engine))
+            settings += _native_settings(checkpoint, layout, engine)
+            needs = list(_native_needs(checkpoint, layout, engine))
+        measured["settings"], measured["needs"] = settings, needs
 
     *fewer, most = map(str, sharding.working_shards(checkpoint, engine, plan.gpus))
     context = {

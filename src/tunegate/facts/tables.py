@@ -5,7 +5,9 @@ A column holds a quantity or a name, never a verdict. Users' suites refer to the
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
+
+from tunegate.engines.catalog import Loader
 
 Scalar = str | int | float | bool
 
@@ -219,7 +221,7 @@ class Schema:
         return tuple(self.tables[table]._fields)
 
 
-LOADERS = ("native", "transformers", "auto-model", "none")
+LOADERS = get_args(Loader)
 
 SCHEMAS = {
     "data": Schema(
