@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from tunegate import processes
+from tunegate import loopback, processes
 from tunegate.switches import disable_telemetry
 
 SAMPLE_SECONDS = 0.25
@@ -46,7 +46,7 @@ def measure(label: str, up: psutil.Process, folder: Path) -> float:
 
 def main() -> None:
     disable_telemetry()
-    tunegate, port = [sys.executable, "-m", "tunegate"], processes.available_port()
+    tunegate, port = [sys.executable, "-m", "tunegate"], loopback.available_port()
     with tempfile.TemporaryDirectory() as name:
         folder, log = Path(name), Path(name, "up.log")
         os.environ |= {"TUNEGATE_HOME": str(folder / "home"), "PREFECT_API_URL": f"http://127.0.0.1:{port}/api"}

@@ -1,11 +1,11 @@
 """The train-and-serve flow."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from prefect import State, flow
 from pydantic import Field
 
-from tunegate.config.pipeline import Stage
+from tunegate.config.pipeline import Start
 from tunegate.engines.instances import instances
 from tunegate.tasks import stages
 from tunegate.tasks.context import completed, pipeline_run
@@ -23,7 +23,7 @@ def train_and_serve(
     data: str | None = None,
     instance: Instance | None = None,
     shards: Annotated[int, Field(ge=1)] | None = None,
-    start_from: Literal["auto", Stage] = "auto",
+    start_from: Start = "auto",
     force: bool = False,
 ) -> State[None]:
     """Fine-tune a model and serve it, stopping at the first gate that fails.

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from prefect import State
 from prefect.runtime import flow_run
@@ -14,12 +13,12 @@ from prefect.states import Completed
 
 from tunegate import progress
 from tunegate.config.loading import find_pipeline_file, load_pipeline, read_notified, read_pipeline_name
-from tunegate.config.pipeline import Stage
+from tunegate.config.pipeline import Start
 from tunegate.errors import ConfigError, TunegateError
 from tunegate.report.summary import outcome
 from tunegate.run.lifecycle import record_refusal, recorded
 from tunegate.run.state import PipelineRun, RunOptions
-from tunegate.store.files import pipeline_names
+from tunegate.store.home import pipeline_names
 from tunegate.store.runs import Run, stored_runs
 from tunegate.switches import disable_telemetry
 from tunegate.tasks.approval import ask_for_approval
@@ -48,9 +47,7 @@ def _name_and_notified(path: Path) -> tuple[str, list[str]] | None:
 
 
 @contextmanager
-def pipeline_run(
-    config: str, overrides: Sequence[str], start_from: Stage | Literal["auto"], *, force: bool
-) -> Iterator[PipelineRun]:
+def pipeline_run(config: str, overrides: Sequence[str], start_from: Start, *, force: bool) -> Iterator[PipelineRun]:
     disable_telemetry()
     for logger in ("prefect.flow_runs", "prefect.task_runs"):
         logging.getLogger(logger).addFilter(_hide_traceback)

@@ -23,7 +23,7 @@ def home(tmp_path, monkeypatch, request):
     """Each test has its own state and working folder, leaves no endpoint up, and reaches nothing but loopback."""
     from tunegate import processes
     from tunegate.serve import local
-    from tunegate.store.files import pipeline_names
+    from tunegate.store.home import pipeline_names
     from tunegate.store.releases import Releases
 
     attempts = tmp_path / "outside-attempts.log"

@@ -115,6 +115,15 @@ def test_plan_refuses_what_would_fail_in_a_later_stage(tmp_path, override, words
         plan(tiny.write_pipeline(tmp_path, tiny.save_model(tmp_path / "base", template=template)), override)
 
 
+def test_a_fault_of_our_own_shows_and_logs_no_token(home):
+    token = "hf_" + "aB3" * 12
+    fault = "import tunegate.cli.main as cli; cli.load_pipeline = lambda *_: {}[input()]; cli.main()"
+    done = subprocess.run([sys.executable, "-c", fault, "plan"], input=token, capture_output=True, text=True)
+    for text in (done.stderr, (home / "logs" / "plan.log").read_text()):
+        assert "hf_****" in text
+        assert token not in text
+
+
 def test_model_output_cannot_steer_the_terminal():
     assert plain("[red]a\x1b]0;title\x07\nb").plain == "[red]a\ufffd]0;title\ufffd\nb"
 

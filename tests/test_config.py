@@ -205,6 +205,12 @@ def test_what_fsdp_cannot_shard_is_refused_for_several_ranks_only():
     assert found == [[], ["train.sft.optim", "train.lora.use_dora", "train.lora.trainable_token_indices"]]
 
 
+@pytest.mark.parametrize(("sft", "refused"), [({}, ["train.lora.use_dora"]), ({"fp16": True}, [])])
+def test_dora_on_a_sharded_4_bit_base_is_refused_only_in_bfloat16(sft, refused):
+    train = Train(backend="sagemaker", instance="ml.g5.12xlarge", method="qlora", sft=sft, lora={"use_dora": True})
+    assert [problem.key for problem in hardware_problems(train, Hardware("cuda", 4))] == refused
+
+
 def test_training_options_without_data_are_refused(load):
     assert "no data" in problems(load, HEAD, "data=null", "train.lora.r=4")["top level"]
 

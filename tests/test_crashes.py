@@ -1,5 +1,6 @@
 """SIGKILL at each stage, on both back ends. The next run ends with one live release, and nothing twice or left over."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -30,6 +31,10 @@ def kill_and_rerun(base, taught, tmp_path, home):
         arguments = [sys.executable, killed_run.__file__, moment, "run", *(f"--set={word}" for word in settings)]
         killed = subprocess.run(arguments, capture_output=True, text=True)
         assert killed.returncode == -signal.SIGKILL, killed.stdout
+        for _ in range(2):  # asking changes nothing
+            assert json.loads(tiny.command("status", "--json").stdout)["runs"][0]["verdict"].startswith(
+                "Interrupted at"
+            )
         again = tiny.run_stages(path, *settings)
         assert [record["state"] for record in records(home)] == ["passed", "interrupted", "passed"]
         assert "The run was killed during" in sorted(home.glob("pipelines/*/runs/*/report.html"))[1].read_text()

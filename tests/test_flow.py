@@ -18,7 +18,7 @@ import pytest
 import tiny
 from tiny import command
 
-from tunegate import processes
+from tunegate import loopback
 from tunegate.store.releases import Releases
 from tunegate.train.job import LOSS_MARK
 
@@ -50,7 +50,7 @@ def wait_for(condition, seconds=240):
 
 def test_run_trains_on_two_ranks_and_leaves_only_the_endpoint(base, home, tmp_path):
     # The settings of `init` name a server that is not up.
-    (tmp_path / "prefect.toml").write_text(f'api.url = "http://127.0.0.1:{processes.available_port()}/api"')
+    (tmp_path / "prefect.toml").write_text(f'api.url = "http://127.0.0.1:{loopback.available_port()}/api"')
     tiny.write_pipeline(tmp_path, base)
     done = command("run", "--json")
     assert done.returncode == 0, done.stderr
@@ -106,7 +106,7 @@ class Server:
 
 @contextmanager
 def running_prefect(home):
-    port, log = processes.available_port(), Path("up.log")
+    port, log = loopback.available_port(), Path("up.log")
     with log.open("w") as output:
         up = subprocess.Popen([sys.executable, "-m", "tunegate", "up", f"--port={port}"], stdout=output, stderr=output)
     try:
@@ -147,7 +147,7 @@ def test_the_deployment_completes_from_both_forms(server, home):
     wait_for(lambda: f"Completed. Serving at {records(home)[0]['endpoint']['url']}" in Path("up.log").read_text())
     server.process.terminate()
     server.process.wait(60)
-    assert processes.answers(records(home)[0]["endpoint"]["url"] + "/health")
+    assert loopback.answers(records(home)[0]["endpoint"]["url"] + "/health")
 
 
 CORRUPTING_RUN = """

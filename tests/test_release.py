@@ -10,7 +10,7 @@ import pytest
 import tiny
 from tiny import PLAN, judge_folder
 
-from tunegate import processes
+from tunegate import loopback
 from tunegate.artifact.digest import folder_digest
 from tunegate.config.pipeline import GateSettings, Smoke, Waiver
 from tunegate.errors import GateBlocked, StageFailed
@@ -22,7 +22,8 @@ from tunegate.serve.probes import plan_smoke
 from tunegate.serve.release import check_port, deploy, roll_back
 from tunegate.shipped import CONFIGS
 from tunegate.store.cloud import CloudReleases, Lease, UsedRegions
-from tunegate.store.files import pipeline_lock, read_record, write_record
+from tunegate.store.files import read_record, write_record
+from tunegate.store.home import pipeline_lock
 from tunegate.store.receipts import Receipt
 from tunegate.store.releases import Release, Releases
 from tunegate.store.runs import Run, RunRecord
@@ -98,7 +99,7 @@ def serving(url):
 
 def failing_at(failing_gate):
     def smoke_test(gate, url):
-        assert processes.answers(f"{url}/health")
+        assert loopback.answers(f"{url}/health")
         if gate == failing_gate:
             raise GateBlocked.of("smoke.stops", "hi", "It ran on.", "Train more.")
 
@@ -143,7 +144,7 @@ def test_a_reused_process_id_is_left_alone(tmp_path):
 
 def test_an_endpoint_that_is_not_there_is_a_reply_not_a_crash(exported):
     smoke = plan_smoke(Smoke(), tiny.checkpoint(exported), tiny.tokenizer(), [], None)
-    reply = client.ask(f"http://127.0.0.1:{processes.available_port()}", smoke, smoke.probes[0])
+    reply = client.ask(f"http://127.0.0.1:{loopback.available_port()}", smoke, smoke.probes[0])
     assert (reply.status, reply.detail.partition(":")[0]) == (0, "ConnectError")
 
 

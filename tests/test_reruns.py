@@ -19,7 +19,7 @@ from tunegate.serve import local
 from tunegate.serve.release import roll_back
 from tunegate.store.cloud import Lease
 from tunegate.store.releases import Releases
-from tunegate.store.runs import stored_runs
+from tunegate.store.runs import Run, stored_runs
 
 full = pytest.mark.full
 NOT_SERVED = "serve=null"
@@ -218,3 +218,12 @@ def test_a_run_that_is_copied_or_damaged_is_left_alone(ship, home):
     with pytest.raises(TunegateError, match="shards"):
         ship("old news", "serve.shards=3", "keep_runs=1")
     assert len(list(run.folder.parent.iterdir())) == 3
+
+
+def test_a_run_under_way_is_not_taken_for_a_killed_one():
+    run = Run.new("bot", {})
+    run.save()
+    assert not run.was_killed  # as one that another machine runs
+    with run.under_way():
+        assert not Run(run.record).was_killed
+    assert not run.was_killed

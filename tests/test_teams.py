@@ -15,7 +15,7 @@ import yaml
 from test_flow import PREFECT, records, wait_for
 from tiny import command
 
-from tunegate import processes
+from tunegate import loopback, processes
 
 ROOT = Path(__file__).parents[1]
 COMPOSE = ROOT / "infra" / "compose.yaml"
@@ -51,7 +51,7 @@ def postgres():
     found = max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=shutil.which("initdb"))
     if not found:
         pytest.skip("PostgreSQL is not installed")
-    programs, port = Path(found).resolve().parent, processes.available_port()
+    programs, port = Path(found).resolve().parent, loopback.available_port()
     with tempfile.TemporaryDirectory() as folder:
         owner = {"user": "nobody"} if os.geteuid() == 0 else {}  # it refuses to run as root
         if owner:
@@ -73,7 +73,7 @@ def postgres():
 def test_the_flow_deploys_to_a_server_on_postgres_with_authentication(postgres, base, home, tmp_path):
     assert command("init").returncode == 0
     path = tiny.write_pipeline(tmp_path, base, ranks=1)
-    port = processes.available_port()
+    port = loopback.available_port()
     api, auth = f"http://127.0.0.1:{port}/api", tuple(VARIABLES["PREFECT_API_AUTH_STRING"].split(":"))
     settings = SERVICES["server"]["environment"] | {"PREFECT_SERVER_API_AUTH_STRING": ":".join(auth)}
     settings["PREFECT_HOME"] = str(home / "server")
@@ -99,7 +99,7 @@ def test_the_flow_deploys_to_a_server_on_postgres_with_authentication(postgres, 
         log = tmp_path / "server" / "output.log"
         server = processes.start([PREFECT, "server", "start", "--host=127.0.0.1", f"--port={port}"], log, settings)
         stack.callback(processes.stop, server.pid)
-        processes.wait_until_answering(server, f"{api}/health", log, 180)
+        loopback.wait_until_answering(server, f"{api}/health", log, 180)
         assert httpx.post(f"{api}/deployments/filter").status_code == 401
         start = [PREFECT, "worker", "start", "--pool=gpus", "--type=process", "--install-policy=never"]
         stack.callback(processes.stop, processes.start(start, tmp_path / "worker" / "output.log", client).pid)

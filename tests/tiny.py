@@ -19,9 +19,9 @@ from tunegate.data.prepare import Encoding, prepare_data
 from tunegate.engines.catalog import DEFAULT_ENGINE
 from tunegate.engines.plan import ServingPlan
 from tunegate.export.plan import Tuning
-from tunegate.export.repair import trained_tokenizer_json
 from tunegate.export.source import gather
 from tunegate.export.targets import Folder
+from tunegate.export.tokenizer_files import trained_tokenizer_json
 from tunegate.exporting import export_source
 from tunegate.run import evaluate, plan, serve, train, validate
 from tunegate.run import export as export_stage

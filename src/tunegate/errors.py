@@ -3,6 +3,7 @@
 from typing import Self
 
 from tunegate.gate.report import Finding, Report
+from tunegate.masking import mask
 
 
 class TunegateError(Exception):
@@ -40,3 +41,8 @@ class StageFailed(TunegateError):
 
 class TransientFailure(StageFailed):
     """The only kind of failure that is worth a retry."""
+
+
+def unexpected(error: Exception, log: object) -> StageFailed:
+    remedy = f"This is a fault in tunegate or in a library. The traceback is in {log}."
+    return StageFailed.of("run.unexpected", type(error).__name__, mask(str(error))[:500], remedy)

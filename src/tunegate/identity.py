@@ -5,9 +5,14 @@ import json
 from functools import cache
 from importlib.metadata import distributions
 from itertools import islice
+from typing import Literal
 
 from tunegate.artifact.digest import folder_digest
 from tunegate.artifact.files import ModelFiles, file_kind
+from tunegate.errors import StageFailed
+
+Reuse = Literal["may", "must", "never"]
+"""Of an earlier result from the same inputs."""
 
 LIBRARIES = ("tunegate", "torch", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "datasets", "tokenizers")
 
@@ -31,3 +36,8 @@ def library_versions() -> dict[str, str]:
 
 def identity(*inputs: object) -> str:
     return hashlib.sha256(json.dumps([library_versions(), *inputs], sort_keys=True).encode()).hexdigest()[:14]
+
+
+def nothing_to_reuse(stage: str) -> StageFailed:
+    message = "The run is to start after this stage, and no earlier run has a result for these inputs."
+    return StageFailed.of("run.start-from", stage, message, f"Start from {stage}, or from auto.")

@@ -13,14 +13,15 @@ from tunegate.data.prepare import Encoding, PreparedData, prepare_data
 from tunegate.data.rows import Message
 from tunegate.data.stop_rows import measure_stop_rows
 from tunegate.export.plan import Tuning
-from tunegate.export.repair import served_stop_tokens, trained_tokenizer_json
+from tunegate.export.repair import served_stop_tokens
+from tunegate.export.tokenizer_files import trained_tokenizer_json
 from tunegate.facts.data import measure_data
 from tunegate.facts.tables import Facts, NotChecked, Table
 from tunegate.identity import identity
 from tunegate.masking import mask
 from tunegate.train.memory import TrainingMemory, estimate_training
 from tunegate.train.rehearsal import Fitted, fit_adapter
-from tunegate.train.settings import Hardware, count_steps, has_bfloat16, lora_options, sft_options, with_packing
+from tunegate.train.settings import Hardware, count_steps, lora_options, sft_options, trains_in_bfloat16, with_packing
 
 PROBES = 4
 SHORT_PROMPT_TOKENS = 512
@@ -105,7 +106,7 @@ def plan_training(
         fitted.trains_head_or_embedding,
         tokenizer.chat_template if pipeline.data.chat_template else None,
     )
-    value_bytes = 2 if sft.get("bf16", has_bfloat16(train, hardware) and not sft.get("fp16")) else 4
+    value_bytes = 2 if trains_in_bfloat16(train, hardware) else 4
     longest = data.train.longest_example_tokens
     memory = estimate_training(base, train.method, fitted.parameters, sft, longest, hardware.ranks, value_bytes)
     facts = measure_data(data, _frozen_stop_rows(base, data, fitted))

@@ -3,14 +3,16 @@
 import operator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tunegate.artifact.adapter import as_merged
 from tunegate.artifact.checkpoint import Checkpoint, read_checkpoint
-from tunegate.artifact.files import ModelFiles
+from tunegate.artifact.files import ADAPTER_CONFIG, ModelFiles
 from tunegate.artifact.local_copy import open_model
 from tunegate.artifact.sources import open_source
+from tunegate.aws.account import Account, open_account
 from tunegate.aws.images import training_image, with_image, with_variables
+from tunegate.aws.preflight import Price, measure_aws
 from tunegate.config.pipeline import Pipeline, Serve
 from tunegate.config.problems import Problem, raise_problems
 from tunegate.data.encode import load_tokenizer, render
@@ -24,7 +26,6 @@ from tunegate.engines.variables import read_variables
 from tunegate.errors import StageFailed, TransientFailure
 from tunegate.export.plan import Tuning, forecast_export, plan_export
 from tunegate.export.source import Source, gather
-from tunegate.extras import require_extra
 from tunegate.facts.subject import Subject
 from tunegate.gate.judge import Gate
 from tunegate.gate.loading import load_gate
@@ -35,10 +36,6 @@ from tunegate.serve.probes import case_probe
 from tunegate.serve.release import check_port
 from tunegate.train.settings import choose_hardware, hardware_problems
 from tunegate.validation import Validation
-
-if TYPE_CHECKING:
-    from tunegate.aws.account import Account
-    from tunegate.aws.preflight import Price
 
 
 @dataclass(frozen=True)
@@ -56,8 +53,7 @@ class Plan:
     reports: dict[str, Report]
     """By the name of the gate."""
     needs: Needs
-    account: "Account | None" = None
-    price: "Price | None" = None
+    price: Price | None
 
     @property
     def report(self) -> Report:
@@ -104,17 +100,17 @@ class Plan:
         }
 
 
-def make_plan(pipeline: Pipeline, source: Path, examples: Path | None = None) -> Plan:
-    """`examples` is a folder for the encoded rows."""
+def make_plan(pipeline: Pipeline, source: Path, examples: Path | None = None, account: Account | None = None) -> Plan:
+    """`examples` is a folder for the encoded rows. `account` is opened here unless the caller has it."""
     gate = load_gate(pipeline.gate, source)
     hardware = choose_hardware(pipeline.train) if pipeline.data else None
     raise_problems(source, list(hardware_problems(pipeline.train, hardware)) if hardware else [])
     if pipeline.serve and not pipeline.serves_on_sagemaker:
         check_port(pipeline.name, pipeline.serve.port)
-    account, other_reports = _open_account(pipeline)
+    account, other_reports = (account, {}) if account else _open_account(pipeline)
 
     files = open_model(pipeline.model, pipeline.revision, loaded=pipeline.data is not None)
-    if "adapter_config.json" in files.sizes and pipeline.data:
+    if ADAPTER_CONFIG in files.sizes and pipeline.data:
         # transformers would load the adapter in place of the model beside it.
         remedy = "Name a folder that holds a whole model and no adapter, such as the adapter's base."
         raise StageFailed.of("model.adapter", files.label, "This folder holds a PEFT adapter.", remedy)
@@ -152,8 +148,6 @@ def make_plan(pipeline: Pipeline, source: Path, examples: Path | None = None) ->
 
     needs, price = sagemaker_needs(pipeline, files, base, forecast), None
     if needs.demands or pipeline.uses_aws:
-        from tunegate.aws.preflight import measure_aws
-
         if account:
             for demand in (demand for demand in needs.demands if demand.kind == "job" and not pipeline.train.image):
                 training_image(account.aws.region, demand.instance)  # for its refusal
@@ -163,16 +157,13 @@ def make_plan(pipeline: Pipeline, source: Path, examples: Path | None = None) ->
         )
         other_reports["aws"] = other_reports.get("aws", Report()) + gate.judge(facts)
     reports = {"base-model": report, **other_reports}
-    return Plan(pipeline, gate, serving, files, start, tokenizer, forecast, training, reports, needs, account, price)
+    return Plan(pipeline, gate, serving, files, start, tokenizer, forecast, training, reports, needs, price)
 
 
-def _open_account(pipeline: Pipeline) -> "tuple[Account | None, dict[str, Report]]":
+def _open_account(pipeline: Pipeline) -> tuple[Account | None, dict[str, Report]]:
     """Without one, the model and the data are still judged."""
     if not pipeline.uses_aws:
         return None, {}
-    require_extra("aws", ["boto3", "sagemaker"])
-    from tunegate.aws.account import open_account
-
     try:
         return open_account(pipeline.name, pipeline.aws), {}
     except TransientFailure:

@@ -1,20 +1,16 @@
 """Child processes: their output goes to a log, and they are stopped together with their own children."""
 
 import os
-import socket
 import subprocess
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import httpx
 import psutil
 
-from tunegate.errors import StageFailed
 from tunegate.switches import NO_TELEMETRY
 
-LOOPBACK = "127.0.0.1"
 POLL_SECONDS = 0.2
 # Marks a child and all that it starts, from their first moment, with the folder that they work for.
 OWNER_VARIABLE = "TUNEGATE_STARTED_IN"
@@ -89,32 +85,3 @@ def _is_alive(process: psutil.Process) -> bool:
 def last_line(log: Path) -> str:
     lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
     return lines[-1].strip()[:500] if lines else "it wrote nothing"
-
-
-def available_port(port: int = 0) -> int | None:
-    """The port if nothing listens on it, or any free one for 0."""
-    try:
-        with socket.create_server((LOOPBACK, port)) as probe:
-            return int(probe.getsockname()[1])
-    except OSError:
-        return None
-
-
-def answers(url: str) -> bool:
-    try:
-        return httpx.get(url, timeout=10, trust_env=False).is_success
-    except httpx.TransportError:
-        return False
-
-
-def wait_until_answering(child: "subprocess.Popen[bytes]", url: str, log: Path, timeout_seconds: float) -> None:
-    deadline = time.monotonic() + timeout_seconds
-    while not answers(url):
-        if child.poll() is not None:
-            cause = f"The server exited with status {child.returncode} while starting: {last_line(log)}"
-        elif time.monotonic() > deadline:
-            cause = f"The server did not answer within {timeout_seconds:.0f} seconds."
-        else:
-            time.sleep(POLL_SECONDS)
-            continue
-        raise StageFailed.of("serve.start", url, cause, f"Its whole output is in {log}.")

@@ -89,6 +89,10 @@ class Checkpoint:
         return str(named[0]) if isinstance(named, list) and named else ""
 
     @property
+    def declared_dtype(self) -> str:
+        return str(self.config.get("dtype") or self.config.get("torch_dtype"))
+
+    @property
     def is_generative(self) -> bool:
         return not OTHER_HEAD.search(self.named_class)
 

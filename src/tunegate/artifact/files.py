@@ -38,6 +38,7 @@ KINDS = {
     "notice": r"(?i:(readme|licen[cs]e|notice|use_policy)(\.md|\.txt)?)",
 }
 
+NEEDED_KINDS = ("config", "vocabulary", "settings", "weights", "index")
 Source = Literal["folder", "archive", "s3", "hub"]
 
 

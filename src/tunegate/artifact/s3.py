@@ -18,6 +18,11 @@ ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar", ".zip")
 MAX_NAME_BYTES = 255
 
 
+def bucket_and_key(uri: str) -> tuple[str, str]:
+    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    return bucket, key
+
+
 def _nothing_at(uri: str, cause: str) -> StageFailed:
     remedy = "Check the address. A training job uploads only what it saved under /opt/ml/model."
     return StageFailed.of("model.not-found", uri, f"S3 has nothing at this address ({cause}).", remedy)
@@ -64,7 +69,7 @@ def _read_range(client: Any, place: dict[str, str], uri: str, offset: int, buffe
 
 
 def open_s3(uri: str, *, read_values: bool) -> ModelFiles:
-    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    bucket, key = bucket_and_key(uri)
     explain = partial(explained, uri)
     client = connect(uri)
     with explain():

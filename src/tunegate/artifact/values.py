@@ -10,7 +10,6 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tunegate.artifact.files import ModelFiles
 from tunegate.artifact.headers import DTYPE_BYTES, Header, Tensor
 
 BLOCK_BYTES = 2 << 20
@@ -73,13 +72,6 @@ def as_floats(bits: NDArray[Any], dtype: str) -> NDArray[Any]:
         wide = bits.astype(np.uint16)
         return ((wide & 0x80) << 8 | (wide & 0x7F) << 7).view(np.float16) * np.float16(256)
     return bits.view(f"<f{bits.itemsize}")
-
-
-def blocks(files: ModelFiles, tensor: Tensor) -> Iterator[bytes]:
-    with files.open(tensor.file) as stream:
-        stream.seek(tensor.offset_bytes)
-        for done in range(0, tensor.size_bytes, BLOCK_BYTES):
-            yield stream.read(min(BLOCK_BYTES, tensor.size_bytes - done))
 
 
 def scan_values(stream: BinaryIO, header: Header, wants_digest: Callable[[Tensor], bool]) -> Scan:

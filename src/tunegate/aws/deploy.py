@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tunegate import progress
+from tunegate.artifact.digest import listing_digest
 from tunegate.aws import hosting, storage
 from tunegate.aws.account import Account
 from tunegate.aws.endpoints import send
@@ -59,7 +60,6 @@ def deploy(
         example_request=example_request,
     )
     releases = releaser(account)
-    releases.reconcile()
     releases.record.history.append(release)
     releases.history.save()
     with releases.undone_on_failure(release):
@@ -68,8 +68,8 @@ def deploy(
             names = sorted(path.name for path in Path(artifact).iterdir())
             storage.upload(aws, Path(artifact), names, release.model_data, account.settings.kms_key)
             receipt()  # again, for a change during the upload
-        release.model_data_digest = storage.prefix_digest(aws, release.model_data)
-        size_bytes = sum(item["Size"] for item in storage.objects(aws, release.model_data).values())
+        stored = storage.objects(aws, release.model_data)
+        release.model_data_digest, size_bytes = listing_digest(stored), sum(item["Size"] for item in stored.values())
         send(aws, "create_model", hosting.model_request(account, release))
         send(aws, "create_endpoint_config", hosting.config_request(account, release, size_bytes))
         if settings.candidate:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal
+from typing import Any
 from unittest.mock import patch
 
 from tunegate.aws.account import Account
@@ -14,15 +14,13 @@ from tunegate.aws.bundle import ENTRY_SCRIPT, REQUIREMENTS, write_bundle
 from tunegate.aws.client import explained
 from tunegate.aws.storage import place
 from tunegate.engines.instances import instances
+from tunegate.identity import Reuse
 from tunegate.switches import NO_TELEMETRY
 
 CAPACITY_SECONDS = 7200
 LEAST_VOLUME_GB = 30
 LOSS_METRIC = {"Name": "train:loss", "Regex": r'tunegate-loss .*"loss":([0-9.eE+-]+)'}
 SDK_CONFIG = {"SchemaVersion": "1.0", "SageMaker": {"PythonSDK": {"Modules": {"TelemetryOptOut": True}}}}
-
-Reuse = Literal["may", "must", "never"]
-"""Of an earlier result from the same inputs."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from tunegate.aws.logs import JobLog
 from tunegate.aws.owned import BILLING, NAME_CHARACTERS, ours
 from tunegate.diagnosis import MAX_SEARCHED_CHARACTERS, explain_failure
 from tunegate.errors import StageFailed, TransientFailure, TunegateError
+from tunegate.identity import nothing_to_reuse
 from tunegate.store.runs import Run
 from tunegate.train.job import LOSS_MARK
 from tunegate.train.launch import forward_losses
@@ -49,11 +50,6 @@ def _output(aws: Aws, job: Any) -> JobOutput | None:
     prefix = job["ModelArtifacts"]["S3ModelArtifacts"].removesuffix("/") + "/"
     result = storage.read(aws, prefix + RESULT_FILE)
     return None if result is None else JobOutput(prefix, result)
-
-
-def nothing_to_reuse(stage: str) -> StageFailed:
-    message = "The run is to start after this stage, and no earlier run has a result for these inputs."
-    return StageFailed.of("run.start-from", stage, message, f"Start from {stage}, or from auto.")
 
 
 def _is_untouched(aws: Aws, job: Any) -> bool:

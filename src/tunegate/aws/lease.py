@@ -10,7 +10,7 @@ from tunegate.aws.client import Aws
 from tunegate.aws.shared_record import Overtaken, SharedRecord
 from tunegate.errors import TunegateError
 from tunegate.store.cloud import Lease
-from tunegate.store.files import this_machine
+from tunegate.store.home import this_machine
 
 SILENCE = timedelta(minutes=15)
 RENEWAL_SECONDS = 60

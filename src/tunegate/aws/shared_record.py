@@ -7,7 +7,8 @@ from tunegate.aws import storage, waiting
 from tunegate.aws.client import Aws, Refused
 from tunegate.errors import StageFailed
 from tunegate.store.cloud import Shared
-from tunegate.store.files import parse_record, this_machine
+from tunegate.store.files import parse_record
+from tunegate.store.home import this_machine
 
 Record = TypeVar("Record", bound=Shared)
 

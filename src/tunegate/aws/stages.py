@@ -16,13 +16,13 @@ from tunegate.aws import storage
 from tunegate.aws.account import Account
 from tunegate.aws.container import CHANNEL, CONTAINER_FILE, ContainerJob
 from tunegate.aws.images import training_image
-from tunegate.aws.job_request import JobSpec, Reuse
+from tunegate.aws.job_request import JobSpec
 from tunegate.aws.jobs import JobOutput, run_job
 from tunegate.config.options import trackers
 from tunegate.data.examples import HELD_OUT_FILE, TRAIN_FILE
 from tunegate.evaluate.job import EvaluateJob
 from tunegate.export.job import EXPORT_FOLDER, SCANS_FILE, ExportJob, ExportResult
-from tunegate.identity import content_of, identity, needed_files
+from tunegate.identity import Reuse, content_of, identity, needed_files
 from tunegate.planning import Plan
 from tunegate.store.files import write_record
 from tunegate.store.runs import Run

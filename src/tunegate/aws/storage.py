@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from tunegate.artifact.digest import listing_digest
+from tunegate.artifact.s3 import bucket_and_key
 from tunegate.aws.client import Aws, explained
 
 
 def place(uri: str) -> dict[str, str]:
-    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    bucket, key = bucket_and_key(uri)
     return {"Bucket": bucket, "Key": key}
 
 
@@ -18,7 +19,7 @@ def encryption(kms_key: str | None) -> dict[str, str]:
 
 
 def objects(aws: Aws, prefix: str) -> dict[str, Any]:
-    bucket, key = place(prefix).values()
+    bucket, key = bucket_and_key(prefix)
     listed = aws.listed("s3", "list_objects_v2", "Contents", Bucket=bucket, Prefix=key)
     return {item["Key"].removeprefix(key): item for item in listed}
 

@@ -13,7 +13,7 @@ from tunegate.cli.places import collecting, locate, raise_collected
 from tunegate.errors import ConfigError
 from tunegate.gate.report import Report
 from tunegate.serve import local
-from tunegate.store.files import InProgress, pipeline_folder, pipeline_lock
+from tunegate.store.home import InProgress, pipeline_folder, pipeline_lock
 from tunegate.store.releases import Releases
 
 

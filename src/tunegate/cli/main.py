@@ -4,7 +4,7 @@ import gc
 import signal
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -14,6 +14,7 @@ from tunegate.cli.verdict import show_report
 from tunegate.config.check_options import CheckOptions
 from tunegate.config.export_options import ExportOptions
 from tunegate.config.loading import find_pipeline_file, load_pipeline
+from tunegate.config.pipeline import Start
 from tunegate.config.problems import validate_options
 from tunegate.engines.catalog import DEFAULT_ENGINE, load_engine
 from tunegate.engines.pasted import named_engine, parse_env
@@ -167,7 +168,7 @@ def run(
     config: Config = None,
     overrides: Overrides = None,
     start_from: Annotated[
-        Literal["auto", "train", "export", "validate", "evaluate", "serve"],
+        Start,
         typer.Option(
             case_sensitive=False, help="The first stage to do again. By default, what is unchanged is reused."
         ),

@@ -14,9 +14,10 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from tunegate.errors import StageFailed, TunegateError
+from tunegate.errors import StageFailed, TunegateError, unexpected
 from tunegate.gate.report import Finding
-from tunegate.store.files import home
+from tunegate.masking import mask
+from tunegate.store.home import home
 
 NOISY_COMMANDS = ("check", "export", "plan", "run", "up")
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -99,9 +100,8 @@ def command_output(command: str, *, as_json: bool = False) -> Iterator[Output]:
             remedy = "Check the path, its permissions and the free disk space."
             failure = StageFailed.of("system.file", error.filename or command, f"{error.strerror or error}.", remedy)
         except Exception as error:
-            traceback.print_exc()
-            remedy = f"This is a fault in tunegate or in a library. The traceback is in {output.log or 'the output'}."
-            failure = StageFailed.of("run.unexpected", type(error).__name__, str(error)[:500], remedy)
+            print(mask(traceback.format_exc()), file=sys.stderr)
+            failure = unexpected(error, output.log or "the output")
         for finding in failure.report.findings:
             output.finding(finding, output.errors)
         output.finish(failure.report.to_dict(), failure.exit_status)

@@ -11,7 +11,7 @@ from tunegate.config.problems import suggest, validate_options
 from tunegate.errors import ConfigError, StageFailed, TunegateError
 from tunegate.gate.report import Report
 from tunegate.store.cloud import used_regions
-from tunegate.store.files import home, pipeline_names
+from tunegate.store.home import home, pipeline_names
 
 
 def checked_region(region: str | None) -> str | None:

@@ -4,12 +4,12 @@ import os
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
-from tunegate import processes
+from tunegate import loopback, processes
+from tunegate.config.pipeline import Start
 from tunegate.errors import StageFailed
-from tunegate.store.files import home
+from tunegate.store.home import home
 
 # Prefect's default of 20 is often missed on a busy machine.
 START_TIMEOUT_SECONDS = 180
@@ -27,10 +27,10 @@ def configure() -> None:
 
 def local_port(url: str) -> int | None:
     parts = urlsplit(url)
-    return parts.port if parts.hostname in (processes.LOOPBACK, "localhost") else None
+    return parts.port if parts.hostname in (loopback.ADDRESS, "localhost") else None
 
 
-def run_flow(pipeline_file: Path, overrides: list[str], start_from: Any, *, force: bool) -> None:
+def run_flow(pipeline_file: Path, overrides: list[str], start_from: Start, *, force: bool) -> None:
     """On the server that Prefect's settings name, or on an ephemeral one where no server is up."""
     configure()
     from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
@@ -40,12 +40,12 @@ def run_flow(pipeline_file: Path, overrides: list[str], start_from: Any, *, forc
 
     with ExitStack() as stack:
         url = get_current_settings().api.url
-        if not url or (local_port(url) and not processes.answers(f"{url}/health")):
-            port, log = processes.available_port(), home() / "logs" / "prefect-ephemeral.log"
-            url = f"http://{processes.LOOPBACK}:{port}/api"
+        if not url or (local_port(url) and not loopback.answers(f"{url}/health")):
+            port, log = loopback.available_port(), home() / "logs" / "prefect-ephemeral.log"
+            url = f"http://{loopback.ADDRESS}:{port}/api"
             server = processes.start([sys.executable, "-m", "tunegate.flows.ephemeral", str(port)], log, {})
             stack.callback(processes.stop, server.pid)
-            processes.wait_until_answering(server, f"{url}/health", log, START_TIMEOUT_SECONDS)
+            loopback.wait_until_answering(server, f"{url}/health", log, START_TIMEOUT_SECONDS)
             stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
             stack.callback(_flush_to_server)
             has_ui.set(False)

@@ -18,14 +18,21 @@ from tunegate.report.summary import verdict
 from tunegate.serve import local
 from tunegate.shipped import DEMO_PIPELINE
 from tunegate.store.cloud import CloudReleases
-from tunegate.store.files import pipeline_names
+from tunegate.store.home import pipeline_names
 from tunegate.store.releases import Releases
-from tunegate.store.runs import REPORT_FILE, RunRecord, stored_runs
+from tunegate.store.runs import REPORT_FILE, Run, RunRecord, stored_runs
+
+Listings = dict[str, list[dict[str, Any]]]
 
 
 def _listed(record: RunRecord, report: str | None) -> dict[str, Any]:
     entry = record.model_dump(mode="json", include={"name", "run_id", "started_at", "state"})
     return entry | {"verdict": verdict(record), "report": report}
+
+
+def _local_run(run: Run) -> dict[str, Any]:
+    record = run.record.model_copy(update={"state": "interrupted"}) if run.was_killed else run.record
+    return _listed(record, str(run.report) if run.report.exists() else None)
 
 
 def _shared_runs(shared: SharedRuns, listed: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -34,7 +41,7 @@ def _shared_runs(shared: SharedRuns, listed: list[dict[str, Any]]) -> list[dict[
     return [_listed(r, None if r.state == "running" else shared.uri(r.run_id, REPORT_FILE)) for r in records]
 
 
-def _on_sagemaker(aws: Aws, name: str | None, shown: dict[str, list[dict[str, Any]]]) -> None:
+def _on_sagemaker(aws: Aws, name: str | None, shown: Listings) -> None:
     resources = list(owned.ours(aws, name, "endpoint", "job"))
     roots = {resource.root for resource in resources}
     if name and (settings := folder_settings(name)):
@@ -86,9 +93,9 @@ def show_status(name: str | None, region: str | None, output: Output) -> None:
         for pipeline in ([name] if name else pipeline_names())
         for served in Releases.load(pipeline).in_state("live", "candidate")
     ]
-    shown: dict[str, list[dict[str, Any]]] = {"endpoints": endpoints, "billing": []}
+    shown: Listings = {"endpoints": endpoints, "billing": []}
     shown["runs"] = [
-        _listed(run.record, str(run.report) if run.report.exists() else None)
+        _local_run(run)
         for pipeline in ([name] if name else pipeline_names())
         for run in islice(stored_runs(pipeline), RECENT_RUNS)
     ]
@@ -96,6 +103,17 @@ def show_status(name: str | None, region: str | None, output: Output) -> None:
     for aws in accounts:
         with collecting(failures):
             _on_sagemaker(aws, name, shown)
+    shown["runs"] = [run for _, run in sorted({run["run_id"]: run for run in shown["runs"]}.items(), reverse=True)]
+    if not shown["endpoints"] and not failures:
+        output.say(f"Nothing is served{f' for {name}' if name else ''}.")
+    _say(shown, output)
+    raise_collected(failures)
+    if accounts and not shown["billing"]:
+        output.say(f"No instance is billing in {', '.join(aws.region for aws in accounts)}.")
+    output.finish({"format": 1, **shown})
+
+
+def _say(shown: Listings, output: Output) -> None:
     for endpoint in shown["endpoints"]:
         place = (
             f"at {endpoint['url']}" if endpoint["url"] else "on SageMaker in {region} ({status})".format_map(endpoint)
@@ -103,16 +121,9 @@ def show_status(name: str | None, region: str | None, output: Output) -> None:
         output.say(f"{endpoint['name']}: {endpoint['state']} {place}, from run {endpoint['run_id'] or 'unknown'}")
         if earlier := [kept["run_id"] for kept in endpoint.get("releases", []) if kept["state"] == "replaced"]:
             output.say(f"  kept for rollback: {', '.join(reversed(earlier))}")
-    if not shown["endpoints"] and not failures:
-        output.say(f"Nothing is served{f' for {name}' if name else ''}.")
     for billed in shown["billing"]:
         output.say("Billing: {kind} {name} in {region}, {count} x {instance} ({status})".format_map(billed))
-    shown["runs"] = [run for _, run in sorted({run["run_id"]: run for run in shown["runs"]}.items(), reverse=True)]
     if shown["runs"]:
         output.say("Recent runs:", style="bold")
     for run in shown["runs"]:
         output.say(f"  {run['name']} {run['run_id']}  {run['verdict']:<20}  {run['report'] or ''}".rstrip())
-    raise_collected(failures)
-    if accounts and not shown["billing"]:
-        output.say(f"No instance is billing in {', '.join(aws.region for aws in accounts)}.")
-    output.finish({"format": 1, **shown})

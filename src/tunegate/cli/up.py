@@ -9,12 +9,12 @@ from uuid import UUID
 
 import httpx
 
-from tunegate import processes
+from tunegate import loopback, processes
 from tunegate.cli.output import Output
 from tunegate.cli.prefect_host import START_TIMEOUT_SECONDS, configure, local_port
 from tunegate.config.schedule import Schedule
 from tunegate.errors import StageFailed
-from tunegate.store.files import home
+from tunegate.store.home import home
 
 PREFECT = (sys.executable, "-m", "prefect")
 
@@ -28,10 +28,10 @@ def serve_deployment(pipeline_file: Path, schedule: Schedule | None, port: int, 
     from tunegate.flows.shorthand import DEPLOYMENT, FLOW
 
     settings = get_current_settings()
-    if processes.available_port(port) is None:
+    if loopback.available_port(port) is None:
         remedy = "Stop what listens there, perhaps another `tunegate up`, or pass --port."
         raise StageFailed.of("prefect.port", port, f"Port {port} is in use.", remedy)
-    address = f"http://{processes.LOOPBACK}:{port}"
+    address = f"http://{loopback.ADDRESS}:{port}"
     api = f"{address}/api"
     env = {
         "PREFECT_API_URL": api,
@@ -44,10 +44,10 @@ def serve_deployment(pipeline_file: Path, schedule: Schedule | None, port: int, 
     logs = {name: home() / "logs" / f"prefect-{name}.log" for name in ("server", "worker")}
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         with output.console.status("starting Prefect"):
-            command = [*PREFECT, "server", "start", f"--host={processes.LOOPBACK}", f"--port={port}"]
+            command = [*PREFECT, "server", "start", f"--host={loopback.ADDRESS}", f"--port={port}"]
             server = processes.start(command, logs["server"], env)
             stack.callback(processes.stop, server.pid)
-            processes.wait_until_answering(server, f"{api}/health", logs["server"], START_TIMEOUT_SECONDS)
+            loopback.wait_until_answering(server, f"{api}/health", logs["server"], START_TIMEOUT_SECONDS)
             stack.enter_context(temporary_settings({PREFECT_API_URL: api}))
             register(pipeline_file, schedule)
             command = [*PREFECT, "worker", "start", f"--pool={WORK_POOL}", "--limit=1", "--install-policy=never"]

@@ -61,7 +61,8 @@ def modernised(section: str, given: dict[str, Any]) -> tuple[dict[str, Any], lis
         return options, problems
     if ratio := options.pop("warmup_ratio", None):
         if isinstance(ratio, float) and 0 < ratio < 1:  # below 1, warmup_steps is a share of the steps
-            options.pop("warmup_steps") if options.get("warmup_steps", 1) == 0 else None
+            if options.get("warmup_steps") == 0:
+                del options["warmup_steps"]
             replace("warmup_ratio", "warmup_steps", ratio)
         else:
             problems.append(Problem("warmup_ratio", "It must be a number below 1.", "For a count, set warmup_steps."))

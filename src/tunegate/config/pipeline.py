@@ -21,6 +21,7 @@ Method = Annotated[Literal["lora", "qlora", "full"], BeforeValidator(values.fold
 Instance = Annotated[str, AfterValidator(values.known_instance)]
 Environment = Annotated[dict[str, str], BeforeValidator(values.environment)]
 Stage = Literal["train", "export", "validate", "evaluate", "serve"]
+Start = Literal["auto", Stage]
 Variables = Annotated[Environment, AfterValidator(values.without_secrets)]
 Text = Annotated[str, Field(pattern=NOT_BLANK)]
 

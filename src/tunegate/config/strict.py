@@ -1,3 +1,5 @@
+"""The base of what is read from a settings file."""
+
 from pydantic import BaseModel, ConfigDict
 
 

@@ -16,7 +16,7 @@ from tunegate.errors import StageFailed
 IGNORED = -100
 ANSWER_MARK = "tunegate-answer-mark"
 OPEN_TAG = re.compile(r"(<\w+>)\s*\Z")
-# Templates add at most a line break or two after that token.
+# Templates add at most a line break or two after the token that ends a turn.
 END_OF_TURN_TOKENS = 3
 
 

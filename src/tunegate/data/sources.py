@@ -78,7 +78,7 @@ def _is_within(label: str, source: str, other: str | None) -> bool:
 
 
 def _on_s3(source: str, other: str | None, scratch: Path, *, held_out: bool) -> DataSource:
-    bucket, _, key = source.removeprefix("s3://").partition("/")
+    bucket, key = s3.bucket_and_key(source)
     client = s3.connect(source)
 
     def stored(key: str) -> DataFile:

@@ -7,17 +7,16 @@ from numpy.typing import NDArray
 
 from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.artifact.files import ModelFiles
-from tunegate.artifact.headers import Tensor
-from tunegate.artifact.values import as_floats
+from tunegate.artifact.headers import DTYPE_BYTES, Tensor
+from tunegate.artifact.values import FLOAT_DTYPES, as_floats
 from tunegate.facts.tables import TokenRow
 
 BLOCK_ROWS = 64
-WIDTHS = {"F16": 2, "BF16": 2, "F32": 4}
 
 
 def _read(files: ModelFiles, head: Tensor, start: int) -> dict[int, NDArray[np.float32]]:
     rows, columns = head.shape
-    start, width = max(0, min(start, rows - BLOCK_ROWS)), WIDTHS[head.dtype]
+    start, width = max(0, min(start, rows - BLOCK_ROWS)), DTYPE_BYTES[head.dtype]
     block = bytearray(min(BLOCK_ROWS, rows) * columns * width)
     files.read_at(head.file, head.offset_bytes + start * columns * width, memoryview(block))
     values = as_floats(np.frombuffer(block, f"<u{width}"), head.dtype).astype(np.float32)
@@ -29,7 +28,7 @@ def measure_stop_rows(base: Checkpoint, tokens: Collection[int], names: Mapping[
     layout = base.layout
     name = layout and (layout.embedding if layout.tied else layout.head)
     copies = layout and (base.tensors.get(str(name)) or base.tensors.get(str(name).removeprefix(layout.prefix)))
-    if not copies or (head := copies[0]).dtype not in WIDTHS or len(head.shape) != 2:
+    if not copies or (head := copies[0]).dtype not in FLOAT_DTYPES or len(head.shape) != 2:
         return None
     try:
         ordinary = _read(base.files, head, head.shape[0] // 4)

@@ -165,14 +165,14 @@ class Launch:
 
     @cached_property
     def dtype(self) -> Dtype:
-        engine, config = self.engine, self.stored.config
+        engine = self.engine
         if chosen := engine.fixed_dtype or DTYPES.get(self.settings.get("dtype", "")):
             return chosen
         needs_range = self.stored.model_type in engine.bfloat16_types
         if engine.family == "tgi":
             has_float16_kernels = self.quantize in ("awq", "exl2", "gptq", "marlin")
             return "bfloat16" if needs_range and self.loader == "native" and not has_float16_kernels else "float16"
-        saved = DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), "float32")
+        saved = DTYPES.get(self.stored.declared_dtype, "float32")
         if engine.family == "hf-toolkit" or (saved == "float16" and not needs_range):
             return saved
         return "bfloat16" if not self.is_below(AMPERE) else "float32" if needs_range else "float16"

@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from tunegate.artifact.checkpoint import read_checkpoint, with_values
-from tunegate.artifact.files import ModelFiles, file_kind, open_folder, with_files_of
+from tunegate.artifact.files import ADAPTER_CONFIG, ModelFiles, file_kind, open_folder, with_files_of
 from tunegate.artifact.values import save_scans
 from tunegate.evaluate.job import EvaluateJob, Evaluation
 from tunegate.export.manifest import Manifest
@@ -37,7 +37,7 @@ def export_model(
 ) -> Manifest:
     """`trained` is what the trainer saved from `source`: an adapter, or whole weights."""
     base = source.checkpoint
-    if trained and "adapter_config.json" in trained.sizes:
+    if trained and ADAPTER_CONFIG in trained.sizes:
         source = with_adapter(read_checkpoint(trained), base, [])
     elif trained:
         # The plan judged the base's settings, so those are served rather than the trainer's rewriting of them.

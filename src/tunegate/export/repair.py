@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tunegate.artifact.checkpoint import (
@@ -24,7 +24,6 @@ Edit = tuple[str, str, Any]
 """File, key and value. None removes the key."""
 
 OLDER_CLASS_NAMES = {"TokenizersBackend": "PreTrainedTokenizerFast"}  # which every version reads
-AWKWARD_TEXT = " It's 12345.678, isn't it?!  Two  spaces\n\n\ttab e\u0301 \u00e9 \u4f60\u597d "
 
 
 def repair_documents(
@@ -95,19 +94,3 @@ def _stop_tokens(checkpoint: Checkpoint, trained: Sequence[int]) -> Iterator[Edi
     stops = list(dict.fromkeys([*served_stop_tokens(checkpoint), *trained]))
     if len(stops) > 1 or stops != checkpoint.stop_token_ids:
         yield GENERATION_CONFIG, "eos_token_id", stops
-
-
-def trained_tokenizer_json(checkpoint: Checkpoint, trained_with: Any, texts: Iterable[str]) -> str | None:
-    """A tokenizer.json that splits text as training did, where the model's own does not.
-
-    For some model types transformers 5 keeps only the file's vocabulary and brings its own rules. TGI obeys the file.
-    """
-    trained = getattr(trained_with, "backend_tokenizer", None)
-    if trained is None or checkpoint.tokenizer is None:
-        return None
-    probes = [AWKWARD_TEXT, *texts]
-    ours, theirs = (
-        [encoding.ids for encoding in tokenizer.encode_batch(probes)]
-        for tokenizer in (trained, checkpoint.tokenizer.backend)
-    )
-    return None if ours == theirs else str(trained.to_str())

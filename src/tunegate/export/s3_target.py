@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from tunegate.artifact.s3 import connect, explained
+from tunegate.artifact.s3 import bucket_and_key, connect, explained
 from tunegate.errors import ConfigError
 from tunegate.export.targets import Write, require_replaceable
 
@@ -16,7 +16,7 @@ PARTS_AT_ONCE = 4
 
 class Prefix:
     def __init__(self, uri: str, *, overwrite: bool = False) -> None:
-        self._bucket, _, key = uri.removeprefix("s3://").partition("/")
+        self._bucket, key = bucket_and_key(uri)
         if not key.strip("/"):
             raise ConfigError.of("config.invalid", uri, "This is a whole bucket.", "Name a prefix: s3://BUCKET/model/.")
         self._prefix, self._overwrite = key.removesuffix("/") + "/", overwrite

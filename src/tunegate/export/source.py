@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from tunegate.artifact.adapter import Adapter, is_only_an_adapter, with_tokenizer_of
 from tunegate.artifact.base_model import own_adapter, with_base
 from tunegate.artifact.checkpoint import CONFIG, Checkpoint, read_checkpoint
-from tunegate.artifact.files import ADAPTER_CONFIG, ModelFiles, file_kind, with_files_of
+from tunegate.artifact.files import ADAPTER_CONFIG, NEEDED_KINDS, ModelFiles, file_kind, with_files_of
 from tunegate.artifact.lora_options import unmergeable_option
 from tunegate.artifact.sources import open_source
 from tunegate.artifact.torch_files import with_torch_weights
@@ -27,7 +27,7 @@ class Source:
 
 def _readable(files: ModelFiles, changes: list[str]) -> ModelFiles:
     for oddity in files.oddities:
-        is_needed = file_kind(oddity.place) in ("config", "vocabulary", "settings", "weights", "index", "adapter")
+        is_needed = file_kind(oddity.place) in (*NEEDED_KINDS, "adapter")
         if oddity.kind == "unreadable" or (
             oddity.kind in ("link", "broken-link") and is_needed and oddity.place not in files.sizes
         ):

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from filelock import FileLock, Timeout
 
-from tunegate.artifact.files import file_kind
+from tunegate.artifact.files import NEEDED_KINDS, file_kind
 from tunegate.artifact.own_code import is_own_module
 from tunegate.errors import ConfigError, StageFailed
 from tunegate.export.manifest import MANIFEST_FILE
@@ -31,7 +31,7 @@ class Target(Protocol):
 def require_replaceable(label: str, names: list[str], *, overwrite: bool) -> None:
     if names and not overwrite:
         raise ConfigError.of("export.exists", label, "It is not empty.", "Name another place, or add --overwrite.")
-    served = ("weights", "index", "config", "vocabulary", "settings", "notice")
+    served = (*NEEDED_KINDS, "notice")
     is_export = MANIFEST_FILE in names
     holds_a_model = is_export or any(file_kind(name) == "weights" for name in names)
     own = (name == MANIFEST_FILE or file_kind(name) in served or (is_export and is_own_module(name)) for name in names)

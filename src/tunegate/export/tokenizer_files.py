@@ -1,13 +1,18 @@
 """The tokenizer's files, in the forms that an image's older libraries parse."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from tunegate.artifact.checkpoint import TOKENIZER, Checkpoint
+from tunegate.artifact.checkpoint import (
+    TOKENIZER,
+    Checkpoint,
+)
 from tunegate.artifact.tokenizer import PAIRED_MERGES
 from tunegate.engines.catalog import Engine
 from tunegate.errors import StageFailed
+
+AWKWARD_TEXT = " It's 12345.678, isn't it?!  Two  spaces\n\n\ttab e\u0301 \u00e9 \u4f60\u597d "
 
 Writer = Callable[[], bytes]
 
@@ -55,3 +60,19 @@ def tokenizer_files(
         files["merges.txt"] = lambda: "\n".join(["#version: 0.2", *_joined_merges(document(), engine), ""]).encode()
         changes.append(f"wrote vocab.json and merges.txt, which {engine.name} reads for {source.model_type}")
     return files, changes
+
+
+def trained_tokenizer_json(checkpoint: Checkpoint, trained_with: Any, texts: Iterable[str]) -> str | None:
+    """A tokenizer.json that splits text as training did, where the model's own does not.
+
+    For some model types transformers 5 keeps only the file's vocabulary and brings its own rules. TGI obeys the file.
+    """
+    trained = getattr(trained_with, "backend_tokenizer", None)
+    if trained is None or checkpoint.tokenizer is None:
+        return None
+    probes = [AWKWARD_TEXT, *texts]
+    ours, theirs = (
+        [encoding.ids for encoding in tokenizer.encode_batch(probes)]
+        for tokenizer in (trained, checkpoint.tokenizer.backend)
+    )
+    return None if ours == theirs else str(trained.to_str())

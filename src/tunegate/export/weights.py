@@ -178,7 +178,7 @@ def _typed(
     weights: Weights,
 ) -> dict[str, Output]:
     """Each keeps its dtype, but for float32 saves of a 16-bit run. In the order of the source, to read it once."""
-    declared = str(source.config.get("dtype") or source.config.get("torch_dtype"))
+    declared = source.declared_dtype
     own = {name: dtypes.get(name) or (r.tensor.dtype if isinstance(r, Stored) else None) for name, r in recipes.items()}
     floats = [(math.prod(recipes[name].shape), dtype) for name, dtype in own.items() if dtype in FLOAT_DTYPES]
     usual = max(floats, default=(0, "F16"))[1]

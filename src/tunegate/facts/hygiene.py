@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tunegate.artifact.adapter import ADAPTER_FILE
 from tunegate.artifact.checkpoint import Checkpoint
-from tunegate.artifact.files import ADAPTER_CONFIG, Content, Oddity, file_kind, is_searched
+from tunegate.artifact.files import ADAPTER_CONFIG, NEEDED_KINDS, Content, Oddity, file_kind, is_searched
 from tunegate.artifact.headers import SINGLE_FILE
 from tunegate.artifact.lora_options import unmergeable_option
 from tunegate.artifact.own_code import code_files, is_own_module
@@ -16,7 +16,6 @@ from tunegate.facts.subject import Subject, engine_context
 from tunegate.facts.tables import Download, Facts, FileCount, ModelFile, NotChecked, Table
 from tunegate.facts.tokenizer import tokenizer_settings
 
-NEEDED_KINDS = ("config", "vocabulary", "settings", "weights", "index")
 RANK_FILE = re.compile(r"(.*/)?__(\d{1,6})_\d+\.distcp")
 WEIGHT_SETS = {
     SINGLE_FILE: re.escape(SINGLE_FILE),

@@ -161,7 +161,7 @@ def _storage(checkpoint: Checkpoint) -> Iterator[tables.Storage]:
     if packing.declared and checkpoint.tensors:
         stored = "float weights" if packing.stored == FLOAT else packing.declared
         yield tables.Storage("quantization_config", packing.declared, stored, size_gib)
-    declared = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    declared = checkpoint.declared_dtype
     if declared in ("float16", "bfloat16") and packing.stored == FLOAT and by_dtype:
         usual = by_dtype.most_common(1)[0][0]
-        yield tables.Storage("dtype", declared, WIDE_DTYPES.get(usual, str(declared)), size_gib)
+        yield tables.Storage("dtype", declared, WIDE_DTYPES.get(usual, declared), size_gib)

@@ -8,13 +8,12 @@ from pathlib import Path
 from tunegate import progress
 from tunegate.aws.jobs import stop_others
 from tunegate.config.pipeline import Pipeline
-from tunegate.errors import GateBlocked, StageFailed, TunegateError
+from tunegate.errors import GateBlocked, StageFailed, TunegateError, unexpected
 from tunegate.gate.report import Report
-from tunegate.masking import mask
 from tunegate.report.page import write_report
 from tunegate.run.retention import prune
 from tunegate.run.state import PipelineRun, RunOptions
-from tunegate.store.files import home, pipeline_lock
+from tunegate.store.home import home, pipeline_lock
 from tunegate.store.runs import Run, RunRecord
 
 
@@ -25,8 +24,7 @@ def _note_failure(record: RunRecord, error: BaseException) -> None:
         record.failure = Report(findings=[f for f in error.report.findings if f not in known or f.severity == "error"])
     elif isinstance(error, Exception):
         record.state = "failed"
-        remedy = f"This is a fault in tunegate or in a library. The traceback is in {home() / 'logs'}."
-        record.failure = StageFailed.of("run.unexpected", type(error).__name__, mask(str(error))[:500], remedy).report
+        record.failure = unexpected(error, home() / "logs").report
     else:
         record.state = "interrupted"
         record.failure = StageFailed.of(
@@ -67,6 +65,7 @@ def recorded(pipeline: Pipeline, source: Path, options: RunOptions | None = None
             record_refusal(run.stored, error)
             raise
         try:
+            run.held.enter_context(run.stored.under_way())
             yield run
             run.record.state = "passed"
         except BaseException as error:

@@ -1,26 +1,14 @@
 """The plan stage: judges what is known beforehand, takes over from dead runs, and sees whether there is work."""
 
 from tunegate.aws.history import History
-from tunegate.engines.instances import GIB
-from tunegate.errors import ConfigError, StageFailed, TunegateError
-from tunegate.identity import content_of, identity, library_versions
+from tunegate.errors import ConfigError, TunegateError
 from tunegate.planning import make_plan
 from tunegate.progress import note
-from tunegate.run.live import find_live, was_rolled_back
 from tunegate.run.recovery import recover_here, take_over_on_aws
-from tunegate.run.serve import answering_endpoint
 from tunegate.run.state import PipelineRun
+from tunegate.run.up_to_date import is_up_to_date, record_lineage
 from tunegate.store.cloud import used_regions
 from tunegate.store.releases import Releases
-from tunegate.store.runs import stored_runs
-
-# What a release is made of. The model, the data and the training options count by their content.
-RELEASED_SETTINGS = {"quality", "serve", "aws", "gate"}
-UNRELEASED_SETTINGS = {
-    "serve": {"approval", "approval_hours", "keep"},
-    "aws": {"max_cost_usd", "hub_token_secret", "secrets"},
-    "gate": {"suites"},
-}
 
 
 def plan(run: PipelineRun) -> None:
@@ -36,15 +24,15 @@ def plan(run: PipelineRun) -> None:
             take_over_on_aws(run)
         except TunegateError as error:
             failure = error
-        run.plan = planned = make_plan(pipeline, run.source, run.examples)
+        run.plan = planned = make_plan(pipeline, run.source, run.examples, run.leased_account)
         note(*planned.summary, *_other_back_end(run))
         if failure:
             run.enforce(planned.reports)  # which knows better why, as with a missing bucket
             raise failure
         # A run with nothing to do needs no quota.
         if all(error.rule.startswith("aws.") for error in planned.report.errors):
-            _record_lineage(run)
-            if _is_up_to_date(run):
+            record_lineage(run)
+            if is_up_to_date(run):
                 return
         run.enforce(planned.reports)
 
@@ -59,49 +47,3 @@ def _other_back_end(run: PipelineRun) -> list[str]:
         )
     said = "this pipeline may still have an endpoint on its other back end, which stays up: see `tunegate status`"
     return [said] * is_left
-
-
-def _record_lineage(run: PipelineRun) -> None:
-    planned, pipeline, record = run.plan, run.pipeline, run.record
-    record.model_commit, record.versions = planned.source.checkpoint.files.commit, library_versions()
-    run.model_key = identity(*map(content_of, planned.inputs.values()))
-    if training := planned.training:
-        train = pipeline.train
-        remote = (train.instance, train.nodes, train.image, pipeline.aws.kms_key) * pipeline.trains_on_sagemaker
-        record.training_key = identity(training.key, run.model_key, *remote)
-        record.data_digest, record.data_commits = training.data.digest, training.data.commits
-        record.training_gib = (
-            round(training.memory.required_bytes / GIB, 1) if training.hardware.device == "cuda" else None
-        )
-    settings = pipeline.model_dump(mode="json", include=RELEASED_SETTINGS, exclude=UNRELEASED_SETTINGS)
-    suites = {name: suite.digest for name, suite in planned.gate.suites.items()}
-    record.release_key = identity(
-        run.model_key, record.training_key, settings, suites, planned.serving.model_dump_json()
-    )
-
-
-def _is_up_to_date(run: PipelineRun) -> bool:
-    record, account = run.record, run.plan.account
-    if run.options.force or run.options.start_from != "auto" or not (live := find_live(run.pipeline, account)):
-        return False
-    # Otherwise the next scheduled run would undo a rollback.
-    is_same = live.release.release_key == record.release_key
-    is_withdrawn = not is_same and was_rolled_back(run.pipeline, account, record.release_key)
-    if not is_same and not is_withdrawn:
-        return False
-    if not (endpoint := answering_endpoint(run, live)):
-        if is_withdrawn:
-            remedy = "Run it again with that release's inputs, or force this run to release what was rolled back."
-            raise StageFailed.of(
-                "release.down", live.run_id, "The release that was gone back to does not answer.", remedy
-            )
-        note(f"the release of run {live.run_id} does not answer, so it is made again")
-        return False
-    if is_withdrawn:
-        note("these very inputs were released and then rolled back. Only force releases them again")
-    note(f"up to date: the release of run {live.run_id} is live, and answers")
-    record.up_to_date_with, record.endpoint, record.artifact = live.run_id, endpoint, live.model
-    record.metrics = next(
-        (old.record.metrics for old in stored_runs(record.name) if old.record.run_id == live.run_id), None
-    )
-    return True

@@ -15,7 +15,7 @@ from tunegate.report.page import write_report
 from tunegate.run.state import PipelineRun
 from tunegate.serve import release
 from tunegate.store.cloud import note_region
-from tunegate.store.files import InProgress, pipeline_folder, pipeline_lock
+from tunegate.store.home import InProgress, pipeline_folder, pipeline_lock
 from tunegate.store.releases import Releases
 from tunegate.store.runs import Run, stored_runs
 
@@ -51,9 +51,10 @@ def take_over_on_aws(run: PipelineRun) -> None:
     if not pipeline.uses_aws:
         return
     if not run.is_leased:
-        run.account = account = open_account(pipeline.name, pipeline.aws)
+        account = open_account(pipeline.name, pipeline.aws)
         note_region(pipeline.name, account.aws.region)
         run.require_lease = run.held.enter_context(leased(account.aws, account.root, pipeline.aws.kms_key))
+        run.leased_account = account
     if pipeline.state == "s3":
         run.shared = SharedRuns(run.account.aws, run.account.root, pipeline.aws.kms_key)
         run.shared.catch_up(pipeline.name)

@@ -7,7 +7,7 @@ from tunegate.aws.history import History
 from tunegate.progress import note
 from tunegate.run.state import PipelineRun
 from tunegate.store.cloud import CloudRelease
-from tunegate.store.files import pipeline_folder
+from tunegate.store.home import pipeline_folder
 from tunegate.store.releases import Releases
 from tunegate.store.runs import Run, stored_runs
 

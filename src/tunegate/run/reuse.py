@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tunegate.artifact.digest import folder_digest
-from tunegate.aws.jobs import nothing_to_reuse
 from tunegate.config.pipeline import Stage
+from tunegate.identity import nothing_to_reuse
 from tunegate.progress import note
 from tunegate.run.state import PipelineRun
 from tunegate.store.files import publishing

@@ -6,18 +6,18 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, get_args
+from typing import get_args
 
 from tunegate import progress
 from tunegate.artifact.files import ModelFiles
 from tunegate.aws.account import Account
-from tunegate.aws.job_request import Reuse
 from tunegate.aws.shared_runs import SharedRuns
 from tunegate.aws.stages import RemoteExport
-from tunegate.config.pipeline import Pipeline, Stage
+from tunegate.config.pipeline import Pipeline, Stage, Start
 from tunegate.errors import GateBlocked, StageFailed
 from tunegate.evaluate.job import Evaluation
 from tunegate.gate.report import Report
+from tunegate.identity import Reuse
 from tunegate.planning import Plan
 from tunegate.run.live import Rival, find_rival
 from tunegate.store.runs import Run, stored_runs
@@ -27,7 +27,7 @@ from tunegate.train.job import TrainResult
 @dataclass(frozen=True)
 class RunOptions:
     force: bool = False
-    start_from: Stage | Literal["auto"] = "auto"
+    start_from: Start = "auto"
     approve: Callable[[Run, float], None] | None = None
     """Takes the hours to wait, and raises unless someone approves."""
     flow_run_id: str | None = None
@@ -41,10 +41,9 @@ class PipelineRun:
     train_result: TrainResult | None = None
     remote_export: RemoteExport | None = None
     evaluation: Evaluation | None = None
-    account: Account
+    leased_account: Account | None = None
     shared: SharedRuns | None = None
     require_lease: Callable[[], None] | None = None
-    """There once the lease is held, and with it the account."""
 
     def __init__(self, pipeline: Pipeline, source: Path, options: RunOptions | None = None) -> None:
         self.pipeline, self.source, self.options = pipeline, source, options or RunOptions()
@@ -57,12 +56,17 @@ class PipelineRun:
 
     @property
     def is_leased(self) -> bool:
-        return self.require_lease is not None
+        return self.leased_account is not None
+
+    @property
+    def account(self) -> Account:
+        assert self.leased_account is not None, "only a run that holds the lease acts on AWS"
+        return self.leased_account
 
     @cached_property
     def rival(self) -> Rival:
         """Once training has ended."""
-        return find_rival(self.pipeline, self.plan.account, self.record.weights)
+        return find_rival(self.pipeline, self.leased_account, self.record.weights)
 
     def reuse(self, stage: Stage) -> Reuse:
         start, stages = self.options.start_from, get_args(Stage)

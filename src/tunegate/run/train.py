@@ -12,7 +12,7 @@ from tunegate.errors import StageFailed
 from tunegate.facts.training import measure_training
 from tunegate.run.reuse import files_in, keep, reuse
 from tunegate.run.state import PipelineRun
-from tunegate.store.files import pipeline_folder
+from tunegate.store.home import pipeline_folder
 from tunegate.store.runs import LossPoint
 from tunegate.train.job import TrainJob, TrainResult
 from tunegate.train.launch import train_locally

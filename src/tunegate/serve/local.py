@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from tunegate import processes
+from tunegate import loopback, processes
 from tunegate.errors import StageFailed
 from tunegate.store.releases import Release, Releases, ReleaseState
 
@@ -13,11 +13,11 @@ START_TIMEOUT_SECONDS = 900
 
 
 def url(release: Release) -> str:
-    return f"http://{processes.LOOPBACK}:{release.port}"
+    return f"http://{loopback.ADDRESS}:{release.port}"
 
 
 def claim_port(port: int | None) -> int:
-    available = processes.available_port(port or 0)
+    available = loopback.available_port(port or 0)
     if available is None:
         remedy = "Stop what listens there, or choose another serve.port."
         raise StageFailed.of("serve.port", port, f"Port {port} is in use, or you may not listen on it.", remedy)
@@ -32,13 +32,13 @@ def start_engine(release: Release, releases: Releases) -> None:
     placement = ["--device=auto"] if torch.cuda.device_count() else ["--device=cpu", "--dtype=float32"]
     command = [
         *(sys.executable, "-m", "transformers.cli.transformers", "serve", str(release.artifact)),
-        *(f"--host={processes.LOOPBACK}", f"--port={claim_port(release.port)}", *placement),
+        *(f"--host={loopback.ADDRESS}", f"--port={claim_port(release.port)}", *placement),
     ]
     log = _log(release)
     child = processes.start(command, log, {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"})
     release.pid = child.pid
     releases.save()
-    processes.wait_until_answering(child, f"{url(release)}/health", log, START_TIMEOUT_SECONDS)
+    loopback.wait_until_answering(child, f"{url(release)}/health", log, START_TIMEOUT_SECONDS)
 
 
 def is_running(release: Release) -> bool:

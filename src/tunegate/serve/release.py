@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tunegate import processes, progress
+from tunegate import loopback, progress
 from tunegate.artifact.digest import folder_digest
 from tunegate.engines.plan import ServingPlan
 from tunegate.errors import GateBlocked, StageFailed, TunegateError
@@ -36,7 +36,7 @@ def deploy(
     live = next(iter(releases.in_state("live")), None)
     answering = live is not None and local.is_running(live)
     # Clients keep their address from one release to the next.
-    address = port or (live.port if live and (answering or processes.available_port(live.port)) else None)
+    address = port or (live.port if live and (answering or loopback.available_port(live.port)) else None)
     in_the_way = live if live and answering and live.port == address else None
 
     first_port = local.claim_port(None if in_the_way or approve else address)

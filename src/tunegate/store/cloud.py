@@ -6,7 +6,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from tunegate.config.aws import Autoscaling
-from tunegate.store.files import pipeline_folder, read_record, write_record
+from tunegate.store.files import read_record, write_record
+from tunegate.store.home import pipeline_folder
 from tunegate.store.receipts import Receipt
 
 CloudState = Literal["candidate", "promoting", "live", "replaced", "rolled-back", "rejected", "stopped", "removed"]

@@ -2,16 +2,18 @@
 
 import secrets
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
+from filelock import FileLock
 from pydantic import BaseModel, ConfigDict, Field
 
 from tunegate.errors import StageFailed
 from tunegate.gate.report import Report
-from tunegate.store.files import pipeline_folder, read_record, write_record
+from tunegate.store.files import read_record, write_record
+from tunegate.store.home import pipeline_folder
 
 RECORD_FILE, REPORT_FILE = "run.json", "report.html"
 
@@ -128,6 +130,7 @@ class Run:
         self.artifact = self.folder / "model"
         self.receipt = self.folder / "receipt.json"
         self.report = self.folder / REPORT_FILE
+        self._lock = self.folder / "lock"
 
     @classmethod
     def new(cls, name: str, pipeline: dict[str, Any]) -> "Run":
@@ -137,6 +140,24 @@ class Run:
 
     def save(self) -> None:
         write_record(self.folder / RECORD_FILE, self.record)
+
+    @contextmanager
+    def under_way(self) -> Iterator[None]:
+        """A lock of the run's own, so that asking after it never stands in the way of the next run."""
+        with FileLock(self._lock):
+            try:
+                yield
+            finally:
+                self._lock.unlink(missing_ok=True)
+
+    @property
+    def was_killed(self) -> bool:
+        """Known only on the machine that ran it, and only until the next run closes its record."""
+        if self.record.state != "running" or not self._lock.exists():
+            return False
+        with suppress(OSError), FileLock(self._lock, blocking=False):
+            return True
+        return False
 
 
 def stored_runs(name: str) -> Iterator[Run]:

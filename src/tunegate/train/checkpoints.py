@@ -42,7 +42,7 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
             (folder / f"{LIST_PREFIX}{os.environ['GROUP_RANK']}.json").write_text(json.dumps(sizes), encoding="utf-8")
             # The trainer removes old ones only from the first node's disk.
             for old in _saved(folder.parent)[: -(args.save_total_limit or sys.maxsize)]:
-                if _step(old) < state.global_step:
+                if step_of(old) < state.global_step:
                     shutil.rmtree(old, ignore_errors=True)
 
 
@@ -54,12 +54,12 @@ def _is_whole(folder: Path) -> bool:
         return False
 
 
-def _step(folder: Path) -> int:
+def step_of(folder: Path) -> int:
     return int(folder.name.rpartition("-")[2])
 
 
 def _saved(folder: Path) -> list[Path]:
-    return sorted((path for path in folder.glob("checkpoint-*") if path.name.rpartition("-")[2].isdigit()), key=_step)
+    return sorted((path for path in folder.glob("checkpoint-*") if path.name.rpartition("-")[2].isdigit()), key=step_of)
 
 
 def newest_whole(folder: Path) -> Path | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tunegate import processes, progress, workers
+from tunegate import loopback, progress, workers
 from tunegate.train.job import LOSS_MARK, LoggedLoss, TrainJob, TrainResult
 from tunegate.train.settings import Hardware
 
@@ -28,14 +28,14 @@ def train_locally(job: TrainJob, hardware: Hardware, folder: Path) -> TrainResul
     command = [
         *(sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={hardware.ranks}"),
         *("--rdzv-backend=c10d", "--rdzv-endpoint=torchrun.rendezvous", "--rdzv-conf=store_type=file"),
-        *(f"--local-addr={processes.LOOPBACK}", "--module", WORKER_MODULE),
+        *(f"--local-addr={loopback.ADDRESS}", "--module", WORKER_MODULE),
     ]
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    interface = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     cores = len(psutil.Process().cpu_affinity() or [1]) if sys.platform == "linux" else psutil.cpu_count() or 1
     env = {
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": interface,
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // hardware.ranks)),
     }
     if hardware.device == "cpu":

@@ -19,8 +19,13 @@ def has_flash_attention(job: TrainJob, *, bf16: bool) -> bool:
     return bool(is_possible and _model_class(job)._supports_flash_attn)
 
 
+def base_config(job: TrainJob) -> Any:
+    """Read anew each time, as building a model changes it."""
+    return AutoConfig.from_pretrained(job.model, trust_remote_code=False)
+
+
 def _model_class(job: TrainJob) -> Any:
-    return AutoModelForCausalLM._model_mapping[type(AutoConfig.from_pretrained(job.model, trust_remote_code=False))]
+    return AutoModelForCausalLM._model_mapping[type(base_config(job))]
 
 
 def loads_once(job: TrainJob) -> bool:
@@ -28,7 +33,8 @@ def loads_once(job: TrainJob) -> bool:
 
     accelerate cannot send 4-bit weights. And where loading keeps some in float32, the ranks would expect other sizes.
     """
-    kept_wide = (_model_class(job)._keep_in_fp32_modules, _model_class(job)._keep_in_fp32_modules_strict)
+    model_class = _model_class(job)
+    kept_wide = (model_class._keep_in_fp32_modules, model_class._keep_in_fp32_modules_strict)
     return dist.get_world_size() > 1 and job.method != "qlora" and not any(kept_wide)
 
 
@@ -51,9 +57,7 @@ def load_base(job: TrainJob, config: Any) -> Any:
     options |= {"dtype": dtype, "trust_remote_code": False}
     if dist.get_rank() and loads_once(job):
         with init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(
-                AutoConfig.from_pretrained(job.model, trust_remote_code=False), **options
-            )
+            model = AutoModelForCausalLM.from_config(base_config(job), **options)
         model.tie_weights()
     else:
         model = AutoModelForCausalLM.from_pretrained(job.model, use_safetensors=True, **options)

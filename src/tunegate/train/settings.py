@@ -72,6 +72,10 @@ def has_bfloat16(train: Train, hardware: Hardware) -> bool:
     return torch.cuda.get_device_capability()[0] >= AMPERE
 
 
+def trains_in_bfloat16(train: Train, hardware: Hardware) -> bool:
+    return bool(train.sft.get("bf16", has_bfloat16(train, hardware) and not train.sft.get("fp16")))
+
+
 def hardware_problems(train: Train, hardware: Hardware) -> Iterator[Problem]:
     sft, is_recent = train.sft, has_bfloat16(train, hardware)
     where = "the CPU" if hardware.device == "cpu" else "a GPU from before Ampere"
@@ -91,7 +95,8 @@ def hardware_problems(train: Train, hardware: Hardware) -> Iterator[Problem]:
     ):
         remedy = "Remove it: FSDP already spreads the optimizer's state over the ranks."
         yield Problem("train.sft.optim", "The optimizers of bitsandbytes cannot update sharded weights.", remedy)
-    if hardware.ranks > 1 and train.method == "qlora" and train.lora.get("use_dora") and sft.get("bf16", is_recent):
+    is_qdora = train.method == "qlora" and train.lora.get("use_dora")
+    if hardware.ranks > 1 and is_qdora and trains_in_bfloat16(train, hardware):
         message = "On a 4-bit base in bfloat16, DoRA trains weights of two types, which FSDP cannot shard together."
         yield Problem("train.lora.use_dora", message, "Remove it, or set train.method to lora.")
     if hardware.ranks > 1 and train.lora.get("trainable_token_indices"):

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoConfig, TrainerCallback, set_seed
+from transformers import TrainerCallback, set_seed
 from trl import SFTConfig
 
 from tunegate import workers
@@ -20,9 +20,9 @@ from tunegate.data.encode import load_tokenizer
 from tunegate.data.examples import HELD_OUT_FILE, TRAIN_FILE
 from tunegate.store.files import publishing, write_record
 from tunegate.train import fsdp
-from tunegate.train.checkpoints import Checkpoints, newest_whole
+from tunegate.train.checkpoints import Checkpoints, newest_whole, step_of
 from tunegate.train.job import NOT_FOR_TRL, LoggedLoss, TrainJob, TrainResult
-from tunegate.train.loading import has_flash_attention, load_base, loads_once
+from tunegate.train.loading import base_config, has_flash_attention, load_base, loads_once
 from tunegate.train.probing import BaseAnswers, base_answers_file, probe_base, probe_tuned
 from tunegate.train.watching import Watcher
 
@@ -87,8 +87,7 @@ def _trainer(job: TrainJob) -> Any:
 
 def _save(model: Any, job: TrainJob, folder: Path) -> int:
     """Every rank must call it. Returns the count of values that are not finite."""
-    base_dtype = AutoConfig.from_pretrained(job.model, trust_remote_code=False).dtype
-    weights = fsdp.gather_trainable(model, base_dtype if job.method == "full" else None)
+    weights = fsdp.gather_trainable(model, base_config(job).dtype if job.method == "full" else None)
     nonfinite = sum(int((~tensor.isfinite()).sum()) for tensor in weights.values())
     if dist.get_rank() == 0:
         # The trainer's own save writes no weights from a sharded state dict.
@@ -134,7 +133,7 @@ def train(job: TrainJob, folder: Path) -> TrainResult | None:
         trained_tensors=len(after),
         largest_change=float(torch.stack([(after[name] - before[name]).abs().max() for name in after]).max()),
         nonfinite_values=nonfinite,
-        resumed_step=int(checkpoint.name.rpartition("-")[2]) if checkpoint else 0,
+        resumed_step=step_of(checkpoint) if checkpoint else 0,
         probes=probes,
         step_seconds=watcher.step_seconds,
     )
