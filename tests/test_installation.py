@@ -5,17 +5,20 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import httpx
 import pytest
+from packaging.requirements import Requirement
 
 from tunegate.artifact import hub
 from tunegate.artifact.headers import read_header
 from tunegate.gate.reference import reference_page
 
 ROOT = Path(__file__).parent.parent
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PACKAGED = {
     "src/tunegate": "tunegate",
     "flows": "tunegate/flows",
@@ -45,19 +48,33 @@ def test_the_wheel_holds_every_file_under_one_name(wheel):
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
 
 
+def test_no_dependency_admits_a_far_later_major_release():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    requirements = map(Requirement, project["dependencies"] + extras["train"] + extras["aws"])
+    follow_the_calendar = {"packaging", "pyarrow", "regex"}
+    assert {wanted.name for wanted in requirements if "9999" in wanted.specifier} == follow_the_calendar
+
+
 @pytest.mark.full
 @pytest.mark.downloads
 @pytest.mark.timeout(3600)
 def test_the_demo_runs_from_the_wheel_once_its_extra_is_installed(wheel, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "venv"], check=True)
     python, tunegate = (tmp_path / "venv" / "bin" / name for name in ("python", "tunegate"))
-    pins = ["--quiet", "--constraint", ROOT / "requirements.lock"]
-    subprocess.run([python, "-m", "pip", "install", wheel, *pins], check=True)
+    # Without the lock, as in the README: pip then takes the newest releases that the wheel admits.
+    subprocess.run([python, "-m", "pip", "install", "--quiet", wheel], check=True)
+
+    checked = subprocess.run(
+        [tunegate, "check", DEMO_MODEL, "--instance=ml.g5.12xlarge", "--json"], capture_output=True
+    )
+    rules = {finding["rule"] for finding in json.loads(checked.stdout)["findings"] if finding["severity"] == "error"}
+    assert rules == {"shards.attention-heads", "shards.kv-heads"}
 
     refused = subprocess.run([tunegate, "run", "--json"], capture_output=True, text=True)
     assert refused.returncode == 2
     advised = json.loads(refused.stdout)["findings"][0]["remedy"].removeprefix("Run: ")
-    subprocess.run([*shlex.split(advised), *pins], check=True)
+    subprocess.run([*shlex.split(advised), "--quiet"], check=True)
 
     done = subprocess.run([tunegate, "run", "--json"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -76,7 +93,7 @@ def test_the_demo_runs_from_the_wheel_once_its_extra_is_installed(wheel, tmp_pat
 @pytest.mark.downloads
 def test_a_hub_model_is_planned_without_its_weights(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
-    files = hub.open_hub("HuggingFaceTB/SmolLM2-135M-Instruct", None)
+    files = hub.open_hub(DEMO_MODEL, None)
     with files.peek("model.safetensors") as stream:
         assert read_header("model.safetensors", stream).required_bytes == files.sizes["model.safetensors"]
     assert files.folder.is_relative_to(tmp_path)
