@@ -293,6 +293,7 @@ def test_the_job_gets_the_versions_that_are_installed_here():
     pins = pinned_versions()
     assert {"torch", "transformers", "trl", "peft", "tokenizers", "boto3", "pyarrow"} <= pins.keys()
     assert pins == {name: locked[name] for name in pins}
+    assert not [name for name in pins if name.startswith(("sagemaker", "prefect", "great-expectations", "mlflow"))]
 
 
 @pytest.mark.parametrize("stored", [f"{TOKEN}\n", json.dumps({"HF_TOKEN": TOKEN})], ids=["text", "the console's"])

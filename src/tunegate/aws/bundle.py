@@ -15,7 +15,7 @@ from tunegate.shipped import CONFIGS
 ENTRY_SCRIPT = "entry.py"
 REQUIREMENTS = "requirements.txt"
 # A job only measures. It is judged, and orchestrated, where the flow runs.
-LEFT_OUT = ("prefect", "great-expectations", "sagemaker", "typer")
+LEFT_OUT = ("prefect", "great-expectations", "sagemaker-core", "sagemaker-train", "typer")
 ENTRY = """import os
 import tempfile
 
