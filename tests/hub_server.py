@@ -15,7 +15,8 @@ def commit_of(revision):
 
 
 @contextmanager
-def serving(repository, revisions):
+def serving(repository, revisions, token=None):
+    """With a token, the repository is gated: anyone may list its files, but not fetch them."""
     commits = {name: commit_of(name) for name in revisions}
     commits |= {commit: commit for commit in commits.values()}
     folders = {commits[name]: folder for name, folder in revisions.items()}
@@ -32,6 +33,8 @@ def serving(repository, revisions):
             self.end_headers()
 
         def do_GET(self):
+            if self.path.endswith("/auth-check"):  # as some mirrors answer
+                return self.reply(403)
             route = rf"(/api/models|/api/datasets|/datasets)?/{repository}(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
             match = re.fullmatch(route, unquote(urlsplit(self.path).path))
             commit = match and commits.get(match[3] or "main")
@@ -39,6 +42,8 @@ def serving(repository, revisions):
                 return self.reply(404, X_Error_Code="RevisionNotFound" if match else "RepoNotFound")
             files = {path.name: path for path in folders[commit].iterdir()}
             if match[2] == "resolve":
+                if token and self.headers.get("Authorization") != f"Bearer {token}":
+                    return self.reply(401, X_Error_Code="GatedRepo")
                 return (
                     self.send_file(files[match[4]], commit)
                     if match[4] in files

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import hub_server
 import pytest
 import sparse
 import tiny
@@ -30,6 +31,19 @@ def plan(aws, base, tmp_path):
     path.write_text(PIPELINE.format(base=base))
     yield lambda *overrides, path=path: make_plan(load_pipeline(path, overrides), path)
     assert not [action for action, _ in aws.calls if re.search(":(Create|Put|Update|Delete)", action)]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("token", [None, "hf_" + "aB3" * 12], ids=["open", "gated"])
+def test_only_a_gated_model_needs_a_token_for_its_job(plan, base, tmp_path, monkeypatch, token):
+    with hub_server.serving("acme/model", {"main": base}, token) as (url, _):
+        monkeypatch.setenv("HF_ENDPOINT", url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+        monkeypatch.setenv("HF_TOKEN", token or "")
+        report = json.loads(tiny.command("plan", "--set=model=acme/model", "--json").stdout)
+    errors = [finding["message"] for finding in report["findings"] if finding["severity"] == "error"]
+    assert errors == ["This model is gated or private, and the job would have no token for it."] * bool(token)
+    assert not [line for line in report["not_checked"] if "needs a token" in line]
 
 
 def anothers_endpoint(aws, name="other", count=1):

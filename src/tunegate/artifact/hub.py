@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from huggingface_hub import HfFileSystem, auth_check, snapshot_download
+from huggingface_hub import HfFileSystem, get_hf_file_metadata, hf_hub_url, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from tunegate.artifact.files import ModelFiles, file_kind, inspect_content, is_searched, open_folder
@@ -40,17 +40,18 @@ def _snapshot(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"))
 
 
-def needs_token(name: str) -> bool | None:
-    """None where the Hub does not say."""
+def needs_token(files: ModelFiles) -> bool | None:
+    """Asks for the largest file as a job with no token would. None where the Hub does not say."""
+    if not files.sizes:
+        return None
+    address = hf_hub_url(files.label, max(files.sizes, key=files.sizes.__getitem__), revision=files.commit)
     try:
-        with explained(name):
-            auth_check(name, token=False)
+        with explained(files.label):
+            get_hf_file_metadata(address, token=False)
     except TransientFailure:
         return None
-    except StageFailed as error:
-        # A mirror may answer 404 to this one route, where the Hub itself gives a stranger 401.
-        refusal = error.__context__
-        return None if isinstance(refusal, HfHubHTTPError) and refusal.response.status_code == 404 else True
+    except StageFailed:
+        return True
     return False
 
 

@@ -78,7 +78,7 @@ def _sources(lookups: Lookups, models: Sequence[ModelFiles]) -> Iterator[AwsReso
     """What a job must be able to fetch."""
     for files in models:
         if files.source == "hub" and not lookups.account.settings.hub_token_secret:
-            if (is_closed := needs_token(files.label)) is None:
+            if (is_closed := needs_token(files)) is None:
                 lookups.not_checked.append(f"whether {files.label} needs a token (the Hub did not answer)")
             else:
                 yield AwsResource(files.label, "hub-model", "open", "gated or private" if is_closed else "open")
