@@ -194,3 +194,27 @@ def test_options_survive_sharding_and_export(planned, tmp_path, overrides):
         losses = [adapted(torch.tensor([e["input_ids"]]), labels=torch.tensor([e["labels"]])).loss for e in examples]
     # Every answer has the same length, so the mean over rows is the mean over tokens.
     assert run.record.metrics.tuned_loss == pytest.approx(float(torch.stack(losses).mean()), rel=1e-4)
+
+
+@full
+@pytest.mark.parametrize(
+    ("model_type", "is_tied", "indices"), [("llama", True, "[2]"), ("phi", False, "{lm_head: [2]}")]
+)
+def test_single_rows_of_the_head_follow_the_gradient(planned, tmp_path, model_type, is_tied, indices):
+    """One step of plain descent over all examples. Phi's head has a bias, which only vLLM serves."""
+    served_sizes = {"num_key_value_heads": 4, "intermediate_size": 256}
+    base = tiny.save_model(tmp_path / "other", model_type, tie_word_embeddings=is_tied, **served_sizes)
+    tiny.edit_weights(base, lambda tensors: tensors.get("lm_head.bias", torch.empty(0)).normal_())
+    descent = "max_steps: 1, optim: sgd, learning_rate: 1, warmup_steps: 0, max_grad_norm: 0"
+    sft = f"train.sft={{{descent}, per_device_train_batch_size: {len(tiny.ROWS)}}}"
+    lora = f"train.lora.trainable_token_indices={indices}"
+    run = planned(f"model={base}", "serve.engine=vllm", "train.ranks=1", lora, sft)
+    train(run)
+
+    plain = AutoModelForCausalLM.from_pretrained(base)
+    examples = Dataset.from_file(str(run.stored.folder / "data" / "train.arrow"))
+    losses = [plain(torch.tensor([e["input_ids"]]), labels=torch.tensor([e["labels"]])).loss for e in examples]
+    torch.stack(losses).mean().backward()
+    saved = load_file(run.stored.folder / "train/adapter/adapter_model.safetensors")
+    (rows,) = (tensor for name, tensor in saved.items() if "trainable_tokens" in name)
+    torch.testing.assert_close(rows, (plain.lm_head.weight - plain.lm_head.weight.grad)[[2]], atol=1e-4, rtol=1e-4)

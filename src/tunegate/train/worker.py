@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from datasets import Dataset
 from peft import LoraConfig
+from peft.utils.other import TrainableTokensWrapper
 from transformers import TrainerCallback, set_seed
 from trl import SFTConfig
 
@@ -74,7 +75,7 @@ def _trainer(job: TrainJob) -> Any:
     # Each rank keeps a slice of its own initial adapter, so all must draw the same one.
     set_seed(config.seed)
     is_evaluated = config.eval_strategy != "no" or config.eval_on_start
-    return fsdp.ShardingTrainer(
+    trainer = fsdp.ShardingTrainer(
         load_base(job, config),
         args=config,
         train_dataset=Dataset.from_file(str(job.examples / TRAIN_FILE)),
@@ -83,6 +84,11 @@ def _trainer(job: TrainJob) -> Any:
         peft_config=LoraConfig(**job.lora) if job.method != "full" else None,
         callbacks=[Checkpoints()],
     )
+    head = trainer.model.get_output_embeddings()
+    if isinstance(head, TrainableTokensWrapper):
+        # TRL's loss reads it, and PEFT passes on only the weight. An assignment would register it a second time.
+        vars(head)["bias"] = head.original_module.bias
+    return trainer
 
 
 def _save(model: Any, job: TrainJob, folder: Path) -> int:
