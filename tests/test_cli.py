@@ -96,9 +96,14 @@ def test_plan_makes_the_end_of_a_turn_a_stop_token(tmp_path):
 
 def test_plan_foresees_a_head_that_training_would_untie(tmp_path):
     path = tiny.write_pipeline(tmp_path, tiny.save_model(tmp_path / "base", "gemma2"))
-    assert rules(plan(path).report) == set()
-    for override in ("train.lora.modules_to_save=[lm_head]", "train.lora.target_modules=[embed_tokens]"):
-        assert rules(plan(path, override).report) == {"shards.output-head"}
+    expected = {
+        "r=4": set(),
+        "trainable_token_indices=[2]": set(),
+        "trainable_token_indices={lm_head: [2]}": {"shards.output-head"},
+        "modules_to_save=[lm_head]": {"shards.output-head"},
+        "target_modules=[embed_tokens]": {"shards.output-head"},
+    }
+    assert {key: rules(plan(path, "train.ranks=1", f"train.lora.{key}").report) for key in expected} == expected
 
 
 @pytest.mark.parametrize(

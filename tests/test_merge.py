@@ -26,6 +26,7 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, BitsAndBytesConfig
 
 from tunegate import TunegateError, check_model, export_model
 from tunegate.export import floats
+from tunegate.train.rehearsal import fit_adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -163,9 +164,27 @@ def test_tokens_that_nothing_has_a_row_for_are_lost(adapter):
     assert "has a row for the token <new-" in refusal(adapter)
 
 
-def test_check_foresees_a_head_that_the_merge_unties(tmp_path):
-    save_adapter(tiny.save_model(tmp_path / "base", "gemma2"), "adapter", target_modules=["lm_head"])
-    assert rules(check_model("adapter"), "error") == {"hygiene.adapter", "shards.output-head"}
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["embed_tokens"]},
+        {"modules_to_save": ["lm_head"]},
+        {"trainable_token_indices": [9]},
+        {"trainable_token_indices": {"lm_head": [9]}},
+        {"trainable_token_indices": {"embed_tokens": [9], "lm_head": [9]}},
+        {"trainable_token_indices": {"embed_tokens": [9], "lm_head": [7]}},
+    ],
+    ids=str,
+)
+def test_check_and_plan_foresee_whether_the_merge_unties_the_head(tmp_path, options):
+    base = tiny.save_model(tmp_path / "base", "gemma2")
+    save_adapter(base, "adapter", **options)
+    export_model("adapter", "out", engine="vllm")
+    is_apart = "lm_head.weight" in load_file("out/model.safetensors")
+    assert ("shards.output-head" in rules(check_model("adapter"), "error")) == is_apart
+    if options != {"target_modules": ["lm_head"]}:  # which TRL does not train
+        assert fit_adapter(json.loads((base / "config.json").read_text()), options).unties_head == is_apart
 
 
 @pytest.mark.parametrize("model", [MIXTRAL, QWEN_MOE, ("gpt_neox", {})], ids=["mixtral", "qwen3_moe", "gpt_neox"])

@@ -187,6 +187,8 @@ def test_options_survive_sharding_and_export(planned, tmp_path, overrides):
     for stage in (train, export, validate, evaluate):
         stage(run)
     assert result(run).losses[-1].step == 4
+    is_apart = "lm_head.weight" in load_file(run.stored.folder / "model/model.safetensors")
+    assert is_apart == ("lm_head" in overrides[0] or "embed_tokens" in overrides[0])
 
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), run.stored.folder / "train/adapter")
     examples = Dataset.from_file(str(run.stored.folder / "data" / "held_out.arrow"))

@@ -103,7 +103,7 @@ def plan_training(
     tuning = Tuning(
         trained_tokenizer_json(base, tokenizer, texts),
         data.stop_token_ids,
-        fitted.trains_head_or_embedding,
+        fitted.unties_head,
         tokenizer.chat_template if pipeline.data.chat_template else None,
     )
     value_bytes = 2 if trains_in_bfloat16(train, hardware) else 4

@@ -22,6 +22,7 @@ VOCABULARY_PARTS = ("merges.txt", "added_tokens.json", SPECIAL_TOKENS)
 PEFT_PREFIX = "base_model.model."
 LORA_PART = re.compile(r"(.+)\.(lora_[AB]\.(?:weight|bias)|lora_embedding_[AB]|lora_magnitude_vector)(?:\.weight)?")
 END_MODULE = re.compile(r"(^|\.)(lm_head|embed_out|embed_tokens|embed_in|wte|word_embeddings|shared)$")
+HEAD_ROWS = re.compile(r"\.(lm_head|embed_out)\.token_adapter\.trainable_tokens_delta$")
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Adapter:
         trained = [
             *(saved if isinstance(saved, list) else []),
             *(n.partition(".lora_")[0] for n in self.tensors if ".lora_" in n),
+            # PEFT saves rows for a tied head only when they are not the embedding's.
+            *(match[1] for n in self.tensors if (match := HEAD_ROWS.search(n))),
         ]
         return any(END_MODULE.search(str(name)) for name in trained) and not self.config.get("ensure_weight_tying")
 

@@ -44,7 +44,7 @@ def export_model(
         served = [name for name in base.files.sizes if file_kind(name) in SERVED_KINDS]
         own = [name for name in trained.sizes if file_kind(name) in SERVED_KINDS]
         source = Source(read_checkpoint(with_files_of(trained, base.files, served, own)))
-    options = WeightOptions(unties_head=bool(tuning and tuning.trains_head_or_embedding))
+    options = WeightOptions(unties_head=bool(tuning and tuning.unties_head))
     return export_source(source, engine, Folder(folder), options, tuning)
 
 

@@ -30,7 +30,7 @@ class Tuning:
     tokenizer_json: str | None = None
     """Replaces the base's."""
     stop_tokens: Sequence[int] = ()
-    trains_head_or_embedding: bool = False
+    unties_head: bool = False
     chat_template: str | None = None
     """Replaces the base's."""
 
@@ -112,9 +112,7 @@ def forecast_export(
         )
         return len({summary and summary.digest for summary in summaries}) == 1
 
-    options = WeightOptions(
-        unties_head=bool((tuning and tuning.trains_head_or_embedding) or (adapter and adapter.unties_head))
-    )
+    options = WeightOptions(unties_head=bool((tuning and tuning.unties_head) or (adapter and adapter.unties_head)))
     weights = Weights()
     with suppress(StageFailed):
         planned = plan_weights(source, None, engine, options, by_digest)

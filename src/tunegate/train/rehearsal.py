@@ -10,7 +10,7 @@ from tunegate.train.job import LORA_DEFAULTS
 
 class Fitted(NamedTuple):
     parameters: int
-    trains_head_or_embedding: bool
+    unties_head: bool
     trained_head_rows: set[int] | None
     """None for all of them."""
 
@@ -33,10 +33,10 @@ def fit_adapter(config: Mapping[str, Any], lora: Mapping[str, Any]) -> Fitted:
         raise ConfigError.of("config.invalid", "train.lora.target_modules", message, "List it in modules_to_save.")
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    rows = getattr(getattr(head, "token_adapter", None), "token_indices", {}).get("default", ())
-    return Fitted(
-        trained, (embedding, head) != ends, None if hasattr(head, "modules_to_save") and not rows else set(rows)
-    )
+    tokens = getattr(head, "token_adapter", None)
+    rows = tokens.token_indices["default"] if tokens else ()
+    unties_head = (embedding, head) != ends and not (tokens and tokens.tied_adapter)
+    return Fitted(trained, unties_head, None if hasattr(head, "modules_to_save") and not rows else set(rows))
 
 
 def _has_matrix(module: Any) -> bool:
