@@ -9,6 +9,8 @@ install: .venv/.installed
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tunegate needs Python 3.11 or later: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv. This takes a few minutes."
+	@# The pip that comes with Python 3.11 takes more than twice as long.
+	$(BIN)/python -m pip install --quiet 'pip~=26.3'
 	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[train,aws,dev]'
 	touch $@
 
@@ -16,10 +18,10 @@ demo: install
 	$(BIN)/tunegate run
 
 test: install
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-full: install
-	$(BIN)/pytest --numprocesses 2 -m ''
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m ''
 
 lint: install
 	$(BIN)/ruff check .

@@ -128,7 +128,7 @@ def server(base, home, tmp_path):
         yield running
 
 
-def test_the_deployment_completes_from_both_forms(server, home):
+def test_the_deployment_completes_and_its_endpoint_outlives_prefect(server, home):
     assert "<html" in httpx.get(server.api.removesuffix("api"), follow_redirects=True).text
     short = server.run_deployment("train-and-serve")
     assert short.returncode == 0, short.stdout + short.stderr
@@ -137,17 +137,21 @@ def test_the_deployment_completes_from_both_forms(server, home):
         f"gate-{gate}" for gate in ("base-model", "data", "training", "artifact", "quality", "smoke")
     }
     assert artifacts["gate-smoke"].startswith("# smoke: pass")
-
-    # Without data the model is shipped as it is, and without `serve` the flow ends after evaluation.
-    tuned = records(home)[0]["artifact"]
-    stock = server.run_deployment("train-and-serve/default", f"model={tuned}", "data=null", "train={}", "serve=null")
-    assert stock.returncode == 0, stock.stdout + stock.stderr
-    assert [list(record["stage_seconds"]) for record in records(home)] == [STAGES, ["plan", *STAGES[2:5]]]
+    assert [list(record["stage_seconds"]) for record in records(home)] == [STAGES]
 
     wait_for(lambda: f"Completed. Serving at {records(home)[0]['endpoint']['url']}" in Path("up.log").read_text())
     server.process.terminate()
     server.process.wait(60)
     assert loopback.answers(records(home)[0]["endpoint"]["url"] + "/health")
+
+
+@pytest.mark.full
+def test_the_deployment_ships_a_model_as_it_is_under_its_long_name(server, home, taught):
+    """Without `serve` the flow ends after evaluation."""
+    overrides = (f"model={taught['old news']}", "data=null", "train={}", "serve=null")
+    stock = server.run_deployment("train-and-serve/default", *overrides)
+    assert stock.returncode == 0, stock.stdout + stock.stderr
+    assert [list(record["stage_seconds"]) for record in records(home)] == [["plan", *STAGES[2:5]]]
 
 
 CORRUPTING_RUN = """
