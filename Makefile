@@ -11,7 +11,7 @@ install: .venv/.installed
 	@echo "Installing into .venv. This takes a few minutes."
 	@# The pip that comes with Python 3.11 takes more than twice as long.
 	$(BIN)/python -m pip install --quiet 'pip~=26.3'
-	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[train,aws,dev]'
+	$(BIN)/python -W 'ignore:Editable installation' -m pip install --quiet --constraint requirements.lock --editable '.[train,aws,dev]'
 	touch $@
 
 demo: install

@@ -63,7 +63,7 @@ def job_names(aws):
     return [f"{name.split('-')[1]}-{name.split('-')[-1]}" for name in aws.things["training-job"]]
 
 
-def test_from_data_on_s3_to_a_generation_twice_in_a_row(aws, pipeline, home):
+def test_from_data_on_s3_to_a_generation(aws, pipeline, home):
     aws.client("secretsmanager").create_secret(Name="hub", SecretString=TOKEN)
     key = aws.client("kms").create_key()["KeyMetadata"]["Arn"]
     settings = ["train.ranks=2", "aws.hub_token_secret=hub", f"aws.kms_key={key}", "aws.tags.team=ml"]
@@ -94,8 +94,11 @@ def test_from_data_on_s3_to_a_generation_twice_in_a_row(aws, pipeline, home):
     ]
     assert {found.get("SSEKMSKeyId") for found in stored} == {key}
 
-    # Other serving settings, through the command and Prefect.
-    done = command("run", "--json", *(f"--set={setting}" for setting in [*settings, "serve.instance=ml.g5.12xlarge"]))
+
+@pytest.mark.full
+def test_the_command_releases_on_another_instance_with_no_new_job(aws, pipeline, home):
+    first = tiny.run_stages(pipeline).record
+    done = command("run", "--json", "--set=serve.instance=ml.g5.12xlarge")
     assert done.returncode == 0, done.stderr
     second = json.loads(done.stdout)
     assert (second["endpoint"], second["artifact"]) == ({"name": "bot"}, first.artifact)
