@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 import tunegate
 from tunegate.shipped import DEMO_PIPELINE
 from tunegate.switches import disable_telemetry
+from tunegate.train.loading import keep_packing
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT, BATCH = 30, 8
@@ -40,6 +41,7 @@ def main() -> None:
             print(f"{label}: {model.eval()(**held_out).loss:.4f}", flush=True)
 
     packed = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, quantization_config=NF4)
+    keep_packing(packed)
     model = get_peft_model(packed, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
     for start in range(HELD_OUT, len(rows), BATCH):

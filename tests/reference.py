@@ -4,6 +4,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from tunegate.train.loading import keep_packing
+
 IDS = torch.arange(3, 99).unsqueeze(0)
 
 
@@ -17,6 +19,7 @@ def load(folder, **options):
         folder, attn_implementation="eager", output_loading_info=True, **options
     )
     assert not info["missing_keys"]
+    keep_packing(model)  # or on some CPUs a 4-bit reference would compute in bfloat16
     return model
 
 

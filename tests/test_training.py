@@ -8,6 +8,7 @@ import psutil
 import pytest
 import tiny
 import torch
+from bitsandbytes import functional
 from datasets import Dataset
 from peft import PeftModel
 from safetensors.torch import load_file
@@ -198,25 +199,53 @@ def test_options_survive_sharding_and_export(planned, tmp_path, overrides):
     assert run.record.metrics.tuned_loss == pytest.approx(float(torch.stack(losses).mean()), rel=1e-4)
 
 
+def one_step_of_descent():
+    descent = "max_steps: 1, optim: sgd, learning_rate: 1, warmup_steps: 0, max_grad_norm: 0"
+    return f"train.sft={{{descent}, per_device_train_batch_size: {len(tiny.ROWS)}}}"
+
+
+def fill_gradients(model, run):
+    examples = Dataset.from_file(str(run.stored.folder / "data" / "train.arrow"))
+    losses = [model(torch.tensor([e["input_ids"]]), labels=torch.tensor([e["labels"]])).loss for e in examples]
+    torch.stack(losses).mean().backward()
+
+
+def test_qlora_follows_the_gradient_of_the_dequantized_model(planned, base):
+    """On a CPU with AVX512-BF16, the answers recorded before training could leave the base without a backward pass."""
+    run = planned("train.method=qlora", "train.ranks=1", "train.lora.lora_dropout=0", one_step_of_descent())
+    train(run)
+
+    plain = AutoModelForCausalLM.from_pretrained(base)
+    for layer in plain.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            packed = functional.quantize_4bit(layer.weight.data, quant_type="nf4", compress_statistics=True)
+            layer.weight.data = functional.dequantize_4bit(*packed)
+    adapted = PeftModel.from_pretrained(plain, run.stored.folder / "train/adapter", is_trainable=True)
+    # B starts at zero, so the first step leaves A where it was.
+    moved = {name: weight for name, weight in adapted.named_parameters() if "lora_B" in name}
+    steps = {name: weight.detach().clone() for name, weight in moved.items()}
+    for weight in moved.values():
+        weight.data.zero_()
+    fill_gradients(adapted, run)
+    assert len(steps) == 7 * plain.config.num_hidden_layers
+    torch.testing.assert_close(steps, {name: -weight.grad for name, weight in moved.items()}, atol=1e-5, rtol=1e-3)
+
+
 @full
 @pytest.mark.parametrize(
     ("model_type", "is_tied", "indices"), [("llama", True, "[2]"), ("phi", False, "{lm_head: [2]}")]
 )
 def test_single_rows_of_the_head_follow_the_gradient(planned, tmp_path, model_type, is_tied, indices):
-    """One step of plain descent over all examples. Phi's head has a bias, which only vLLM serves."""
+    """Phi's head has a bias, which only vLLM serves."""
     served_sizes = {"num_key_value_heads": 4, "intermediate_size": 256}
     base = tiny.save_model(tmp_path / "other", model_type, tie_word_embeddings=is_tied, **served_sizes)
     tiny.edit_weights(base, lambda tensors: tensors.get("lm_head.bias", torch.empty(0)).normal_())
-    descent = "max_steps: 1, optim: sgd, learning_rate: 1, warmup_steps: 0, max_grad_norm: 0"
-    sft = f"train.sft={{{descent}, per_device_train_batch_size: {len(tiny.ROWS)}}}"
     lora = f"train.lora.trainable_token_indices={indices}"
-    run = planned(f"model={base}", "serve.engine=vllm", "train.ranks=1", lora, sft)
+    run = planned(f"model={base}", "serve.engine=vllm", "train.ranks=1", lora, one_step_of_descent())
     train(run)
 
     plain = AutoModelForCausalLM.from_pretrained(base)
-    examples = Dataset.from_file(str(run.stored.folder / "data" / "train.arrow"))
-    losses = [plain(torch.tensor([e["input_ids"]]), labels=torch.tensor([e["labels"]])).loss for e in examples]
-    torch.stack(losses).mean().backward()
+    fill_gradients(plain, run)
     saved = load_file(run.stored.folder / "train/adapter/adapter_model.safetensors")
     (rows,) = (tensor for name, tensor in saved.items() if "trainable_tokens" in name)
     torch.testing.assert_close(rows, (plain.lm_head.weight - plain.lm_head.weight.grad)[[2]], atol=1e-4, rtol=1e-4)

@@ -61,10 +61,18 @@ def load_base(job: TrainJob, config: Any) -> Any:
         model.tie_weights()
     else:
         model = AutoModelForCausalLM.from_pretrained(job.model, use_safetensors=True, **options)
+    keep_packing(model)
     if job.lora.get("modules_to_save"):
         # PEFT trains a copy and keeps the frozen original, which FSDP would then find in two of its groups.
         _untie_head(model)
     return model
+
+
+def keep_packing(model: Any) -> None:
+    """With AVX512-BF16, bitsandbytes repacks a 4-bit layer at its first inference, for a kernel without gradients."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
 
 
 def _untie_head(model: Any) -> None:
