@@ -188,6 +188,14 @@ def test_an_untrained_stop_token_needs_a_head_that_learns(tmp_path, override, ru
     assert tiny.rules(plan(tmp_path, base, override).report) == rules
 
 
+def test_an_untrained_stop_token_has_a_remedy_that_keeps_the_head_tied(tmp_path):
+    base = tiny.save_model(tmp_path / "base", "gemma2")
+    tiny.edit_weights(base, lambda tensors: (rows := tensors["model.embed_tokens.weight"])[2].copy_(rows[-1]))
+    (finding,) = plan(tmp_path, base).report.errors
+    assert "trainable_token_indices" in finding.remedy
+    assert plan(tmp_path, base, "train.ranks=1", "train.lora.trainable_token_indices=[2]").report.errors == []
+
+
 def test_plan_shows_a_row_the_lengths_and_the_steps(tmp_path, base):
     shown = plan(tmp_path, base, "train.sft={per_device_train_batch_size: 2, gradient_accumulation_steps: 3}").to_dict()
     lengths = [len(tiny.tokenizer().apply_chat_template(list(turns(*row.values())))["input_ids"]) for row in tiny.ROWS]

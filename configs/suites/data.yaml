@@ -52,7 +52,7 @@ expectations:
     table: frozen_stop_rows
     may_be_empty: true
     message: "Answers end in this token, and its row of {tensor} is nearly zero or the twin of an unused one. LoRA leaves that row frozen, so the model could never stop."
-    remedy: "Set train.lora.modules_to_save to [lm_head, embed_tokens], or use the instruct version, or a data.chat_template that ends turns with a trained token."
+    remedy: "Set train.lora.modules_to_save to [lm_head, embed_tokens], or use the instruct version, or a data.chat_template that ends turns with a trained token. Where the head must stay tied, as for Gemma on TGI, list the token's id in train.lora.trainable_token_indices and train on one rank."
 
 - type: expect_column_values_to_be_between
   kwargs: {column: repeated_rows, max_value: 0}

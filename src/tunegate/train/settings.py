@@ -100,7 +100,7 @@ def hardware_problems(train: Train, hardware: Hardware) -> Iterator[Problem]:
         message = "On a 4-bit base in bfloat16, DoRA trains weights of two types, which FSDP cannot shard together."
         yield Problem("train.lora.use_dora", message, "Remove it, or set train.method to lora.")
     if hardware.ranks > 1 and train.lora.get("trainable_token_indices"):
-        remedy = "List lm_head and embed_tokens in modules_to_save instead."
+        remedy = "Train on one rank, or list lm_head and embed_tokens in modules_to_save instead."
         yield Problem("train.lora.trainable_token_indices", "PEFT cannot train single rows under FSDP.", remedy)
 
 
