@@ -1,6 +1,7 @@
 """What transformers and PEFT compute, for exports to be compared with."""
 
 import torch
+from bitsandbytes import functional
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
@@ -20,6 +21,20 @@ def load(folder, **options):
     )
     assert not info["missing_keys"]
     keep_packing(model)  # or on some CPUs a 4-bit reference would compute in bfloat16
+    return model
+
+
+def unpacked(packed, base):
+    """The float model with the values that bitsandbytes gives its layers."""
+    model = load(base)
+    for name, layer in packed.named_modules():
+        if hasattr(weight := getattr(layer, "weight", None), "quant_state"):
+            values = functional.dequantize_4bit(weight.data, weight.quant_state)
+        elif hasattr(weight, "SCB"):
+            values = functional.int8_vectorwise_dequant(weight.data, weight.SCB)
+        else:
+            continue
+        model.get_submodule(name).weight.data = values.T if model.config.model_type == "gpt2" else values
     return model
 
 

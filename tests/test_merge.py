@@ -13,13 +13,12 @@ import pytest
 import sparse
 import tiny
 import torch
-from bitsandbytes import functional
 from faults import SMALL, pack
 from hypothesis import given
 from hypothesis import strategies as st
 from matrix import with_quick
 from peft import AdaLoraConfig, LoraConfig, PeftModel, get_peft_model
-from reference import IDS, load, logits, relative_error, save_adapter, trained
+from reference import IDS, load, logits, relative_error, save_adapter, trained, unpacked
 from safetensors.torch import load_file, save_file
 from tiny import edit_json, edit_weights, rules
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, BitsAndBytesConfig
@@ -329,20 +328,6 @@ def save_packed(base, folder, **options):
     packed = load(base, quantization_config=BitsAndBytesConfig(**options))
     packed.save_pretrained(folder)
     return packed
-
-
-def unpacked(packed, base):
-    """The float model with the values that bitsandbytes gives its layers."""
-    model = load(base)
-    for name, layer in packed.named_modules():
-        if hasattr(weight := getattr(layer, "weight", None), "quant_state"):
-            values = functional.dequantize_4bit(weight.data, weight.quant_state)
-        elif hasattr(weight, "SCB"):
-            values = functional.int8_vectorwise_dequant(weight.data, weight.SCB)
-        else:
-            continue
-        model.get_submodule(name).weight.data = values.T if model.config.model_type == "gpt2" else values
-    return model
 
 
 @pytest.mark.parametrize(("model", "options"), with_quick(PACKINGS, "double quantization", "int8"))

@@ -8,12 +8,12 @@ import psutil
 import pytest
 import tiny
 import torch
-from bitsandbytes import functional
 from datasets import Dataset
 from peft import PeftModel
+from reference import load, unpacked
 from safetensors.torch import load_file
 from tiny import rules
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from tunegate import progress
@@ -45,6 +45,13 @@ def planned(base, tmp_path):
 
 def result(run):
     return TrainResult.model_validate_json((run.stored.folder / "train" / "result.json").read_text())
+
+
+def mean_loss(model, run, split):
+    """Where every answer has the same length, this mean over rows is the mean over tokens."""
+    examples = Dataset.from_file(str(run.stored.folder / "data" / f"{split}.arrow"))
+    losses = [model(torch.tensor([e["input_ids"]]), labels=torch.tensor([e["labels"]])).loss for e in examples]
+    return torch.stack(losses).mean()
 
 
 @full
@@ -192,11 +199,7 @@ def test_options_survive_sharding_and_export(planned, tmp_path, overrides):
     assert is_apart == ("lm_head" in overrides[0] or "embed_tokens" in overrides[0])
 
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), run.stored.folder / "train/adapter")
-    examples = Dataset.from_file(str(run.stored.folder / "data" / "held_out.arrow"))
-    with torch.no_grad():
-        losses = [adapted(torch.tensor([e["input_ids"]]), labels=torch.tensor([e["labels"]])).loss for e in examples]
-    # Every answer has the same length, so the mean over rows is the mean over tokens.
-    assert run.record.metrics.tuned_loss == pytest.approx(float(torch.stack(losses).mean()), rel=1e-4)
+    assert run.record.metrics.tuned_loss == pytest.approx(mean_loss(adapted, run, "held_out").item(), rel=1e-4)
 
 
 def one_step_of_descent():
@@ -204,29 +207,20 @@ def one_step_of_descent():
     return f"train.sft={{{descent}, per_device_train_batch_size: {len(tiny.ROWS)}}}"
 
 
-def fill_gradients(model, run):
-    examples = Dataset.from_file(str(run.stored.folder / "data" / "train.arrow"))
-    losses = [model(torch.tensor([e["input_ids"]]), labels=torch.tensor([e["labels"]])).loss for e in examples]
-    torch.stack(losses).mean().backward()
-
-
 def test_qlora_follows_the_gradient_of_the_dequantized_model(planned, base):
     """On a CPU with AVX512-BF16, the answers recorded before training could leave the base without a backward pass."""
     run = planned("train.method=qlora", "train.ranks=1", "train.lora.lora_dropout=0", one_step_of_descent())
     train(run)
 
-    plain = AutoModelForCausalLM.from_pretrained(base)
-    for layer in plain.model.layers.modules():
-        if isinstance(layer, torch.nn.Linear):
-            packed = functional.quantize_4bit(layer.weight.data, quant_type="nf4", compress_statistics=True)
-            layer.weight.data = functional.dequantize_4bit(*packed)
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    plain = unpacked(load(base, quantization_config=nf4), base)
     adapted = PeftModel.from_pretrained(plain, run.stored.folder / "train/adapter", is_trainable=True)
     # B starts at zero, so the first step leaves A where it was.
     moved = {name: weight for name, weight in adapted.named_parameters() if "lora_B" in name}
     steps = {name: weight.detach().clone() for name, weight in moved.items()}
     for weight in moved.values():
         weight.data.zero_()
-    fill_gradients(adapted, run)
+    mean_loss(adapted, run, "train").backward()
     assert len(steps) == 7 * plain.config.num_hidden_layers
     torch.testing.assert_close(steps, {name: -weight.grad for name, weight in moved.items()}, atol=1e-5, rtol=1e-3)
 
@@ -245,7 +239,7 @@ def test_single_rows_of_the_head_follow_the_gradient(planned, tmp_path, model_ty
     train(run)
 
     plain = AutoModelForCausalLM.from_pretrained(base)
-    fill_gradients(plain, run)
+    mean_loss(plain, run, "train").backward()
     saved = load_file(run.stored.folder / "train/adapter/adapter_model.safetensors")
     (rows,) = (tensor for name, tensor in saved.items() if "trainable_tokens" in name)
     torch.testing.assert_close(rows, (plain.lm_head.weight - plain.lm_head.weight.grad)[[2]], atol=1e-4, rtol=1e-4)
