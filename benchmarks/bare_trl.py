@@ -11,8 +11,8 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from tunegate.config.yaml_file import read_yaml
-from tunegate.shipped import DEMO_PIPELINE
+from tunegate.core.shipped import DEMO_PIPELINE
+from tunegate.core.yaml_file import read_yaml
 
 
 class Stopwatch(TrainerCallback):

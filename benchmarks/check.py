@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness import LLAMA_70B, QWEN_7B, build, compare, fill_with_weights
 
-from tunegate.switches import disable_telemetry
+from tunegate.core.switches import disable_telemetry
 
 HASH = """
 import hashlib, pathlib, sys

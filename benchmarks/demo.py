@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from tunegate import loopback, processes
-from tunegate.switches import disable_telemetry
+from tunegate.core import loopback, processes
+from tunegate.core.switches import disable_telemetry
 
 SAMPLE_SECONDS = 0.25
 

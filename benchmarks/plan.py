@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness import compare
 
-from tunegate.shipped import DEMO_PIPELINE
+from tunegate.core.shipped import DEMO_PIPELINE
 
 
 def write_rows(path: Path, count: int) -> Path:

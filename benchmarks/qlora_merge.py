@@ -9,8 +9,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import tunegate
-from tunegate.shipped import DEMO_PIPELINE
-from tunegate.switches import disable_telemetry
+from tunegate.core.shipped import DEMO_PIPELINE
+from tunegate.core.switches import disable_telemetry
 from tunegate.train.loading import keep_packing
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

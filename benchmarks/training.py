@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tunegate.switches import disable_telemetry
+from tunegate.core.switches import disable_telemetry
 
 RUNS = 3
 
@@ -16,11 +16,11 @@ RUNS = 3
 def main() -> None:
     disable_telemetry()
     from tunegate.config.loading import load_pipeline
+    from tunegate.core.shipped import DEMO_PIPELINE
     from tunegate.run.lifecycle import recorded
     from tunegate.run.plan import plan
     from tunegate.run.state import RunOptions
     from tunegate.run.train import train
-    from tunegate.shipped import DEMO_PIPELINE
 
     pipeline = load_pipeline(DEMO_PIPELINE, ["train.ranks=1"])
     rates: dict[str, list[float]] = {"tunegate": [], "plain TRL": []}

@@ -11,7 +11,7 @@ from prefect.workers.process import ProcessWorker
 
 from tunegate.config.loading import find_pipeline_file, load_pipeline
 from tunegate.config.schedule import Schedule
-from tunegate.errors import TunegateError
+from tunegate.core.errors import TunegateError
 from tunegate.flows.shorthand import DEPLOYMENT
 from tunegate.flows.train_and_serve import train_and_serve
 

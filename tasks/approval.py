@@ -7,7 +7,7 @@ from prefect.flow_runs import pause_flow_run
 from prefect.input import RunInput
 from pydantic import Field
 
-from tunegate.errors import GateBlocked
+from tunegate.core.errors import GateBlocked
 from tunegate.report.artifact import approval_markdown
 from tunegate.store.runs import Run
 from tunegate.tasks.notifications import notify

@@ -11,16 +11,16 @@ from prefect import State
 from prefect.runtime import flow_run
 from prefect.states import Completed
 
-from tunegate import progress
 from tunegate.config.loading import find_pipeline_file, load_pipeline, read_notified, read_pipeline_name
 from tunegate.config.pipeline import Start
-from tunegate.errors import ConfigError, TunegateError
+from tunegate.core import progress
+from tunegate.core.errors import ConfigError, TunegateError
+from tunegate.core.switches import disable_telemetry
 from tunegate.report.summary import outcome
 from tunegate.run.lifecycle import record_refusal, recorded
 from tunegate.run.state import PipelineRun, RunOptions
 from tunegate.store.home import pipeline_names
 from tunegate.store.runs import Run, stored_runs
-from tunegate.switches import disable_telemetry
 from tunegate.tasks.approval import ask_for_approval
 from tunegate.tasks.events import forward
 from tunegate.tasks.notifications import load_blocks

@@ -12,10 +12,11 @@ from prefect.exceptions import ObjectNotFound, PrefectException
 from prefect.runtime import flow_run
 from prefect.states import Crashed
 
-from tunegate import progress
+from tunegate.core import progress
 from tunegate.gate.markdown import report_markdown
 from tunegate.report.artifact import run_markdown
 from tunegate.report.summary import verdict
+from tunegate.run.events import RunEnded, RunFoundDead
 from tunegate.store.runs import Run, RunRecord
 from tunegate.tasks.notifications import notify
 
@@ -54,11 +55,11 @@ def forward(notified: Sequence[str], event: progress.Event) -> None:
             for finding in report.findings:
                 if finding.severity != "error":
                     logger.warning("%s", finding)
-        case progress.RunFoundDead(record):
+        case RunFoundDead(record):
             logger.warning("Run %s was killed. Clearing up after it.", record.run_id)
             _mark_crashed(record)
             notify(notified, record)
-        case progress.RunEnded(record):
+        case RunEnded(record):
             with _best_effort():
                 create_markdown_artifact(run_markdown(record), key="report", description=verdict(record))
             logger.info("The report is %s", Run(record).report)

@@ -6,8 +6,9 @@ from typing import Any
 from prefect import State
 from prefect.client.schemas.objects import FlowRun
 
-from tunegate import progress
 from tunegate.config.loading import find_pipeline_file, load_pipeline
+from tunegate.core import progress
+from tunegate.run.events import RunFoundDead
 from tunegate.run.recovery import clear_up
 from tunegate.tasks.notifications import notify
 from tunegate.tasks.parameters import as_overrides
@@ -20,7 +21,7 @@ def _clear_up(flow_run: FlowRun, *, stops_jobs: bool) -> None:
     pipeline = load_pipeline(path, overrides)
 
     def tell(event: progress.Event) -> None:
-        if isinstance(event, progress.RunFoundDead):
+        if isinstance(event, RunFoundDead):
             notify(pipeline.notify, event.record)
 
     with progress.listening(tell):

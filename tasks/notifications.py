@@ -9,7 +9,7 @@ from prefect.context import FlowRunContext
 from prefect.logging import get_logger
 from prefect.runtime import flow_run
 
-from tunegate.errors import ConfigError
+from tunegate.core.errors import ConfigError
 from tunegate.report.summary import summary_lines, verdict
 from tunegate.store.runs import RunRecord
 

@@ -5,7 +5,7 @@ from typing import Any
 from prefect import State, task
 from prefect.cache_policies import NO_CACHE
 
-from tunegate.errors import TransientFailure
+from tunegate.core.errors import TransientFailure
 from tunegate.run import evaluate as evaluate_stage
 from tunegate.run import export as export_stage
 from tunegate.run import plan as plan_stage

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tunegate.switches import disable_telemetry
+from tunegate.core.switches import disable_telemetry
 
 disable_telemetry()
 os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "AWS_EC2_METADATA_DISABLED": "true", "CUDA_VISIBLE_DEVICES": ""}
@@ -21,8 +21,8 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch, request):
     """Each test has its own state and working folder, leaves no endpoint up, and reaches nothing but loopback."""
-    from tunegate import processes
-    from tunegate.serve import local
+    from tunegate.backends.local import engine as local
+    from tunegate.core import processes
     from tunegate.store.home import pipeline_names
     from tunegate.store.releases import Releases
 
@@ -96,7 +96,7 @@ def aws(tmp_path, monkeypatch):
     cloud = Cloud(tmp_path / "instances")
     for name, value in cloud.environment().items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr("tunegate.aws.waiting.LEAST_PAUSE_SECONDS", 0.03)
+    monkeypatch.setattr("tunegate.backends.sagemaker.waiting.LEAST_PAUSE_SECONDS", 0.03)
     yield cloud
     cloud.close()
     assert not cloud.mistakes

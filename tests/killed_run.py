@@ -5,8 +5,8 @@ import signal
 import sys
 import threading
 
-from tunegate import progress
 from tunegate.cli.main import main
+from tunegate.core import progress
 
 
 def started(stage):

@@ -147,7 +147,7 @@ def test_a_sound_model_passes_on_an_instance_that_holds_it(tmp_path, name):
 
 @pytest.mark.parametrize(("rule", "make", "options", "words"), first_of_each(CHECK_FAULTS))
 def test_a_fault(tmp_path, exported, monkeypatch, rule, make, options, words):
-    monkeypatch.setattr("tunegate.validation.MAX_ALTERNATIVES", 1)
+    monkeypatch.setattr("tunegate.gate.validation.MAX_ALTERNATIVES", 1)
     report = quick(make(tmp_path / "model", exported), **options)
     assert not re.search(
         r"could not be judged|\{[a-z_]+\}", str([(f.subject, f.message, f.remedy) for f in report.findings])
@@ -170,7 +170,7 @@ def test_a_seeded_sample_agrees_with_what_tgi_did(tmp_path):
 
 @pytest.mark.full
 def test_every_recorded_run_agrees_through_the_public_function(tmp_path, monkeypatch):
-    monkeypatch.setattr("tunegate.validation.MAX_ALTERNATIVES", 0)
+    monkeypatch.setattr("tunegate.gate.validation.MAX_ALTERNATIVES", 0)
     folders = {case["case"]: verdicts.write_case(tmp_path / case["case"], case) for case in verdicts.CASES}
     settings = {"instance": verdicts.INSTANCE, "env": verdicts.ENV}
     for case, run in verdicts.RUNS:

@@ -10,10 +10,10 @@ from tiny import command, rules
 
 from tunegate.cli.output import plain
 from tunegate.config.loading import load_pipeline
-from tunegate.errors import ConfigError, StageFailed
+from tunegate.core.errors import ConfigError, StageFailed
+from tunegate.core.shipped import DEMO_PIPELINE
 from tunegate.flows.shorthand import complete
-from tunegate.planning import make_plan
-from tunegate.shipped import DEMO_PIPELINE
+from tunegate.run.planning import make_plan
 
 ROOT = Path(__file__).parent.parent
 

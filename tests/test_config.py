@@ -8,8 +8,8 @@ import tiny
 
 from tunegate.config.loading import find_pipeline_file, load_pipeline
 from tunegate.config.pipeline import Train
-from tunegate.errors import ConfigError
-from tunegate.shipped import CONFIGS, DEMO_PIPELINE
+from tunegate.core.errors import ConfigError
+from tunegate.core.shipped import CONFIGS, DEMO_PIPELINE
 from tunegate.train.settings import Hardware, choose_hardware, hardware_problems
 
 HEAD = "name: bot\nmodel: org/model\ndata: {train: rows.jsonl}\n"

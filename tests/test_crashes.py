@@ -14,7 +14,7 @@ from test_flow import leftovers, records, wait_for
 from test_sagemaker_jobs import job_names
 from test_sagemaker_release import live_answer, states
 
-from tunegate.serve import local
+from tunegate.backends.local import engine as local
 from tunegate.store.releases import Releases
 
 SAGEMAKER = ["train.backend=sagemaker", "train.instance=ml.m5.xlarge"]

@@ -13,7 +13,7 @@ from tunegate.data.examples import HELD_OUT_FILE, TRAIN_FILE
 from tunegate.data.forms import to_row
 from tunegate.data.reading import read_rows
 from tunegate.data.rows import Row
-from tunegate.planning import make_plan
+from tunegate.run.planning import make_plan
 
 MARKED_TEMPLATE = (
     "{% for m in messages %}<|turn|>{{ m.role }}{{ '\n' }}{% if m.role == 'assistant' %}"

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import command
 
-from tunegate.diagnosis import diagnose, diagnose_file, signatures
-from tunegate.errors import ConfigError
+from tunegate.api.diagnosis import diagnose_file
+from tunegate.core.errors import ConfigError
+from tunegate.core.signatures import diagnose, signatures
 
 ERRORS = [
     ("auto-model-shards", "ValueError: sharded is not supported for AutoModel"),  # A

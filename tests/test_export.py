@@ -20,7 +20,7 @@ from tunegate.artifact.digest import folder_digest
 from tunegate.engines.catalog import load_engine
 from tunegate.export.plan import forecast_export
 from tunegate.facts.subject import Subject
-from tunegate.validation import Validation
+from tunegate.gate.validation import Validation
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 MODELS = {

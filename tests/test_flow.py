@@ -18,7 +18,7 @@ import pytest
 import tiny
 from tiny import command
 
-from tunegate import loopback
+from tunegate.core import loopback
 from tunegate.store.releases import Releases
 from tunegate.train.job import LOSS_MARK
 

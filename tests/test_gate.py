@@ -10,14 +10,14 @@ import pytest
 from tiny import rules
 
 from tunegate.config.pipeline import GateSettings, Waiver
-from tunegate.config.yaml_file import read_yaml
-from tunegate.errors import ConfigError
+from tunegate.core.errors import ConfigError
+from tunegate.core.findings import Finding, Report
+from tunegate.core.shipped import CONFIGS
+from tunegate.core.yaml_file import read_yaml
 from tunegate.facts.tables import SCHEMAS, Facts, NotChecked, TrainingStep
 from tunegate.gate.judge import Gate
 from tunegate.gate.loading import load_gate, load_suite
 from tunegate.gate.markdown import report_markdown
-from tunegate.gate.report import Finding, Report
-from tunegate.shipped import CONFIGS
 
 BETWEEN = "expect_column_values_to_be_between"
 

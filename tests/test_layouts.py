@@ -12,8 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from tunegate import check_model
 from tunegate.artifact.architectures import known_types, layout_from_data
 from tunegate.artifact.meta_model import layout_from_transformers
-from tunegate.config.yaml_file import read_yaml
-from tunegate.shipped import CONFIGS, read_shipped
+from tunegate.core.shipped import CONFIGS, read_shipped
+from tunegate.core.yaml_file import read_yaml
 
 # No two sizes are alike, so that a swapped pair shows.
 SIZES = {"hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 6, "vocab_size": 50, "pad_token_id": 0}

@@ -8,9 +8,9 @@ from faults import TOKEN
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tunegate.core.errors import ConfigError
 from tunegate.engines.catalog import load_engine
 from tunegate.engines.pasted import named_engine, parse_env
-from tunegate.errors import ConfigError
 
 TGI = load_engine("tgi:3.3.6")
 MEANT = {"NUM_SHARD": "4", "MAX_TOTAL_TOKENS": "4096", "SHARDED": "true"}

@@ -19,9 +19,9 @@ from tiny import rules
 
 import tunegate
 from tunegate.config.loading import load_pipeline
-from tunegate.errors import ConfigError
-from tunegate.planning import make_plan
-from tunegate.shipped import CONFIGS
+from tunegate.core.errors import ConfigError
+from tunegate.core.shipped import CONFIGS
+from tunegate.run.planning import make_plan
 
 
 @pytest.fixture
@@ -217,7 +217,9 @@ def test_the_template_passes_cfn_lint():
 
 def test_the_workers_policy_covers_every_call_in_the_source():
     """The stand-in holds each request to the policy too. This also finds the calls that no test reaches."""
-    source = "\n".join(path.read_text() for path in (Path(tunegate.__file__).parent / "aws").glob("*.py"))
+    source = "\n".join(
+        path.read_text() for path in (Path(tunegate.__file__).parent / "backends" / "sagemaker").glob("*.py")
+    )
     calls = set(re.findall(r'\.(?:call|find|listed)\(\s*"([\w-]+)",\s*"(\w+)"', source))
     calls |= {
         ("sagemaker", name)

@@ -7,13 +7,13 @@ import pytest
 import tiny
 from tiny import rules
 
-from tunegate.errors import GateBlocked
+from tunegate.backends.local import engine as local
+from tunegate.core.errors import GateBlocked
 from tunegate.evaluate.job import ProbeAnswers
 from tunegate.export import job as export_job
 from tunegate.facts.identity import measure_likeness, tells_apart
 from tunegate.facts.tables import NotChecked
-from tunegate.serve import local
-from tunegate.serve.client import Reply
+from tunegate.smoke.client import Reply
 from tunegate.store.releases import Releases
 
 full = pytest.mark.full

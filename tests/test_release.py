@@ -10,19 +10,20 @@ import pytest
 import tiny
 from tiny import PLAN, judge_folder
 
-from tunegate import loopback
 from tunegate.artifact.digest import folder_digest
+from tunegate.backends.local import engine as local
+from tunegate.backends.local.release import check_port, deploy, roll_back
 from tunegate.config.pipeline import GateSettings, Smoke, Waiver
-from tunegate.errors import GateBlocked, StageFailed
+from tunegate.core import loopback
+from tunegate.core.errors import GateBlocked, StageFailed
+from tunegate.core.records import read_record, write_record
+from tunegate.core.shipped import CONFIGS
 from tunegate.facts.quality import measure_quality
 from tunegate.gate.loading import load_gate
 from tunegate.gate.receipt import issue_receipt, require_receipt
-from tunegate.serve import client, local
-from tunegate.serve.probes import plan_smoke
-from tunegate.serve.release import check_port, deploy, roll_back
-from tunegate.shipped import CONFIGS
+from tunegate.smoke import client
+from tunegate.smoke.probes import plan_smoke
 from tunegate.store.cloud import CloudReleases, Lease, UsedRegions
-from tunegate.store.files import read_record, write_record
 from tunegate.store.home import pipeline_lock
 from tunegate.store.receipts import Receipt
 from tunegate.store.releases import Release, Releases

@@ -3,7 +3,7 @@
 import math
 from html.parser import HTMLParser
 
-from tunegate.errors import GateBlocked
+from tunegate.core.errors import GateBlocked
 from tunegate.report.artifact import run_markdown
 from tunegate.report.page import write_report
 from tunegate.store.runs import AnswerPair, LossPoint, Metrics, Run

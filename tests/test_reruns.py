@@ -11,12 +11,14 @@ from test_sagemaker_jobs import job_names
 from test_sagemaker_release import live_answer
 from tiny import command
 
-from tunegate import TunegateError, identity, progress
-from tunegate.aws.client import Aws
-from tunegate.aws.shared_record import SharedRecord
+from tunegate import TunegateError
+from tunegate.backends.local import engine as local
+from tunegate.backends.local.release import roll_back
+from tunegate.backends.sagemaker.client import Aws
+from tunegate.backends.sagemaker.shared_record import SharedRecord
+from tunegate.core import progress
 from tunegate.run.state import PipelineRun
-from tunegate.serve import local
-from tunegate.serve.release import roll_back
+from tunegate.store import identity
 from tunegate.store.cloud import Lease
 from tunegate.store.releases import Releases
 from tunegate.store.runs import Run, stored_runs

@@ -14,15 +14,15 @@ from tokenizers import Tokenizer
 
 from tunegate.artifact.adapter import ADAPTER_FILE
 from tunegate.artifact.files import open_folder
+from tunegate.artifact.values import TokenRow
 from tunegate.config.pipeline import Quality, SmokeCase
 from tunegate.evaluate.job import Evaluation, LiveLoss, ProbeAnswers, Reproduction
 from tunegate.facts.data import measure_data
 from tunegate.facts.quality import measure_quality
 from tunegate.facts.smoke import measure_smoke
-from tunegate.facts.tables import TokenRow
 from tunegate.facts.training import measure_training
-from tunegate.serve.client import Reply
-from tunegate.serve.probes import Probe, SmokePlan
+from tunegate.smoke.client import Reply
+from tunegate.smoke.probes import Probe, SmokePlan
 from tunegate.train.job import LoggedLoss, RankShare, TrainResult
 
 UP = "model.layers.1.mlp.up_proj.weight"

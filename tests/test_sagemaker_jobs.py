@@ -18,10 +18,11 @@ from test_flow import PREFECT, records, server, wait_for  # noqa: F401 (server i
 from test_sagemaker_release import interrupting, live_answer, noted
 from tiny import command
 
-from tunegate import TunegateError, progress
-from tunegate.aws import jobs
-from tunegate.aws.bundle import pinned_versions
-from tunegate.aws.container import read_secret
+from tunegate import TunegateError
+from tunegate.backends.sagemaker import jobs
+from tunegate.backends.sagemaker.bundle import pinned_versions
+from tunegate.backends.sagemaker.container import read_secret
+from tunegate.core import progress
 
 full = pytest.mark.full
 TOKEN = "hf_" + "aB3" * 12
@@ -160,7 +161,7 @@ def test_a_dead_runs_job_is_stopped_by_a_run_with_other_inputs(aws, pipeline, mo
 
 @full
 def test_a_throttled_log_does_not_stop_the_job(aws, pipeline, monkeypatch):
-    monkeypatch.setattr("tunegate.aws.waiting.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("tunegate.backends.sagemaker.waiting.PATIENCE_SECONDS", 0)
     aws.faults["logs:DescribeLogStreams"].extend(["throttled"] * 999)
     assert tiny.run_stages(pipeline, "serve=null", "export.backend=local").record.state == "passed"
 
@@ -168,7 +169,7 @@ def test_a_throttled_log_does_not_stop_the_job(aws, pipeline, monkeypatch):
 @full
 @pytest.mark.parametrize("action", ["CreateTrainingJob", "DescribeTrainingJob"])
 def test_lasting_throttling_leaves_no_job(aws, pipeline, live, monkeypatch, action):
-    monkeypatch.setattr("tunegate.aws.waiting.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("tunegate.backends.sagemaker.waiting.PATIENCE_SECONDS", 0)
     aws.faults["job"].append("never starts")
 
     def throttle(event):
@@ -239,7 +240,7 @@ def test_the_back_ends_combine_on_a_base_from_s3(aws, pipeline, base, overrides)
 
 @full
 def test_a_large_archive_is_exported_in_a_job_and_judged_by_its_scans(aws, pipeline, model, monkeypatch):
-    monkeypatch.setattr("tunegate.needs.LARGE_BYTES", 1000)
+    monkeypatch.setattr("tunegate.backends.sagemaker.needs.LARGE_BYTES", 1000)
     tiny.edit_weights(model, lambda tensors: tensors["model.norm.weight"].fill_(float("nan")))
     subprocess.run(["tar", "czf", "model.tar.gz", "-C", model, "."], check=True)
     aws.s3.upload_file("model.tar.gz", "sources", "model.tar.gz")

@@ -12,14 +12,15 @@ from standin.policy import BUCKET, REGION
 from tiny import command
 from transformers import T5Config, T5ForConditionalGeneration
 
-from tunegate import TunegateError, progress
-from tunegate.aws import deploy, inventory
-from tunegate.aws.client import Aws
-from tunegate.aws.endpoints import Endpoint
-from tunegate.aws.history import History
-from tunegate.aws.hosting import start_seconds
-from tunegate.aws.lease import leased
-from tunegate.aws.release import Releaser
+from tunegate import TunegateError
+from tunegate.backends.sagemaker import deploy, inventory
+from tunegate.backends.sagemaker.client import Aws
+from tunegate.backends.sagemaker.endpoints import Endpoint
+from tunegate.backends.sagemaker.history import History
+from tunegate.backends.sagemaker.hosting import start_seconds
+from tunegate.backends.sagemaker.lease import leased
+from tunegate.backends.sagemaker.release import Releaser
+from tunegate.core import progress
 
 full = pytest.mark.full
 ROOT = f"s3://{BUCKET}/tunegate/bot"
@@ -90,7 +91,7 @@ FAULTS = {
     with_quick(FAULTS, "a failed health check", "wrong after promotion", "a silent rollback"),
 )
 def test_a_failed_release_leaves_the_old_one(aws, ship, monkeypatch, faults, rule, words):
-    monkeypatch.setattr("tunegate.aws.waiting.PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("tunegate.backends.sagemaker.waiting.PATIENCE_SECONDS", 1)
     ship("old", "serve.candidate=false")
     for place, queue in faults.items():
         aws.faults[place].extend(queue)
@@ -169,7 +170,7 @@ def test_another_machine_waits_for_the_lease_until_its_holder_falls_silent(aws, 
             ship("new")
         assert "is running this pipeline" in command("down", "--yes").stderr
         assert live_answer(aws) == "old news"
-        monkeypatch.setattr("tunegate.aws.lease.SILENCE", timedelta(0))
+        monkeypatch.setattr("tunegate.backends.sagemaker.lease.SILENCE", timedelta(0))
         ship("new", "serve.candidate=false")
     assert live_answer(aws) == "new news"
 

@@ -224,12 +224,12 @@ def test_an_archive_lists_what_was_packed_or_says_that_it_is_damaged(contents, f
             archive.addfile(info, io.BytesIO(content))
     whole, sizes = gzip.compress(raw.getvalue(), mtime=0), {name: len(content) for name, content in contents.items()}
     read = open_archive(io.BytesIO(whole), None, len(whole), "a", read_values=True)
-    assert (read.sizes, read.oddities) == (sizes, [])
+    assert (read.sizes, read.storage_problems) == (sizes, [])
 
     spoilt = bytearray(whole[: data.draw(st.just(len(whole)) | st.integers(1, len(whole)))])
     spoilt[data.draw(st.integers(0, len(spoilt) - 1))] ^= data.draw(st.integers(0, 255))
     read = open_archive(io.BytesIO(spoilt), None, len(spoilt), "a", read_values=True)
-    assert (read.sizes, [oddity.kind for oddity in read.oddities]) in ((sizes, []), ({}, ["unreadable"]))
+    assert (read.sizes, [problem.kind for problem in read.storage_problems]) in ((sizes, []), ({}, ["unreadable"]))
 
 
 KEYS = {

@@ -24,8 +24,8 @@ from tiny import command
 from tunegate import TunegateError, check_model, export_model
 from tunegate.artifact import ranges
 from tunegate.artifact.digest import folder_digest
+from tunegate.core.records import read_record
 from tunegate.export.manifest import MANIFEST_FILE, Manifest
-from tunegate.store.files import read_record
 
 MAIN = "; from tunegate.cli.main import main; main()"
 

@@ -15,7 +15,7 @@ import yaml
 from test_flow import PREFECT, records, wait_for
 from tiny import command
 
-from tunegate import loopback, processes
+from tunegate.core import loopback, processes
 
 ROOT = Path(__file__).parents[1]
 COMPOSE = ROOT / "infra" / "compose.yaml"

@@ -16,10 +16,10 @@ from tiny import rules
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-from tunegate import progress
 from tunegate.config.loading import load_pipeline
+from tunegate.core import progress
+from tunegate.core.errors import GateBlocked, StageFailed
 from tunegate.data.split import Split
-from tunegate.errors import GateBlocked, StageFailed
 from tunegate.run.evaluate import evaluate
 from tunegate.run.export import export
 from tunegate.run.plan import plan as plan_stage

@@ -15,7 +15,7 @@ import tiny
 from test_flow import PREFECT, is_training, leftovers, records, running_prefect, server, wait_for  # noqa: F401
 from tiny import command
 
-from tunegate.serve import local
+from tunegate.backends.local import engine as local
 from tunegate.store.releases import Releases
 
 pytestmark = pytest.mark.full

@@ -10,24 +10,24 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from tunegate import progress
 from tunegate.artifact.checkpoint import read_checkpoint
 from tunegate.artifact.files import open_folder
 from tunegate.config.loading import load_pipeline
 from tunegate.config.pipeline import Data
+from tunegate.core import progress
 from tunegate.data.prepare import Encoding, prepare_data
 from tunegate.engines.catalog import DEFAULT_ENGINE
 from tunegate.engines.plan import ServingPlan
+from tunegate.export.job import export_source
 from tunegate.export.plan import Tuning
 from tunegate.export.source import gather
 from tunegate.export.targets import Folder
 from tunegate.export.tokenizer_files import trained_tokenizer_json
-from tunegate.exporting import export_source
+from tunegate.gate.validation import judge_files
 from tunegate.run import evaluate, plan, serve, train, validate
 from tunegate.run import export as export_stage
 from tunegate.run.lifecycle import recorded
 from tunegate.run.state import RunOptions
-from tunegate.validation import judge_files
 
 TEMPLATE = (
     "{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"

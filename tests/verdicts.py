@@ -19,7 +19,7 @@ from tunegate.engines.instances import instances
 from tunegate.engines.launch import resolve_plan
 from tunegate.facts.subject import Subject
 from tunegate.gate.loading import load_gate
-from tunegate.validation import Validation
+from tunegate.gate.validation import Validation
 
 CASES = [json.loads(line) for line in (sparse.DATA / "tgi-verdicts.jsonl").read_text().splitlines()]
 RUNS = [(case, run) for case in CASES for run in case["runs"] if "expect" in run]

@@ -8,12 +8,12 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from tunegate.errors import TunegateError
-from tunegate.gate.report import Report
-from tunegate.switches import disable_telemetry
+from tunegate.core.errors import TunegateError
+from tunegate.core.findings import Report
+from tunegate.core.switches import disable_telemetry
 
 if TYPE_CHECKING:
-    from tunegate.exporting import Exported
+    from tunegate.api.exporting import Exported
 
 __all__ = ["Report", "TunegateError", "check_model", "export_model"]
 
@@ -60,7 +60,7 @@ def check_model(
             "waivers": [{"rule": rule, "reason": reason} for rule, reason in (waive or {}).items()],
         },
     )
-    from tunegate.checking import check
+    from tunegate.api.checking import check
 
     return check(model, options).report
 
@@ -82,9 +82,9 @@ def export_model(
     has the findings, and leaves `out` as it was.
     """
     disable_telemetry()
+    from tunegate.api.exporting import export
     from tunegate.config.export_options import ExportOptions
     from tunegate.config.problems import validate_options
-    from tunegate.exporting import export
 
     given = {"base": base, "engine": engine, "dtype": dtype, "merge_onto": merge_onto, "revision": revision}
     return export(model, out, validate_options(ExportOptions, "export", given | {"overwrite": overwrite}))

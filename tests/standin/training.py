@@ -9,7 +9,7 @@ import threading
 import time
 from pathlib import Path
 
-from tunegate import processes
+from tunegate.core import processes
 
 GROUP = "/aws/sagemaker/TrainingJobs"
 # torch's store listens on every interface. One node can do without it, and several get a network with only loopback.

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from tunegate.artifact.geometry import MAX_SIZE, read_geometry
 from tunegate.artifact.layout import MAX_LAYERS, MAX_TENSORS, Layout, Shape
-from tunegate.config.strict import StrictModel
-from tunegate.formulas import compute
-from tunegate.shipped import CONFIGS, read_shipped
+from tunegate.core.formulas import compute
+from tunegate.core.shipped import CONFIGS, read_shipped
+from tunegate.core.strict import StrictModel
 
 FOLDER = "architectures"
 COUNTER = re.compile(r"\{(\w+)\}")

@@ -14,7 +14,7 @@ from tunegate.artifact.files import (
     MAX_FILES,
     Content,
     ModelFiles,
-    Oddity,
+    StorageProblem,
     file_kind,
     inspect_content,
     is_searched,
@@ -67,7 +67,7 @@ class _Reader:
         self.kept: dict[str, bytes] = {}
         self.contents: dict[str, Content] = {}
         self.scans: dict[str, Scan] = {}
-        self.oddities: list[Oddity] = []
+        self.storage_problems: list[StorageProblem] = []
         self._kept_bytes = 0
         self._spare_bytes = BOMB_FLOOR_BYTES + BOMB_RATIO * archive_bytes
 
@@ -103,9 +103,9 @@ class _Reader:
     def _member(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
         name = posixpath.normpath(member.name)
         if member.name.startswith("/") or ".." in member.name.split("/"):
-            self.oddities.append(Oddity(member.name, "escaping-path", ""))
+            self.storage_problems.append(StorageProblem(member.name, "escaping-path", ""))
         elif member.issym() or member.islnk():
-            self.oddities.append(Oddity(name, "link", member.linkname))
+            self.storage_problems.append(StorageProblem(name, "link", member.linkname))
             if member.islnk():  # its content is there, so nothing is missing besides
                 target = posixpath.normpath(member.linkname)
                 for known in (self.sizes, self.offsets, self.scans):
@@ -116,7 +116,7 @@ class _Reader:
             self._file(name, member, cast(BinaryIO, archive.extractfile(member)))
             return
         elif not member.isdir():
-            self.oddities.append(Oddity(name, "special-file", ""))
+            self.storage_problems.append(StorageProblem(name, "special-file", ""))
         self._spend(member.size)
 
     def _file(self, name: str, member: tarfile.TarInfo, stream: BinaryIO) -> None:
@@ -149,7 +149,7 @@ class _Reader:
 
 
 def open_archive(stream: BinaryIO, read: ReadRange, size_bytes: int, label: str, *, read_values: bool) -> ModelFiles:
-    """Never raises for a bad archive: it then has no files, and an oddity that names the cause.
+    """Never raises for a bad archive: it then has no files, and an problem that names the cause.
 
     `stream` is read to its end. `read` is for whoever comes back for a file that was not kept.
     """
@@ -167,7 +167,7 @@ def open_archive(stream: BinaryIO, read: ReadRange, size_bytes: int, label: str,
         gzip.BadGzipFile,
     ) as error:
         reader = _Reader(size_bytes, read_values)
-        reader.oddities.append(Oddity(label, "unreadable", _cause(error)))
+        reader.storage_problems.append(StorageProblem(label, "unreadable", _cause(error)))
 
     ranges = GzipRanges(read, size_bytes)
 
@@ -189,7 +189,7 @@ def open_archive(stream: BinaryIO, read: ReadRange, size_bytes: int, label: str,
         open_kept,
         source="archive",
         read_at=read_at,
-        oddities=reader.oddities,
+        storage_problems=reader.storage_problems,
         contents=reader.contents,
         scans=reader.scans,
     )

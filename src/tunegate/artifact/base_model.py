@@ -8,7 +8,7 @@ from tunegate.artifact.adapter import ADAPTER_FILE, Adapter
 from tunegate.artifact.checkpoint import Checkpoint, read_checkpoint
 from tunegate.artifact.files import ModelFiles
 from tunegate.artifact.sources import open_source
-from tunegate.errors import TunegateError
+from tunegate.core.errors import TunegateError
 
 
 def own_adapter(own: Checkpoint) -> Adapter:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Literal, NamedTuple
 
 from tunegate.artifact.ranges import read_local
-from tunegate.masking import find_secrets
+from tunegate.core.masking import find_secrets
 
 if TYPE_CHECKING:
     from tunegate.artifact.values import Scan
@@ -47,7 +47,7 @@ def file_kind(name: str) -> str:
     return next((kind for kind, pattern in KINDS.items() if re.fullmatch(pattern, name, re.DOTALL)), "other")
 
 
-class Oddity(NamedTuple):
+class StorageProblem(NamedTuple):
     """Something wrong with how the model is stored, rather than with what a file holds."""
 
     place: str
@@ -94,7 +94,7 @@ class ModelFiles:
     """Fills a buffer from an offset in a file."""
     fetch: Callable[[Sequence[str]], None] = lambda _: None
     """Called before `read_at`, for a source whose files must first be downloaded."""
-    oddities: Sequence[Oddity] = ()
+    storage_problems: Sequence[StorageProblem] = ()
     contents: Mapping[str, Content] | None = None
     scans: "Mapping[str, Scan] | None" = None
     """Like `contents`, measured in passing by a source that can be read only once."""
@@ -112,33 +112,33 @@ class ModelFiles:
         return (self.open_start or self.open)(name)
 
 
-def too_many_files(place: str) -> Oddity:
-    return Oddity(place, "unreadable", f"it holds more than {MAX_FILES:,} files")
+def too_many_files(place: str) -> StorageProblem:
+    return StorageProblem(place, "unreadable", f"it holds more than {MAX_FILES:,} files")
 
 
 def open_folder(folder: Path) -> ModelFiles:
     """Links to files are followed, as the Hub's cache consists of them."""
     sizes: dict[str, int] = {}
-    oddities: list[Oddity] = []
+    storage_problems: list[StorageProblem] = []
 
     def refused(error: OSError) -> None:
-        oddities.append(Oddity(str(error.filename), "unreadable", str(error.strerror).lower()))
+        storage_problems.append(StorageProblem(str(error.filename), "unreadable", str(error.strerror).lower()))
 
     for parent, subfolders, names in os.walk(folder, onerror=refused):
         subfolders[:] = sorted(name for name in subfolders if name not in (".git", ".cache"))
         if len(sizes) + len(names) > MAX_FILES:
-            return ModelFiles(str(folder), {}, _opener(folder), folder, oddities=[too_many_files(str(folder))])
+            return ModelFiles(str(folder), {}, _opener(folder), folder, storage_problems=[too_many_files(str(folder))])
         for path in (Path(parent, name) for name in sorted(names)):
             name = path.relative_to(folder).as_posix()
             if path.is_file():
                 sizes[name] = path.stat().st_size
             elif path.is_symlink():
-                oddities.append(Oddity(name, "broken-link", str(path.readlink())))
+                storage_problems.append(StorageProblem(name, "broken-link", str(path.readlink())))
 
     def read_at(name: str, offset: int, buffer: memoryview) -> None:
         read_local(folder / name, offset, buffer)
 
-    return ModelFiles(str(folder), sizes, _opener(folder), folder, read_at=read_at, oddities=oddities)
+    return ModelFiles(str(folder), sizes, _opener(folder), folder, read_at=read_at, storage_problems=storage_problems)
 
 
 def _opener(folder: Path) -> Callable[[str], BinaryIO]:
@@ -181,7 +181,7 @@ def enter_wrapping_folder(files: ModelFiles) -> ModelFiles:
         open_start=lambda name: files.peek(outer[name]),
         read_at=lambda name, offset, buffer: files.read_at(outer[name], offset, buffer),
         local_folder=files.local_folder and files.local_folder / outermost,
-        oddities=[Oddity(outermost, "wrapping-folder", ""), *files.oddities],
+        storage_problems=[StorageProblem(outermost, "wrapping-folder", ""), *files.storage_problems],
         contents=files.contents and {inner[name]: content for name, content in files.contents.items()},
         scans=files.scans and {inner[name]: scan for name, scan in files.scans.items()},
     )

@@ -12,7 +12,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from tunegate.artifact.files import ModelFiles, file_kind, inspect_content, is_searched, open_folder
 from tunegate.artifact.ranges import read_local
 from tunegate.artifact.remote import HEADER_BLOCK_BYTES, remote_stream
-from tunegate.errors import StageFailed, TransientFailure
+from tunegate.core.errors import StageFailed, TransientFailure
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.md", "*.tiktoken", "*.py", "LICEN[CS]E", "NOTICE"]
 

@@ -10,7 +10,7 @@ from filelock import FileLock
 from tunegate.artifact.files import ModelFiles, file_kind, open_folder
 from tunegate.artifact.hub import open_hub
 from tunegate.artifact.sources import open_source
-from tunegate.store.home import home
+from tunegate.core.home import home
 
 SMALL_KINDS = ("config", "vocabulary", "settings", "index")
 

@@ -8,11 +8,11 @@ from typing import Any, BinaryIO
 
 from tunegate.artifact.archive import open_archive
 from tunegate.artifact.digest import listing_digest
-from tunegate.artifact.files import MAX_FILES, ModelFiles, Oddity, too_many_files
+from tunegate.artifact.files import MAX_FILES, ModelFiles, StorageProblem, too_many_files
 from tunegate.artifact.ranges import as_file
 from tunegate.artifact.remote import remote_stream
-from tunegate.errors import StageFailed, TransientFailure
-from tunegate.extras import require_extra
+from tunegate.core.errors import StageFailed, TransientFailure
+from tunegate.core.extras import require_extra
 
 ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar", ".zip")
 MAX_NAME_BYTES = 255
@@ -88,7 +88,7 @@ def open_s3(uri: str, *, read_values: bool) -> ModelFiles:
 
     if not objects:
         raise _nothing_at(uri, "no object has this prefix")
-    oddities = [too_many_files(uri)] if len(objects) > MAX_FILES else list(_refused_names(objects, uri))
+    storage_problems = [too_many_files(uri)] if len(objects) > MAX_FILES else list(_refused_names(objects, uri))
     sizes = {name: size for name, size in objects.items() if name and name[-1] != "/" and len(objects) <= MAX_FILES}
 
     def open_whole(name: str) -> BinaryIO:
@@ -102,18 +102,22 @@ def open_s3(uri: str, *, read_values: bool) -> ModelFiles:
     def open_start(name: str) -> BinaryIO:
         return as_file(partial(read_at, name), sizes[name])
 
-    files = ModelFiles(uri, sizes, open_whole, source="s3", open_start=open_start, read_at=read_at, oddities=oddities)
+    files = ModelFiles(
+        uri, sizes, open_whole, source="s3", open_start=open_start, read_at=read_at, storage_problems=storage_problems
+    )
     return replace(files, digest=listing_digest(listed))
 
 
-def _refused_names(objects: dict[str, int], uri: str) -> Iterator[Oddity]:
+def _refused_names(objects: dict[str, int], uri: str) -> Iterator[StorageProblem]:
     """What SageMaker cannot copy from a prefix to the endpoint's disk."""
     folders = {name[:end] for name in objects for end, character in enumerate(name) if character == "/"}
     for name in objects:
         parts = name.split("/")
         if not parts[-1]:
-            yield Oddity(name or uri, "folder-marker", "")
+            yield StorageProblem(name or uri, "folder-marker", "")
         elif any(part in ("", ".", "..") or len(part.encode()) > MAX_NAME_BYTES for part in parts):
-            yield Oddity(name, "object-name", f"a part of it is blank, . or .., or longer than {MAX_NAME_BYTES} bytes")
+            yield StorageProblem(
+                name, "object-name", f"a part of it is blank, . or .., or longer than {MAX_NAME_BYTES} bytes"
+            )
         elif name in folders:
-            yield Oddity(name, "object-name", "it is both a file and a folder")
+            yield StorageProblem(name, "object-name", "it is both a file and a folder")

@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from tunegate.artifact.addresses import HUB_NAME, URI
 from tunegate.artifact.archive import open_archive
-from tunegate.artifact.files import ModelFiles, Oddity, enter_wrapping_folder, open_folder
+from tunegate.artifact.files import ModelFiles, StorageProblem, enter_wrapping_folder, open_folder
 from tunegate.artifact.ranges import read_local
 from tunegate.artifact.s3 import ARCHIVE_ENDINGS, open_s3
-from tunegate.config.values import HUB_NAME, URI
-from tunegate.errors import ConfigError, StageFailed
-from tunegate.masking import mask
+from tunegate.core.errors import ConfigError, StageFailed
+from tunegate.core.masking import mask
 
 S3_ADDRESS = re.compile(r"s3:/*(.*)", re.IGNORECASE | re.DOTALL)
 HUB_URL = re.compile(r"(?:hf://|https://(?:huggingface\.co|hf\.co)/)(.+?)(?:/tree/([^/]+))?/?")
@@ -61,10 +61,10 @@ def _open_s3(typed: str, uri: str, read_values: bool) -> ModelFiles:
     """A mistyped address is a fault of its own. The model that was meant is still checked."""
     if typed == uri:
         return open_s3(uri, read_values=read_values)
-    mistyped = Oddity(typed, "address", uri)
+    mistyped = StorageProblem(typed, "address", uri)
     try:
         files = open_s3(uri, read_values=read_values)
     except StageFailed as error:
         cause = error.report.errors[0].message.removesuffix(".")
-        files = ModelFiles(uri, {}, lambda _: io.BytesIO(), oddities=[Oddity(uri, "unreadable", cause)])
-    return replace(files, oddities=[mistyped, *files.oddities])
+        files = ModelFiles(uri, {}, lambda _: io.BytesIO(), storage_problems=[StorageProblem(uri, "unreadable", cause)])
+    return replace(files, storage_problems=[mistyped, *files.storage_problems])

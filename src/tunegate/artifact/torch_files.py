@@ -20,8 +20,8 @@ from tunegate.artifact.adapter import ADAPTER_FILE
 from tunegate.artifact.files import ADAPTER_CONFIG, ModelFiles, file_kind
 from tunegate.artifact.headers import DTYPE_BYTES, INDEX_FILE, SINGLE_FILE, encode_header
 from tunegate.artifact.ranges import ReadRange, as_file
-from tunegate.errors import StageFailed
-from tunegate.extras import require_extra
+from tunegate.core.errors import StageFailed
+from tunegate.core.extras import require_extra
 
 PICKLES = (r"pytorch_model(-\d+-of-\d+)?\.bin", r"pytorch_model_fsdp\.bin", r"adapter_model\.bin")
 SHARDED = re.compile(r"((?:.*/)?pytorch_model_fsdp_\d+/|)__\d+_\d+\.distcp")

@@ -128,3 +128,9 @@ def _summarise(stream: BinaryIO, buffer: memoryview, tensor: Tensor, digested: b
         digest.hexdigest() if digested else None,
         np.concatenate(row_starts) if sampled else None,
     )
+
+
+class TokenRow(NamedTuple):
+    token: str
+    tensor: str
+    relative_distance: float

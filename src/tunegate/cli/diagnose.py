@@ -3,16 +3,17 @@
 import re
 from pathlib import Path
 
-from tunegate.aws.client import Aws
-from tunegate.aws.endpoints import describe
-from tunegate.aws.logs import NEWEST_STREAMS, endpoint_log
+from tunegate.api.diagnosis import diagnose_file
+from tunegate.backends.sagemaker.client import Aws
+from tunegate.backends.sagemaker.endpoints import describe
+from tunegate.backends.sagemaker.logs import NEWEST_STREAMS, endpoint_log
 from tunegate.cli.output import Output
 from tunegate.cli.places import checked_region
 from tunegate.config.loading import find_pipeline_file, read_aws
-from tunegate.diagnosis import diagnose, diagnose_file
-from tunegate.errors import ConfigError
-from tunegate.gate.report import Finding, Report
-from tunegate.masking import mask
+from tunegate.core.errors import ConfigError
+from tunegate.core.findings import Finding, Report
+from tunegate.core.masking import mask
+from tunegate.core.signatures import diagnose
 
 
 def _of_endpoint(name: str, region: str | None) -> list[Finding]:

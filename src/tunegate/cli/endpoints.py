@@ -6,13 +6,13 @@ from contextlib import contextmanager, suppress
 
 import typer
 
-from tunegate import processes, progress
-from tunegate.aws import inventory, owned
+from tunegate.backends.local import engine as local
+from tunegate.backends.sagemaker import inventory, owned
 from tunegate.cli.output import Output
 from tunegate.cli.places import collecting, locate, raise_collected
-from tunegate.errors import ConfigError
-from tunegate.gate.report import Report
-from tunegate.serve import local
+from tunegate.core import processes, progress
+from tunegate.core.errors import ConfigError
+from tunegate.core.findings import Report
 from tunegate.store.home import InProgress, pipeline_folder, pipeline_lock
 from tunegate.store.releases import Releases
 
@@ -32,7 +32,7 @@ def roll_back(name: str | None, region: str | None, output: Output) -> None:
             with inventory.held(accounts[0], name):
                 run_id = inventory.live_releaser(accounts[0], name).roll_back().run_id
         else:
-            from tunegate.serve import release  # which loads Great Expectations
+            from tunegate.backends.local import release  # which loads Great Expectations
 
             run_id = release.roll_back(name).run_id
     output.say(f"{name} serves the release of run {run_id} again.")

@@ -16,9 +16,9 @@ from tunegate.config.export_options import ExportOptions
 from tunegate.config.loading import find_pipeline_file, load_pipeline
 from tunegate.config.pipeline import Start
 from tunegate.config.problems import validate_options
+from tunegate.core.switches import disable_telemetry
 from tunegate.engines.catalog import DEFAULT_ENGINE, load_engine
 from tunegate.engines.pasted import named_engine, parse_env
-from tunegate.switches import disable_telemetry
 
 app = typer.Typer(
     help="Fine-tune a language model and serve it, with a gate at every stage.",
@@ -104,7 +104,7 @@ def check(
         with output.console.status("checking"):
             # Nothing that Great Expectations' import makes is garbage, and looking for some takes a second.
             gc.disable()
-            from tunegate import checking
+            from tunegate.api import checking
 
             gc.freeze()
             gc.enable()
@@ -136,7 +136,7 @@ def export(
     with command_output("export", as_json=as_json) as output:
         given = {"base": base, "engine": engine, "dtype": dtype, "merge_onto": merge_onto, "revision": revision}
         options = validate_options(ExportOptions, "export", given | {"overwrite": overwrite})
-        from tunegate import exporting
+        from tunegate.api import exporting
 
         with byte_progress(output) as show_progress:
             exported = exporting.export(model, out, options, show_progress)
@@ -154,7 +154,7 @@ def plan(config: Config = None, overrides: Overrides = None, as_json: Json = Fal
         path = find_pipeline_file(config)
         with output.console.status("planning"):
             pipeline = load_pipeline(path, overrides or [])
-            from tunegate.planning import make_plan
+            from tunegate.run.planning import make_plan
 
             planned = make_plan(pipeline, path)
         for line in planned.summary:
@@ -178,9 +178,9 @@ def run(
 ) -> None:
     """Run the train-and-serve flow."""
     with command_output("run", as_json=as_json) as output:
-        from tunegate import progress
         from tunegate.cli import prefect_host
         from tunegate.cli.terminal import RunDisplay
+        from tunegate.core import progress
 
         path = find_pipeline_file(config)
         with output.console.status("starting"):

@@ -14,10 +14,10 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from tunegate.errors import StageFailed, TunegateError, unexpected
-from tunegate.gate.report import Finding
-from tunegate.masking import mask
-from tunegate.store.home import home
+from tunegate.core.errors import StageFailed, TunegateError, unexpected
+from tunegate.core.findings import Finding
+from tunegate.core.home import home
+from tunegate.core.masking import mask
 
 NOISY_COMMANDS = ("check", "export", "plan", "run", "up")
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")

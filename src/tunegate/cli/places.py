@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tunegate.aws.client import Aws
+from tunegate.backends.sagemaker.client import Aws
 from tunegate.config import values
 from tunegate.config.aws import AwsSettings
 from tunegate.config.loading import find_pipeline_file, read_aws, read_pipeline_name
 from tunegate.config.problems import suggest, validate_options
-from tunegate.errors import ConfigError, StageFailed, TunegateError
-from tunegate.gate.report import Report
+from tunegate.core.errors import ConfigError, StageFailed, TunegateError
+from tunegate.core.findings import Report
+from tunegate.core.home import home
 from tunegate.store.cloud import used_regions
-from tunegate.store.home import home, pipeline_names
+from tunegate.store.home import pipeline_names
 
 
 def checked_region(region: str | None) -> str | None:

@@ -6,10 +6,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tunegate import loopback, processes
 from tunegate.config.pipeline import Start
-from tunegate.errors import StageFailed
-from tunegate.store.home import home
+from tunegate.core import loopback, processes
+from tunegate.core.errors import StageFailed
+from tunegate.core.home import home
 
 # Prefect's default of 20 is often missed on a busy machine.
 START_TIMEOUT_SECONDS = 180

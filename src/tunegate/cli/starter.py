@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tunegate.cli.output import Output
 from tunegate.config.values import valid_name
-from tunegate.errors import ConfigError
-from tunegate.shipped import DEMO_PIPELINE
+from tunegate.core.errors import ConfigError
+from tunegate.core.shipped import DEMO_PIPELINE
 
 # A folder's own are kept.
 PREFECT_FILES = {

@@ -4,19 +4,19 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from tunegate.aws import inventory, owned
-from tunegate.aws.account import open_account
-from tunegate.aws.client import Aws
-from tunegate.aws.history import History
-from tunegate.aws.shared_runs import RECENT_RUNS, SharedRuns
+from tunegate.backends.local import engine as local
+from tunegate.backends.sagemaker import inventory, owned
+from tunegate.backends.sagemaker.account import open_account
+from tunegate.backends.sagemaker.client import Aws
+from tunegate.backends.sagemaker.history import History
+from tunegate.backends.sagemaker.shared_runs import RECENT_RUNS, SharedRuns
 from tunegate.cli.output import Output
 from tunegate.cli.places import collecting, find_accounts, folder_settings, locate, raise_collected
 from tunegate.config.loading import find_pipeline_file
-from tunegate.errors import TunegateError
-from tunegate.gate.report import Report
+from tunegate.core.errors import TunegateError
+from tunegate.core.findings import Report
+from tunegate.core.shipped import DEMO_PIPELINE
 from tunegate.report.summary import verdict
-from tunegate.serve import local
-from tunegate.shipped import DEMO_PIPELINE
 from tunegate.store.cloud import CloudReleases
 from tunegate.store.home import pipeline_names
 from tunegate.store.releases import Releases

@@ -10,9 +10,10 @@ from rich import box
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.table import Table
 
-from tunegate import progress
 from tunegate.cli.output import Output, plain
 from tunegate.cli.verdict import show_report
+from tunegate.core import progress
+from tunegate.run.events import RunEnded, RunFoundDead
 from tunegate.store.runs import Run, RunRecord
 
 BAR_LINES = 10
@@ -71,9 +72,9 @@ class RunDisplay:
                 say(f"  {gate} gate: {report.verdict} ({counts})", style="red" if report.errors else "green")
             case progress.StageEnded(_, seconds, passed):
                 say(f"  {'done in' if passed else 'stopped after'} {seconds:.0f} s", style="dim")
-            case progress.RunFoundDead(record):
+            case RunFoundDead(record):
                 say(f"  run {record.run_id} was killed: clearing up after it")
-            case progress.RunEnded(record):
+            case RunEnded(record):
                 self.record = record
 
     def _show_step(self, step: int, total: int, label: str) -> None:

@@ -9,12 +9,12 @@ from uuid import UUID
 
 import httpx
 
-from tunegate import loopback, processes
 from tunegate.cli.output import Output
 from tunegate.cli.prefect_host import START_TIMEOUT_SECONDS, configure, local_port
 from tunegate.config.schedule import Schedule
-from tunegate.errors import StageFailed
-from tunegate.store.home import home
+from tunegate.core import loopback, processes
+from tunegate.core.errors import StageFailed
+from tunegate.core.home import home
 
 PREFECT = (sys.executable, "-m", "prefect")
 

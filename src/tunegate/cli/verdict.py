@@ -7,7 +7,7 @@ from rich import box
 from rich.table import Table
 
 from tunegate.cli.output import Output
-from tunegate.gate.report import Alternative, MemoryEstimate, Report
+from tunegate.core.findings import Alternative, MemoryEstimate, Report
 
 
 def show_report(output: Output, report: Report, hardware: Mapping[str, str] | None = None) -> None:

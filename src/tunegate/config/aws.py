@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from tunegate.config import values
 from tunegate.config.problems import refusal
-from tunegate.config.strict import StrictModel
+from tunegate.core.strict import StrictModel
 
 MAX_TAGS = 48  # SageMaker takes 50, and two are tunegate's
 MAX_JOB_HOURS = 28 * 24

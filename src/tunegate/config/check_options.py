@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from tunegate.config import values
 from tunegate.config.pipeline import Environment, Waiver
 from tunegate.config.problems import refusal
-from tunegate.config.strict import StrictModel
+from tunegate.core.strict import StrictModel
 from tunegate.engines.catalog import DEFAULT_ENGINE
 from tunegate.engines.instances import Hardware, instances, parse_memory
 

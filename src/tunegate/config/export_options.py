@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator
 
 from tunegate.config import values
-from tunegate.config.strict import StrictModel
+from tunegate.core.strict import StrictModel
 from tunegate.engines.catalog import DEFAULT_ENGINE
 from tunegate.engines.plan import Dtype
 

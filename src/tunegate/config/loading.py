@@ -9,10 +9,10 @@ from tunegate.config.conflicts import conflicts
 from tunegate.config.options import check_options, option_keys
 from tunegate.config.pipeline import Pipeline
 from tunegate.config.problems import Problem, raise_problems, validate
-from tunegate.config.yaml_file import parse_yaml, read_yaml
-from tunegate.errors import ConfigError
-from tunegate.extras import require_train_extra
-from tunegate.shipped import DEMO_PIPELINE, PIPELINE_FILE_NAME
+from tunegate.core.errors import ConfigError
+from tunegate.core.extras import require_train_extra
+from tunegate.core.shipped import DEMO_PIPELINE, PIPELINE_FILE_NAME
+from tunegate.core.yaml_file import parse_yaml, read_yaml
 
 
 def find_pipeline_file(given: Path | None) -> Path:

@@ -13,9 +13,9 @@ from unittest.mock import patch
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
+from tunegate.config.defaults import NOT_FOR_TRL, SFT_DEFAULTS
 from tunegate.config.old_names import modernised
 from tunegate.config.problems import Problem, suggest, validate
-from tunegate.train.job import NOT_FOR_TRL, SFT_DEFAULTS
 
 _Positive = Annotated[int, Field(gt=0)]
 

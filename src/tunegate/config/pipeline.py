@@ -10,7 +10,7 @@ from tunegate.config import values
 from tunegate.config.aws import Alarms, Autoscaling, AwsSettings, Hours, Image
 from tunegate.config.problems import NOT_BLANK, refusal
 from tunegate.config.schedule import Schedule
-from tunegate.config.strict import StrictModel
+from tunegate.core.strict import StrictModel
 from tunegate.engines.catalog import DEFAULT_ENGINE
 
 ExistingFile = Annotated[Path, BeforeValidator(values.existing_file)]

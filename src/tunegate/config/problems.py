@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails, PydanticCustomError
 
-from tunegate.errors import ConfigError
-from tunegate.gate.report import Finding, Report
+from tunegate.core.errors import ConfigError
+from tunegate.core.findings import Finding, Report
 
 Model = TypeVar("Model", bound=BaseModel)
 MAX_LISTED_NAMES = 16

@@ -8,7 +8,7 @@ from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, model_validator
 
 from tunegate.config.problems import refusal, suggest
-from tunegate.config.strict import StrictModel
+from tunegate.core.strict import StrictModel
 
 NAMED = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0", "@monthly": "0 0 1 * *"}
 

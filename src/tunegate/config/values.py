@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import ValidationInfo
 
+from tunegate.artifact.addresses import HUB_NAME, URI
 from tunegate.config.problems import refusal, suggest
 from tunegate.engines import catalog
 from tunegate.engines.instances import instances
@@ -14,11 +15,9 @@ from tunegate.engines.variables import split_secrets
 
 # SageMaker's names take 63 such characters, and an endpoint's name adds a suffix to the pipeline's.
 NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,38}[A-Za-z0-9])?")
-HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
 HUB_DATASETS = "hf://datasets/"
 HUB_DATASET = re.compile(r"(hf://datasets/|https://huggingface.co/datasets/)?(\w[\w.-]*/\w[\w.-]*)(/[^\0]*)?", re.ASCII)
-URI = re.compile(r"[A-Za-z][A-Za-z0-9]+:/")
 
 
 def valid_name(text: str) -> str:

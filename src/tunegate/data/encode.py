@@ -10,8 +10,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from tunegate.core.errors import StageFailed
 from tunegate.data.rows import Message, Row
-from tunegate.errors import StageFailed
 
 IGNORED = -100
 ANSWER_MARK = "tunegate-answer-mark"

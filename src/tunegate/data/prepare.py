@@ -9,16 +9,16 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from tunegate.config.pipeline import Data
+from tunegate.core.errors import StageFailed, TransientFailure
 from tunegate.data.doubling import Doubling
 from tunegate.data.encode import EncodedRow, Example, encode_rows, ending_token, special_tokens
 from tunegate.data.examples import HELD_OUT_FILE, TRAIN_FILE, writing
+from tunegate.data.measurements import DataRow, DoubledToken, Unreadable
 from tunegate.data.reading import read_rows
 from tunegate.data.records import Skipped
 from tunegate.data.rows import Row
 from tunegate.data.sources import find_files
 from tunegate.data.split import Split, draw
-from tunegate.errors import StageFailed, TransientFailure
-from tunegate.facts.tables import DataRow, DoubledToken, Unreadable
 
 MAX_UNREADABLE_ROWS = 1000
 BATCH_ROWS, BATCH_CHARACTERS = 1000, 1 << 20

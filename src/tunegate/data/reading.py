@@ -6,13 +6,13 @@ from pathlib import Path
 from tunegate.data.columns import Mapped, unused_keys
 from tunegate.data.forms import to_row
 from tunegate.data.json_files import read_json
+from tunegate.data.measurements import Unreadable
 from tunegate.data.parquet_files import read_parquet
 from tunegate.data.records import Record, Records, Skipped, Unusable
 from tunegate.data.rows import Row
 from tunegate.data.separated_files import read_separated
 from tunegate.data.sources import SUFFIXES, suffix_of
 from tunegate.data.workbooks import read_workbook
-from tunegate.facts.tables import Unreadable
 
 OTHER_KINDS = (".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".zip", ".pdf", ".docx", ".pkl")
 

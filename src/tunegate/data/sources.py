@@ -9,7 +9,7 @@ from huggingface_hub import HfApi, hf_hub_download
 
 from tunegate.artifact import hub, s3
 from tunegate.config.values import HUB_DATASETS
-from tunegate.errors import StageFailed
+from tunegate.core.errors import StageFailed
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 MAX_FILES = 100_000

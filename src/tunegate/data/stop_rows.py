@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.artifact.files import ModelFiles
 from tunegate.artifact.headers import DTYPE_BYTES, Tensor
-from tunegate.artifact.values import FLOAT_DTYPES, as_floats
-from tunegate.facts.tables import TokenRow
+from tunegate.artifact.values import FLOAT_DTYPES, TokenRow, as_floats
 
 BLOCK_ROWS = 64
 

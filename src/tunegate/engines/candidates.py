@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.artifact.packing import BNB_4BIT, BNB_8BIT, FLOAT
+from tunegate.core.findings import Alternative
 from tunegate.engines.catalog import Engine, load_engine, recommended_engines
 from tunegate.engines.instances import Hardware, offered_instances
 from tunegate.engines.launch import Launch
 from tunegate.engines.plan import ServingPlan
 from tunegate.engines.variables import read_variables
-from tunegate.gate.report import Alternative
 
 # How much each change asks of the user.
 DISTANCES = {"shards": 1, "env": 1, "export": 2, "version": 2, "instance": 3, "quantize": 3, "family": 5}

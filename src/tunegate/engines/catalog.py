@@ -6,8 +6,8 @@ from typing import Any, Literal, get_args
 
 from packaging.version import Version
 
-from tunegate.config.strict import StrictModel
-from tunegate.shipped import read_shipped
+from tunegate.core.shipped import read_shipped
+from tunegate.core.strict import StrictModel
 
 MODEL_FOLDER = "/opt/ml/model"
 DEFAULT_ENGINE = "tgi:3.3.6"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from tunegate.shipped import read_shipped
+from tunegate.core.shipped import read_shipped
 
 MIB, GIB = 1 << 20, 1 << 30
 # A card sold as 16 GB has 16 GiB, so both spellings mean the same.

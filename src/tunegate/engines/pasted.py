@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tunegate.config.yaml_file import MAX_FILE_BYTES, parse_yaml
+from tunegate.core.errors import ConfigError
+from tunegate.core.yaml_file import MAX_FILE_BYTES, parse_yaml
 from tunegate.engines.catalog import Engine
 from tunegate.engines.variables import settings_by_variable
-from tunegate.errors import ConfigError
 
 NAME = r"[A-Za-z_][\w.-]*"
 ASSIGNMENT = re.compile(rf"({NAME})=(.*)", re.DOTALL)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from tunegate.artifact.checkpoint import CONFIG, Checkpoint
 from tunegate.artifact.rope import meant_rope_scaling, old_rope_keys, scaling_type
+from tunegate.core.formulas import compute
 from tunegate.engines.catalog import ANY_TYPE, Engine, Loader, covers
-from tunegate.formulas import compute
 
 TYPE_KEYS = ("type", "rope_type")
 

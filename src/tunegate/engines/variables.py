@@ -6,8 +6,8 @@ from difflib import get_close_matches
 from functools import cache
 from typing import Any, NamedTuple
 
+from tunegate.core.masking import SECRET_NAME, URL_PASSWORD, find_secrets
 from tunegate.engines.catalog import FAMILIES, Engine, Variable, load_engine, recommended_engines
-from tunegate.masking import SECRET_NAME, URL_PASSWORD, find_secrets
 
 WANTED = {
     "count": "a whole number from 1",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from tunegate import workers
+from tunegate.core import workers
 from tunegate.data.rows import Message, Row
 from tunegate.train.job import Handover, TrainedProbe
 

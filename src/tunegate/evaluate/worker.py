@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tunegate import workers
+from tunegate.core import workers
 from tunegate.data.encode import IGNORED, EncodedRow, encode_rows, load_tokenizer, prompt_ids
 from tunegate.data.rows import Row
 from tunegate.evaluate.job import EvaluateJob, Evaluation, LiveLoss, ProbeAnswers, Reproduction
-from tunegate.evaluate.scoring import room_for, score
 from tunegate.train.job import TrainedProbe
+from tunegate.train.scoring import room_for, score
 
 CERTAIN_LEAD = 1.0  # in nats
 

@@ -7,7 +7,7 @@ from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.artifact.layout import Layout
 from tunegate.artifact.names import unwrap
 from tunegate.artifact.packing import FLOAT
-from tunegate.errors import StageFailed
+from tunegate.core.errors import StageFailed
 from tunegate.export.dequantize import ThroughNf4
 from tunegate.export.merge import Merge, trained_tokens
 from tunegate.export.recipes import Recipe, Transposed

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tunegate.artifact.layout import Shape
-from tunegate.errors import StageFailed
+from tunegate.core.errors import StageFailed
 from tunegate.export.floats import Floats, scratch
 from tunegate.export.recipes import Derived, Fill, Recipe, Stored
 

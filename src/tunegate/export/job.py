@@ -2,34 +2,17 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict
-
-from tunegate.artifact.checkpoint import read_checkpoint, with_values
-from tunegate.artifact.files import ADAPTER_CONFIG, ModelFiles, file_kind, open_folder, with_files_of
-from tunegate.artifact.values import save_scans
-from tunegate.evaluate.job import EvaluateJob, Evaluation
+from tunegate.artifact.checkpoint import read_checkpoint
+from tunegate.artifact.files import ADAPTER_CONFIG, ModelFiles, file_kind, with_files_of
+from tunegate.artifact.packing import FLOAT
+from tunegate.core.masking import mask
+from tunegate.engines.catalog import load_engine
 from tunegate.export.manifest import Manifest
-from tunegate.export.plan import SERVED_KINDS, Tuning
-from tunegate.export.source import Source, gather, with_adapter
-from tunegate.export.targets import Folder
+from tunegate.export.plan import SERVED_KINDS, Tuning, plan_export
+from tunegate.export.source import Source, with_adapter
+from tunegate.export.targets import Folder, Target
 from tunegate.export.weights import WeightOptions
-from tunegate.exporting import export_source
-
-EXPORT_FOLDER = "export"
-SCANS_FILE = "scans.npz"
-
-
-class ExportJob(BaseModel):
-    engine: str
-    tuning: Tuning | None
-    evaluation: EvaluateJob | None
-
-
-class ExportResult(BaseModel):
-    model_config = ConfigDict(ser_json_inf_nan="constants")
-
-    manifest: Manifest
-    evaluation: Evaluation | None
+from tunegate.export.writer import Progress, write_plan
 
 
 def export_model(
@@ -48,21 +31,22 @@ def export_model(
     return export_source(source, engine, Folder(folder), options, tuning)
 
 
-def export_and_measure(
-    job: ExportJob, files: ModelFiles, trained: ModelFiles | None, base: str | None, live: Path | None, output: Path
-) -> ExportResult:
-    """Takes every measurement that needs the weights, so that the flow's machine judges without reading them."""
-    folder = output / EXPORT_FOLDER
-    source = Source(read_checkpoint(files)) if trained else gather(files, base)
-    manifest = export_model(source, trained, job.engine, job.tuning, folder)
-    exported = read_checkpoint(open_folder(folder))
-    save_scans(with_values(exported, exported.weight_files).scans or {}, output / SCANS_FILE)
-    evaluation = None
-    if job.evaluation:
-        from tunegate.evaluate.worker import compare
-
-        files.fetch(source.checkpoint.weight_files)
-        places = {"base": files.folder, "tuned": folder, "live": live}
-        places["adapter"] = trained.folder if trained and job.evaluation.is_quantized else None
-        evaluation = compare(job.evaluation.model_copy(update=places), output)
-    return ExportResult(manifest=manifest, evaluation=evaluation)
+def export_source(
+    source: Source,
+    engine: str,
+    target: Target,
+    options: WeightOptions | None = None,
+    tuning: Tuning | None = None,
+    progress: Progress | None = None,
+) -> Manifest:
+    """The command and the flow's stage share this."""
+    options, files = options or WeightOptions(), source.checkpoint.files
+    plan = plan_export(source.checkpoint, load_engine(engine), source.adapter, options, tuning)
+    onto = options.merge_onto if source.checkpoint.packing.stored == FLOAT else "dequantized"
+    manifest = Manifest(
+        engine=engine,
+        hub_model=files.commit and f"{files.label}@{files.commit}",
+        merged_onto=onto if source.adapter else None,
+        changes=[mask(change).encode(errors="replace").decode() for change in (*source.changes, *plan.changes)],
+    )
+    return write_plan(plan, manifest, target, progress)

@@ -12,7 +12,7 @@ from tunegate.artifact.layout import Layout, Shape
 from tunegate.artifact.lora_options import rank_and_scale
 from tunegate.artifact.names import unwrap
 from tunegate.artifact.values import FLOAT_DTYPES
-from tunegate.errors import StageFailed
+from tunegate.core.errors import StageFailed
 from tunegate.export.floats import Floats
 from tunegate.export.in_memory import EXPERT_NAMES, spellings
 from tunegate.export.recipes import LowRank, Recipe, Renormed, Resized, Stored, WithRows

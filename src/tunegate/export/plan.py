@@ -13,8 +13,8 @@ from tunegate.artifact.files import file_kind
 from tunegate.artifact.headers import INDEX_FILE, SINGLE_FILE, Header, Tensor
 from tunegate.artifact.own_code import code_files, is_own_module
 from tunegate.artifact.packing import FLOAT
+from tunegate.core.errors import StageFailed
 from tunegate.engines.catalog import Engine
-from tunegate.errors import StageFailed
 from tunegate.export.recipes import Recipe, Stored, are_equal
 from tunegate.export.repair import repair_documents
 from tunegate.export.tokenizer_files import Writer, tokenizer_files
@@ -124,7 +124,7 @@ def forecast_export(
         sizes={n: source.files.sizes.get(n, 0) for n in kept if n in source.files.sizes or n in plan.small_files},
         open=lambda _: io.BytesIO(),
         source="folder",
-        oddities=[odd for odd in source.files.oddities if odd.kind == "unreadable"],
+        storage_problems=[odd for odd in source.files.storage_problems if odd.kind == "unreadable"],
     )
     forecast = replace(
         source,

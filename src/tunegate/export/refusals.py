@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from tunegate.artifact.adapter import Adapter
 from tunegate.artifact.checkpoint import CONFIG, Checkpoint
 from tunegate.artifact.layout import Layout
-from tunegate.errors import StageFailed
-from tunegate.facts import tensors as comparison
-from tunegate.facts.tables import ExtraTensor
+from tunegate.core.errors import StageFailed
+from tunegate.engines import tensors as comparison
+from tunegate.engines.tensors import ExtraTensor
 
 
 def some(names: list[str]) -> str:

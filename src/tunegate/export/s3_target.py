@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from tunegate.artifact.s3 import bucket_and_key, connect, explained
-from tunegate.errors import ConfigError
+from tunegate.core.errors import ConfigError
 from tunegate.export.targets import Write, require_replaceable
 
 PART_BYTES = 16 << 20

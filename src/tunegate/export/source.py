@@ -9,7 +9,7 @@ from tunegate.artifact.files import ADAPTER_CONFIG, NEEDED_KINDS, ModelFiles, fi
 from tunegate.artifact.lora_options import unmergeable_option
 from tunegate.artifact.sources import open_source
 from tunegate.artifact.torch_files import with_torch_weights
-from tunegate.errors import StageFailed
+from tunegate.core.errors import StageFailed
 from tunegate.export.in_memory import with_disk_names
 
 
@@ -26,14 +26,16 @@ class Source:
 
 
 def _readable(files: ModelFiles, changes: list[str]) -> ModelFiles:
-    for oddity in files.oddities:
-        is_needed = file_kind(oddity.place) in (*NEEDED_KINDS, "adapter")
-        if oddity.kind == "unreadable" or (
-            oddity.kind in ("link", "broken-link") and is_needed and oddity.place not in files.sizes
+    for problem in files.storage_problems:
+        is_needed = file_kind(problem.place) in (*NEEDED_KINDS, "adapter")
+        if problem.kind == "unreadable" or (
+            problem.kind in ("link", "broken-link") and is_needed and problem.place not in files.sizes
         ):
-            cause = oddity.detail if oddity.kind == "unreadable" else f"it links to {oddity.detail}, which is not there"
+            cause = (
+                problem.detail if problem.kind == "unreadable" else f"it links to {problem.detail}, which is not there"
+            )
             raise StageFailed.of(
-                "export.source", oddity.place, f"This cannot be used: {cause}.", "Copy or pack it again."
+                "export.source", problem.place, f"This cannot be used: {cause}.", "Copy or pack it again."
             )
     files, change = with_torch_weights(files)
     changes += [change] if change else []

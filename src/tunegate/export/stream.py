@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from tunegate.artifact.headers import DTYPE_BYTES
-from tunegate.errors import StageFailed
+from tunegate.core.errors import StageFailed
 from tunegate.export.floats import fits, narrow, scratch
 from tunegate.export.recipes import Fill
 from tunegate.export.weights import Output

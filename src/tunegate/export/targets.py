@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from tunegate.artifact.files import NEEDED_KINDS, file_kind
 from tunegate.artifact.own_code import is_own_module
-from tunegate.errors import ConfigError, StageFailed
+from tunegate.core.errors import ConfigError, StageFailed
 from tunegate.export.manifest import MANIFEST_FILE
 
 SPARE_BYTES = 16 << 20

@@ -9,8 +9,8 @@ from tunegate.artifact.checkpoint import (
     Checkpoint,
 )
 from tunegate.artifact.tokenizer import PAIRED_MERGES
+from tunegate.core.errors import StageFailed
 from tunegate.engines.catalog import Engine
-from tunegate.errors import StageFailed
 
 AWKWARD_TEXT = " It's 12345.678, isn't it?!  Two  spaces\n\n\ttab e\u0301 \u00e9 \u4f60\u597d "
 

@@ -15,16 +15,16 @@ from tunegate.artifact.names import unwrap
 from tunegate.artifact.packing import BNB_4BIT, BNB_8BIT, BNB_PARTS, CHECKED_FORMATS, FLOAT
 from tunegate.artifact.rope import old_rope_keys
 from tunegate.artifact.values import FLOAT_DTYPES
+from tunegate.core.errors import StageFailed
+from tunegate.engines import tensors as comparison
 from tunegate.engines.catalog import Engine
 from tunegate.engines.launch import Launch
 from tunegate.engines.plan import ServingPlan
-from tunegate.errors import StageFailed
 from tunegate.export.adapting import MergeOnto, adapt
 from tunegate.export.dequantize import Packed4Bit, Packed8Bit
 from tunegate.export.floats import DTYPE_CODES
 from tunegate.export.recipes import Derived, Given, Recipe, Scaled, Stored, Transposed
 from tunegate.export.refusals import packed_for_good, require_fit, require_whole_files, some
-from tunegate.facts import tensors as comparison
 
 Comparison = Callable[[Recipe, Recipe], bool]
 

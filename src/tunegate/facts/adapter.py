@@ -4,9 +4,9 @@ import re
 
 from tunegate.artifact.adapter import ADAPTER_FILE, Adapter, expected_adapter_shapes
 from tunegate.artifact.layout import Layout, Shape
+from tunegate.engines.tensors import is_ungathered
 from tunegate.facts import tables
 from tunegate.facts.tables import NotChecked, Table
-from tunegate.facts.tensors import is_ungathered
 
 TABLES = ("adapter", "adapter_tensors", "adapter_update")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tunegate.artifact.adapter import ADAPTER_FILE
 from tunegate.artifact.checkpoint import Checkpoint
-from tunegate.artifact.files import ADAPTER_CONFIG, NEEDED_KINDS, Content, Oddity, file_kind, is_searched
+from tunegate.artifact.files import ADAPTER_CONFIG, NEEDED_KINDS, Content, StorageProblem, file_kind, is_searched
 from tunegate.artifact.headers import SINGLE_FILE
 from tunegate.artifact.lora_options import unmergeable_option
 from tunegate.artifact.own_code import code_files, is_own_module
@@ -32,13 +32,13 @@ def measure_hygiene(launch: Launch, subject: Subject) -> Facts:
     rows = list(
         _files(shown, launch, is_adapter=shown is not checkpoint or subject.checkpoint is (adapter and adapter.own))
     )
-    oddities = [*_oddities(shown), *(_adapter_oddities(subject) if adapter else ())]
-    is_readable = not (adapter and adapter.base_failure) and (files.sizes or not files.oddities)
+    storage_problems = [*_oddities(shown), *(_adapter_oddities(subject) if adapter else ())]
+    is_readable = not (adapter and adapter.base_failure) and (files.sizes or not files.storage_problems)
     measured: dict[str, Table] = {
         "files": rows or NotChecked("files (there are none)"),
         "counts": list(_counts(launch)) if is_readable else NotChecked("the model's files (they cannot be read)"),
         "settings": list(tokenizer_settings(launch)),
-        "oddities": oddities,
+        "oddities": storage_problems,
         "secret_variables": subject.secrets,
         "download": [Download(files.label, round(_download_bytes(launch) / GIB, 1))],
     }
@@ -70,28 +70,28 @@ def _files(checkpoint: Checkpoint, launch: Launch, *, is_adapter: bool) -> Itera
         yield ModelFile(name, kind, size, len(content.secrets), ", ".join(dict.fromkeys(content.secrets)))
 
 
-def _oddities(checkpoint: Checkpoint) -> Iterator[Oddity]:
-    for oddity in checkpoint.files.oddities:
-        if oddity.kind == "broken-link" and file_kind(oddity.place) not in NEEDED_KINDS:
-            yield oddity._replace(kind="spare-broken-link")
-        elif oddity.kind != "unreadable":
-            yield oddity
+def _oddities(checkpoint: Checkpoint) -> Iterator[StorageProblem]:
+    for problem in checkpoint.files.storage_problems:
+        if problem.kind == "broken-link" and file_kind(problem.place) not in NEEDED_KINDS:
+            yield problem._replace(kind="spare-broken-link")
+        elif problem.kind != "unreadable":
+            yield problem
     for name, content in checkpoint.contents.items():
         # One that the checks read is reported as unreadable.
         if content.is_lfs_pointer and name not in checkpoint.failures:
             needed = file_kind(name) in NEEDED_KINDS or (PICKLED_WEIGHTS.fullmatch(name) and not checkpoint.headers)
-            yield Oddity(name, "lfs-pointer" if needed else "spare-lfs-pointer", "")
+            yield StorageProblem(name, "lfs-pointer" if needed else "spare-lfs-pointer", "")
 
 
-def _adapter_oddities(subject: Subject) -> Iterator[Oddity]:
+def _adapter_oddities(subject: Subject) -> Iterator[StorageProblem]:
     assert subject.adapter is not None
     files = subject.adapter.own.files
     if not subject.is_exported:
-        yield Oddity(files.label, "adapter", subject.adapter.base_name)
+        yield StorageProblem(files.label, "adapter", subject.adapter.base_name)
     if subject.adapter.config and (cause := unmergeable_option(subject.adapter.config)):
-        yield Oddity(ADAPTER_CONFIG, "unmergeable-adapter", cause)
+        yield StorageProblem(ADAPTER_CONFIG, "unmergeable-adapter", cause)
     if not any(name in files.sizes for name in (ADAPTER_FILE, "adapter_model.bin")):
-        yield Oddity(ADAPTER_FILE, "no-adapter-weights", "")
+        yield StorageProblem(ADAPTER_FILE, "no-adapter-weights", "")
 
 
 def _counts(launch: Launch) -> Iterator[FileCount]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tunegate.evaluate.job import ProbeAnswers
 from tunegate.facts.tables import Likeness, NotChecked, Table
-from tunegate.serve.client import Reply
+from tunegate.smoke.client import Reply
 
 END = "\0"
 # Engines differ in the white space that they keep, and some take the reasoning out of its tags.

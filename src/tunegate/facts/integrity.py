@@ -9,12 +9,14 @@ from tunegate.artifact.headers import INDEX_FILE
 from tunegate.artifact.layout import Layout
 from tunegate.artifact.meta_model import has_transformers
 from tunegate.artifact.packing import CHECKED_FORMATS, FLOAT
+from tunegate.data.measurements import Unreadable
+from tunegate.engines import tensors
 from tunegate.engines.instances import GIB
 from tunegate.engines.launch import Launch
-from tunegate.facts import tables, tensors, weights
+from tunegate.facts import tables, weights
 from tunegate.facts.adapter import adapter_tables
 from tunegate.facts.subject import Subject, engine_context
-from tunegate.facts.tables import Facts, NotChecked, Table, Unreadable
+from tunegate.facts.tables import Facts, NotChecked, Table
 
 WIDE_DTYPES = {"F32": "float32", "F64": "float64"}
 
@@ -86,7 +88,9 @@ def _why_no_tensors(launch: Launch) -> str:
 
 def _unreadable(checkpoint: Checkpoint, launch: Launch, *, is_adapter: bool) -> Iterator[Unreadable]:
     """Only of the files that are used."""
-    yield from (Unreadable(odd.place, odd.detail) for odd in checkpoint.files.oddities if odd.kind == "unreadable")
+    yield from (
+        Unreadable(odd.place, odd.detail) for odd in checkpoint.files.storage_problems if odd.kind == "unreadable"
+    )
     for name, cause in checkpoint.failures.items():
         is_unused = (
             (name.endswith(".safetensors") and name not in checkpoint.weight_files)

@@ -8,8 +8,8 @@ from tunegate.facts.answers import compare
 from tunegate.facts.identity import measure_likeness
 from tunegate.facts.quality import NO_DATA
 from tunegate.facts.tables import Comparison, Facts, Generation, NotChecked, Response
-from tunegate.serve.client import Reply
-from tunegate.serve.probes import SmokePlan
+from tunegate.smoke.client import Reply
+from tunegate.smoke.probes import SmokePlan
 
 LOOP_COPIES = 4
 

@@ -27,7 +27,9 @@ class Subject:
     def as_corrected(self) -> "Subject":
         """For an alternative: its variables hold no secret, and the address is taken as it was meant."""
         files = self.checkpoint.files
-        files = replace(files, oddities=[oddity for oddity in files.oddities if oddity.kind != "address"])
+        files = replace(
+            files, storage_problems=[problem for problem in files.storage_problems if problem.kind != "address"]
+        )
         return replace(self, checkpoint=replace(self.checkpoint, files=files), secrets=())
 
 

@@ -7,10 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, get_args
 
-from tunegate.artifact.files import Oddity, Source
+from tunegate.artifact.files import Source, StorageProblem
+from tunegate.artifact.values import TokenRow
+from tunegate.data.measurements import DataRow, DoubledToken, Unreadable
 from tunegate.engines.catalog import FAMILIES, Loader
 from tunegate.engines.plan import Dtype
 from tunegate.engines.sharding import Split
+from tunegate.engines.tensors import ExpectedTensor, ExtraTensor, TensorShape
 from tunegate.engines.variables import Fault, Secret
 
 Scalar = str | int | float | bool
@@ -35,21 +38,6 @@ class Facts:
     not_checked: Sequence[str] = ()
 
 
-class Unreadable(NamedTuple):
-    place: str
-    cause: str
-
-
-class DataRow(NamedTuple):
-    place: str
-    tokens: int
-    tokens_past_context: int
-    answer_characters: int
-    answer_tokens: int
-    cut_answer_tokens: int
-    trained_stop_tokens: int
-
-
 class DataSplit(NamedTuple):
     split: str
     rows: int
@@ -62,11 +50,6 @@ class DataForm(NamedTuple):
     form: str
     rows: int
     rows_without_template: int
-
-
-class DoubledToken(NamedTuple):
-    place: str
-    token: str
 
 
 class TrainingStep(NamedTuple):
@@ -96,31 +79,6 @@ class WeightFile(NamedTuple):
     size_bytes: int
     required_bytes: int
     missing_bytes: int
-
-
-class ExpectedTensor(NamedTuple):
-    tensor: str
-    copies: int
-    files: str
-    stored_as: str
-    wrapper: str
-
-
-class TensorShape(NamedTuple):
-    tensor: str
-    expected_shape: str
-    actual_shape: str
-    dtype: str
-    expected_dtype: str
-    difference: str
-    formula: str
-
-
-class ExtraTensor(NamedTuple):
-    tensor: str
-    file: str
-    layers_beyond_config: int
-    kind: str
 
 
 class IndexEntry(NamedTuple):
@@ -160,12 +118,6 @@ class Storage(NamedTuple):
     declared: str
     stored: str
     size_gib: float
-
-
-class TokenRow(NamedTuple):
-    token: str
-    tensor: str
-    relative_distance: float
 
 
 class AdapterTensor(NamedTuple):
@@ -455,7 +407,7 @@ SCHEMAS = {
             "files": ModelFile,
             "counts": FileCount,
             "settings": Setting,
-            "oddities": Oddity,
+            "oddities": StorageProblem,
             "secret_variables": Secret,
             "download": Download,
         },

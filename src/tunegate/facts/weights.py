@@ -8,9 +8,10 @@ from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.artifact.headers import Tensor
 from tunegate.artifact.layout import Layout
 from tunegate.artifact.packing import BNB_4BIT, is_byte_column
+from tunegate.artifact.values import TokenRow
 from tunegate.engines.plan import Dtype
+from tunegate.engines.tensors import Match
 from tunegate.facts import tables
-from tunegate.facts.tensors import Match
 
 NOT_READ = "not read"
 MAX_COMPARED_TOKENS = 32
@@ -43,7 +44,7 @@ def tied_head_rows(checkpoint: Checkpoint, layout: Layout, matches: Mapping[str,
     ]
 
 
-def token_rows(checkpoint: Checkpoint, layout: Layout, matches: Mapping[str, Match]) -> Iterator[tables.TokenRow]:
+def token_rows(checkpoint: Checkpoint, layout: Layout, matches: Mapping[str, Match]) -> Iterator[TokenRow]:
     """How far the head's row for each token of the chat format lies from its nearest twin, or from zero.
 
     Rows that were never trained stay alike, so the model cannot tell their tokens apart.
@@ -65,4 +66,4 @@ def token_rows(checkpoint: Checkpoint, layout: Layout, matches: Mapping[str, Mat
         if token_id < len(rows):
             distances = np.linalg.norm(rows - rows[token_id], axis=1)
             distances[token_id] = lengths[token_id]
-            yield tables.TokenRow(special[token_id], copies[0].name, float(distances.min()) / typical)
+            yield TokenRow(special[token_id], copies[0].name, float(distances.min()) / typical)

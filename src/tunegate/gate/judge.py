@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, get_args
 
 from tunegate.config.pipeline import Waiver
+from tunegate.core.findings import Finding, Report, Severity
+from tunegate.core.masking import mask
 from tunegate.facts.tables import SCHEMAS, Facts, NotChecked
 from tunegate.gate.expectations import Evaluator, Outcome, Rows
-from tunegate.gate.report import Finding, Report, Severity
 from tunegate.gate.suite import Rule, Suite
 from tunegate.gate.wording import annotated, describe
-from tunegate.masking import mask
 
 
 class _Part(NamedTuple):

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from tunegate.config.pipeline import GateSettings
 from tunegate.config.problems import Problem, raise_problems, suggest, validate
-from tunegate.config.yaml_file import read_yaml
-from tunegate.errors import ConfigError
+from tunegate.core.errors import ConfigError
+from tunegate.core.findings import Report
+from tunegate.core.shipped import read_shipped
+from tunegate.core.yaml_file import read_yaml
 from tunegate.facts.tables import SCHEMAS, Schema
 from tunegate.gate import expectations
 from tunegate.gate.judge import Gate
-from tunegate.gate.report import Report
 from tunegate.gate.suite import PLACEHOLDER, AtLeast, Rule, Suite
-from tunegate.shipped import read_shipped
 
 
 def load_gate(

@@ -3,7 +3,7 @@
 import html
 import re
 
-from tunegate.gate.report import Report
+from tunegate.core.findings import Report
 
 
 def as_text(value: str) -> str:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tunegate.artifact.digest import folder_digest
+from tunegate.core.errors import GateBlocked
+from tunegate.core.findings import Finding, Report
+from tunegate.core.records import read_record
 from tunegate.engines.plan import ServingPlan
-from tunegate.errors import GateBlocked
 from tunegate.gate.judge import Gate
-from tunegate.gate.report import Finding, Report
-from tunegate.store.files import read_record
 from tunegate.store.receipts import Receipt
 
 REQUIRED_SUITES = ("integrity", "shards", "memory", "hygiene", "quality")

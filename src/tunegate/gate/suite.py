@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from tunegate.config.strict import StrictModel
+from tunegate.core.findings import Severity
+from tunegate.core.strict import StrictModel
 from tunegate.facts.tables import Scalar
-from tunegate.gate.report import Severity
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 

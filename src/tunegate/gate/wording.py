@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tunegate.gate.report import Finding
+from tunegate.core.findings import Finding
+from tunegate.core.masking import mask
 from tunegate.gate.suite import PLACEHOLDER, Rule
-from tunegate.masking import mask
 
 MAX_FINDINGS_PER_RULE = 5
 MAX_VALUE_CHARACTERS = 300

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 
+from tunegate.core.masking import mask
 from tunegate.gate.markdown import as_text
-from tunegate.masking import mask
 from tunegate.report.summary import summary_lines, verdict
 from tunegate.store.runs import LossPoint, RunRecord
 

@@ -8,10 +8,10 @@ from typing import Any
 import jinja2
 import yaml
 
-from tunegate.masking import mask
+from tunegate.core.masking import mask
+from tunegate.core.records import write_text
+from tunegate.core.shipped import CONFIGS
 from tunegate.report.summary import outcome, verdict
-from tunegate.shipped import CONFIGS
-from tunegate.store.files import write_text
 from tunegate.store.runs import LossPoint, Run
 
 WIDTH, HEIGHT = 600, 160

@@ -1,6 +1,6 @@
 """A run in a few lines."""
 
-from tunegate.masking import mask
+from tunegate.core.masking import mask
 from tunegate.store.runs import Run, RunRecord
 
 LISTED_ERRORS = 5

@@ -7,19 +7,19 @@ from tunegate.artifact.checkpoint import read_checkpoint
 from tunegate.artifact.files import ModelFiles
 from tunegate.artifact.local_copy import open_model
 from tunegate.config.pipeline import Smoke
+from tunegate.core.masking import mask
+from tunegate.core.progress import note
+from tunegate.core.records import write_record
+from tunegate.core.workers import RESULT_FILE
 from tunegate.data.rows import Message
 from tunegate.evaluate.job import EvaluateJob, Evaluation, ProbeAnswers, evaluate_locally
 from tunegate.facts.quality import measure_quality
 from tunegate.gate.receipt import issue_receipt
-from tunegate.identity import content_of, identity
-from tunegate.masking import mask
-from tunegate.progress import note
 from tunegate.run.reuse import keep, reuse
 from tunegate.run.state import PipelineRun
-from tunegate.serve.probes import answer_limit, case_probe
-from tunegate.store.files import write_record
+from tunegate.smoke.probes import answer_limit, case_probe
+from tunegate.store.identity import content_of, identity
 from tunegate.store.runs import AnswerPair, Metrics
-from tunegate.workers import RESULT_FILE
 
 
 def evaluation_job(run: PipelineRun) -> EvaluateJob | None:

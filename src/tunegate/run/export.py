@@ -4,15 +4,15 @@ from dataclasses import asdict
 
 from tunegate.artifact.local_copy import download
 from tunegate.artifact.s3 import open_s3
-from tunegate.aws import stages as aws_stages
+from tunegate.backends.sagemaker import stages as aws_stages
+from tunegate.core.progress import note
+from tunegate.core.records import publishing, read_record
 from tunegate.export.job import export_model
 from tunegate.export.manifest import MANIFEST_FILE, Manifest
-from tunegate.identity import identity
-from tunegate.progress import note
 from tunegate.run.evaluate import evaluation_job
 from tunegate.run.reuse import reuse
 from tunegate.run.state import PipelineRun
-from tunegate.store.files import publishing, read_record
+from tunegate.store.identity import identity
 
 
 def export_key(run: PipelineRun) -> str:

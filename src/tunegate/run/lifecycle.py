@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tunegate import progress
-from tunegate.aws.jobs import stop_others
+from tunegate.backends.sagemaker.jobs import stop_others
 from tunegate.config.pipeline import Pipeline
-from tunegate.errors import GateBlocked, StageFailed, TunegateError, unexpected
-from tunegate.gate.report import Report
+from tunegate.core import progress
+from tunegate.core.errors import GateBlocked, StageFailed, TunegateError, unexpected
+from tunegate.core.findings import Report
+from tunegate.core.home import home
 from tunegate.report.page import write_report
+from tunegate.run.events import RunEnded
 from tunegate.run.retention import prune
 from tunegate.run.state import PipelineRun, RunOptions
-from tunegate.store.home import home, pipeline_lock
+from tunegate.store.home import pipeline_lock
 from tunegate.store.runs import Run, RunRecord
 
 
@@ -36,7 +38,7 @@ def record_refusal(stored: Run, error: TunegateError) -> None:
     """Of a run that could not begin."""
     _note_failure(stored.record, error)
     _store(stored)
-    progress.emit(progress.RunEnded(stored.record))
+    progress.emit(RunEnded(stored.record))
 
 
 @contextmanager
@@ -81,4 +83,4 @@ def recorded(pipeline: Pipeline, source: Path, options: RunOptions | None = None
                 # Without the lease it is not known which runs the releases on AWS need.
                 if run.record.state in ("passed", "blocked", "failed") and run.is_leased == pipeline.uses_aws:
                     prune(run)
-            progress.emit(progress.RunEnded(run.record))
+            progress.emit(RunEnded(run.record))

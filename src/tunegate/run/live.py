@@ -7,10 +7,10 @@ from tunegate.artifact.checkpoint import read_checkpoint
 from tunegate.artifact.files import ModelFiles
 from tunegate.artifact.local_copy import open_model
 from tunegate.artifact.packing import FLOAT
-from tunegate.aws.account import Account
-from tunegate.aws.history import History
+from tunegate.backends.sagemaker.account import Account
+from tunegate.backends.sagemaker.history import History
 from tunegate.config.pipeline import Pipeline
-from tunegate.errors import StageFailed, TransientFailure
+from tunegate.core.errors import StageFailed, TransientFailure
 from tunegate.facts.tables import NotChecked
 from tunegate.store.cloud import CloudRelease
 from tunegate.store.releases import Release, Releases

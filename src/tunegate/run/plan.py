@@ -1,9 +1,9 @@
 """The plan stage: judges what is known beforehand, takes over from dead runs, and sees whether there is work."""
 
-from tunegate.aws.history import History
-from tunegate.errors import ConfigError, TunegateError
-from tunegate.planning import make_plan
-from tunegate.progress import note
+from tunegate.backends.sagemaker.history import History
+from tunegate.core.errors import ConfigError, TunegateError
+from tunegate.core.progress import note
+from tunegate.run.planning import make_plan
 from tunegate.run.recovery import recover_here, take_over_on_aws
 from tunegate.run.state import PipelineRun
 from tunegate.run.up_to_date import is_up_to_date, record_lineage

@@ -4,16 +4,17 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from tunegate import processes, progress
-from tunegate.aws import deploy, jobs
-from tunegate.aws.account import open_account
-from tunegate.aws.lease import leased
-from tunegate.aws.shared_runs import SharedRuns
+from tunegate.backends.local import release
+from tunegate.backends.sagemaker import deploy, jobs
+from tunegate.backends.sagemaker.account import open_account
+from tunegate.backends.sagemaker.lease import leased
+from tunegate.backends.sagemaker.shared_runs import SharedRuns
 from tunegate.config.pipeline import Pipeline
-from tunegate.errors import StageFailed
+from tunegate.core import processes, progress
+from tunegate.core.errors import StageFailed
 from tunegate.report.page import write_report
+from tunegate.run.events import RunFoundDead
 from tunegate.run.state import PipelineRun
-from tunegate.serve import release
 from tunegate.store.cloud import note_region
 from tunegate.store.home import InProgress, pipeline_folder, pipeline_lock
 from tunegate.store.releases import Releases
@@ -32,7 +33,7 @@ def close_dead_runs(name: str, own_run_id: str | None) -> list[Run]:
             shutil.rmtree(partial, ignore_errors=True)
         run.save()
         write_report(run)
-        progress.emit(progress.RunFoundDead(record))
+        progress.emit(RunFoundDead(record))
     return dead
 
 

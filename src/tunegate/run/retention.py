@@ -2,9 +2,9 @@
 
 import shutil
 
-from tunegate.aws import storage
-from tunegate.aws.history import History
-from tunegate.progress import note
+from tunegate.backends.sagemaker import storage
+from tunegate.backends.sagemaker.history import History
+from tunegate.core.progress import note
 from tunegate.run.state import PipelineRun
 from tunegate.store.cloud import CloudRelease
 from tunegate.store.home import pipeline_folder

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from tunegate.artifact.digest import folder_digest
 from tunegate.config.pipeline import Stage
-from tunegate.identity import nothing_to_reuse
-from tunegate.progress import note
+from tunegate.core.progress import note
+from tunegate.core.records import publishing
 from tunegate.run.state import PipelineRun
-from tunegate.store.files import publishing
+from tunegate.store.identity import nothing_to_reuse
 from tunegate.store.runs import Run, StageResult, stored_runs
 
 FOLDERS = {"train": "train", "export": "model", "evaluate": "evaluate"}

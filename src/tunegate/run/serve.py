@@ -4,22 +4,23 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from tunegate.aws import deploy as aws_deploy
-from tunegate.aws import endpoints, invoke
+from tunegate.backends.local import engine as local
+from tunegate.backends.local.release import deploy
+from tunegate.backends.sagemaker import deploy as aws_deploy
+from tunegate.backends.sagemaker import endpoints, invoke
 from tunegate.config.pipeline import Serve
+from tunegate.core.progress import note
 from tunegate.engines.launch import Launch
 from tunegate.engines.limits import token_limits
 from tunegate.facts.identity import tells_apart
 from tunegate.facts.smoke import measure_smoke
-from tunegate.progress import note
 from tunegate.report.page import write_report
 from tunegate.run.evaluate import probe_answers
 from tunegate.run.live import Live
 from tunegate.run.state import PipelineRun
-from tunegate.serve import client, local
-from tunegate.serve.client import Reply
-from tunegate.serve.probes import SmokePlan, plan_smoke
-from tunegate.serve.release import deploy
+from tunegate.smoke import client
+from tunegate.smoke.client import Reply
+from tunegate.smoke.probes import SmokePlan, plan_smoke
 from tunegate.store.releases import Release
 from tunegate.store.runs import Endpoint
 

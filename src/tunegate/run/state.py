@@ -8,18 +8,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import get_args
 
-from tunegate import progress
 from tunegate.artifact.files import ModelFiles
-from tunegate.aws.account import Account
-from tunegate.aws.shared_runs import SharedRuns
-from tunegate.aws.stages import RemoteExport
+from tunegate.backends.sagemaker.account import Account
+from tunegate.backends.sagemaker.shared_runs import SharedRuns
+from tunegate.backends.sagemaker.stages import RemoteExport
 from tunegate.config.pipeline import Pipeline, Stage, Start
-from tunegate.errors import GateBlocked, StageFailed
+from tunegate.core import progress
+from tunegate.core.errors import GateBlocked, StageFailed
+from tunegate.core.findings import Report
 from tunegate.evaluate.job import Evaluation
-from tunegate.gate.report import Report
-from tunegate.identity import Reuse
-from tunegate.planning import Plan
 from tunegate.run.live import Rival, find_rival
+from tunegate.run.planning import Plan
+from tunegate.store.identity import Reuse
 from tunegate.store.runs import Run, stored_runs
 from tunegate.train.job import TrainResult
 

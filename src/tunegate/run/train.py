@@ -2,13 +2,14 @@
 
 import shutil
 
-from tunegate import progress
 from tunegate.artifact.digest import folder_digest
 from tunegate.artifact.files import ModelFiles, open_folder
 from tunegate.artifact.s3 import open_s3
-from tunegate.aws import stages as aws_stages
-from tunegate.aws.storage import objects
-from tunegate.errors import StageFailed
+from tunegate.backends.sagemaker import stages as aws_stages
+from tunegate.backends.sagemaker.storage import objects
+from tunegate.core import progress
+from tunegate.core.errors import StageFailed
+from tunegate.core.workers import RESULT_FILE
 from tunegate.facts.training import measure_training
 from tunegate.run.reuse import files_in, keep, reuse
 from tunegate.run.state import PipelineRun
@@ -17,7 +18,6 @@ from tunegate.store.runs import LossPoint
 from tunegate.train.job import TrainJob, TrainResult
 from tunegate.train.launch import train_locally
 from tunegate.train.settings import Hardware
-from tunegate.workers import RESULT_FILE
 
 CURVE_POINTS = 400
 

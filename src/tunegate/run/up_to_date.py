@@ -1,12 +1,12 @@
 """What a release is made of, and whether the live one is made of the same."""
 
+from tunegate.core.errors import StageFailed
+from tunegate.core.progress import note
 from tunegate.engines.instances import GIB
-from tunegate.errors import StageFailed
-from tunegate.identity import content_of, identity, library_versions
-from tunegate.progress import note
 from tunegate.run.live import find_live, was_rolled_back
 from tunegate.run.serve import answering_endpoint
 from tunegate.run.state import PipelineRun
+from tunegate.store.identity import content_of, identity, library_versions
 from tunegate.store.runs import stored_runs
 
 # What a release is made of. The model, the data and the training options count by their content.

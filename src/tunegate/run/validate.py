@@ -5,10 +5,10 @@ from dataclasses import replace
 from tunegate.artifact.digest import folder_digest
 from tunegate.artifact.files import open_folder
 from tunegate.artifact.s3 import open_s3
+from tunegate.gate.validation import judge_files
 from tunegate.run.export import export_key
 from tunegate.run.reuse import files_in, keep
 from tunegate.run.state import PipelineRun
-from tunegate.validation import judge_files
 
 
 def validate(run: PipelineRun) -> None:

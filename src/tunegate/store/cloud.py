@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from tunegate.config.aws import Autoscaling
-from tunegate.store.files import read_record, write_record
+from tunegate.core.records import read_record, write_record
 from tunegate.store.home import pipeline_folder
 from tunegate.store.receipts import Receipt
 

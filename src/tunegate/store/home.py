@@ -1,6 +1,5 @@
 """Where state lives on this machine, and who may change it."""
 
-import os
 import secrets
 import socket
 from collections.abc import Iterator
@@ -9,15 +8,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from tunegate.errors import StageFailed
+from tunegate.core.errors import StageFailed
+from tunegate.core.home import home
 
 
 class InProgress(StageFailed):
     """Another process on this machine holds the pipeline's lock."""
-
-
-def home() -> Path:
-    return Path(os.environ.get("TUNEGATE_HOME") or "~/.tunegate").expanduser().absolute()
 
 
 def this_machine() -> str:

@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from tunegate.config.pipeline import Waiver
+from tunegate.core.findings import Finding
 from tunegate.engines.plan import ServingPlan
-from tunegate.gate.report import Finding
 
 
 class Receipt(BaseModel):

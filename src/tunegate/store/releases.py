@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from tunegate.core.records import read_record, write_record
 from tunegate.engines.plan import ServingPlan
-from tunegate.store.files import read_record, write_record
 from tunegate.store.home import pipeline_folder
 
 ReleaseState = Literal["candidate", "live", "replaced", "rejected", "stopped"]

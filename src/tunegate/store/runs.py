@@ -10,9 +10,9 @@ from typing import Any, Literal
 from filelock import FileLock
 from pydantic import BaseModel, ConfigDict, Field
 
-from tunegate.errors import StageFailed
-from tunegate.gate.report import Report
-from tunegate.store.files import read_record, write_record
+from tunegate.core.errors import StageFailed
+from tunegate.core.findings import Report
+from tunegate.core.records import read_record, write_record
 from tunegate.store.home import pipeline_folder
 
 RECORD_FILE, REPORT_FILE = "run.json", "report.html"

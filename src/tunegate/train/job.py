@@ -8,19 +8,6 @@ from pydantic import BaseModel, ConfigDict, Field
 LOSS_MARK = "tunegate-loss "
 
 PROBE_TOKENS = 32
-# The examples come with their labels, so TRL has nothing to mask. The last is for loading the model.
-NOT_FOR_TRL = ("assistant_only_loss", "completion_only_loss", "attn_implementation")
-
-# Where LoRA wants something other than the libraries' defaults. max_length is TRL's own, which plan must know.
-SFT_DEFAULTS: dict[str, Any] = {
-    "learning_rate": 2e-4,
-    "max_length": 1024,
-    "logging_steps": 1,
-    "save_strategy": "no",
-    "save_total_limit": 2,
-}
-FULL_DEFAULTS: dict[str, Any] = {"learning_rate": 2e-5}
-LORA_DEFAULTS: dict[str, Any] = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 
 
 class Handover(BaseModel):

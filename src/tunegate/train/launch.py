@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tunegate import loopback, progress, workers
+from tunegate.core import loopback, progress, workers
 from tunegate.train.job import LOSS_MARK, LoggedLoss, TrainJob, TrainResult
 from tunegate.train.settings import Hardware
 

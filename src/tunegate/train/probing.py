@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import Field
 from torch.distributed.fsdp import FSDPModule
 
-from tunegate.evaluate.scoring import greedy, score
 from tunegate.train.job import PROBE_TOKENS, Answer, Handover, TrainedProbe, TrainJob
+from tunegate.train.scoring import greedy, score
 
 
 class BaseAnswers(Handover):

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tunegate.artifact.meta_model import meta_model
-from tunegate.errors import ConfigError
-from tunegate.train.job import LORA_DEFAULTS
+from tunegate.config.defaults import LORA_DEFAULTS
+from tunegate.core.errors import ConfigError
 
 
 class Fitted(NamedTuple):

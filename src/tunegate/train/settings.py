@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tunegate.config.defaults import FULL_DEFAULTS, LORA_DEFAULTS, SFT_DEFAULTS
 from tunegate.config.pipeline import Train
 from tunegate.config.problems import Problem
+from tunegate.core.errors import ConfigError
 from tunegate.data.split import Split
 from tunegate.engines.instances import instances
 from tunegate.engines.launch import AMPERE
-from tunegate.errors import ConfigError
-from tunegate.train.job import FULL_DEFAULTS, LORA_DEFAULTS, SFT_DEFAULTS
 
 MOST_CPU_RANKS = 64
 # Their attention keeps the rows of a pack apart, which a test shows for each.

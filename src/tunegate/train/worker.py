@@ -16,13 +16,14 @@ from peft.utils.other import TrainableTokensWrapper
 from transformers import TrainerCallback, set_seed
 from trl import SFTConfig
 
-from tunegate import workers
+from tunegate.config.defaults import NOT_FOR_TRL
+from tunegate.core import workers
+from tunegate.core.records import publishing, write_record
 from tunegate.data.encode import load_tokenizer
 from tunegate.data.examples import HELD_OUT_FILE, TRAIN_FILE
-from tunegate.store.files import publishing, write_record
 from tunegate.train import fsdp
 from tunegate.train.checkpoints import Checkpoints, newest_whole, step_of
-from tunegate.train.job import NOT_FOR_TRL, LoggedLoss, TrainJob, TrainResult
+from tunegate.train.job import LoggedLoss, TrainJob, TrainResult
 from tunegate.train.loading import base_config, has_flash_attention, load_base, loads_once
 from tunegate.train.probing import BaseAnswers, base_answers_file, probe_base, probe_tuned
 from tunegate.train.watching import Watcher

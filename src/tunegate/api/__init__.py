@@ -1,0 +1,1 @@
+"""The calls that need no run: check, export and diagnose."""

@@ -1,0 +1,70 @@
+"""`tunegate check`: whether a model will serve, and what will."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from tunegate.artifact.adapter import Adapter, as_merged, is_only_an_adapter, with_tokenizer_of
+from tunegate.artifact.base_model import own_adapter, with_base
+from tunegate.artifact.checkpoint import Checkpoint, read_checkpoint, with_values
+from tunegate.artifact.sources import open_source
+from tunegate.config.check_options import CheckOptions
+from tunegate.config.pipeline import GateSettings, Waiver
+from tunegate.core.errors import StageFailed
+from tunegate.core.findings import Report
+from tunegate.engines.catalog import load_engine
+from tunegate.engines.launch import Launch, resolve_plan
+from tunegate.engines.plan import ServingPlan
+from tunegate.engines.variables import split_secrets
+from tunegate.export.plan import forecast_export
+from tunegate.facts.subject import Subject
+from tunegate.gate.judge import Gate
+from tunegate.gate.loading import load_gate
+from tunegate.gate.validation import SERVING_SUITES, Validation
+
+
+@dataclass(frozen=True)
+class Checked:
+    report: Report
+    plan: ServingPlan | None = None
+
+
+@lru_cache(maxsize=4)
+def _gate(waivers: tuple[Waiver, ...]) -> Gate:
+    """Kept, with the verdicts that it remembers, for a program that checks many models."""
+    return load_gate(GateSettings(waivers=list(waivers)), "--waive", SERVING_SUITES)
+
+
+def check(model: str | os.PathLike[str], options: CheckOptions) -> Checked:
+    """A model that cannot be reached is a blocked report too. Only wrong usage raises."""
+    gate = _gate(tuple(options.waivers))
+    try:
+        files = open_source(os.fspath(model), options.revision, read_values=not options.quick)
+        stored, adapter = read_checkpoint(files), None
+        if is_only_an_adapter(stored):
+            stored, adapter = _with_base(stored, options)
+        env, secrets = split_secrets(options.env)
+        plan = resolve_plan(stored, options.engine, options.hardware, options.shards, options.quantize, env)
+        if not options.quick and adapter is None:
+            stored = with_values(stored, Launch(stored, plan).checkpoint.weight_files)
+    except StageFailed as error:
+        return Checked(error.report)
+    subject = Subject(stored, "check", "--quick", adapter, secrets=secrets)
+
+    def forecast(engine: str) -> Subject:
+        return replace(
+            subject, checkpoint=forecast_export(stored, load_engine(engine), adapter=adapter), is_exported=True
+        )
+
+    if adapter and not adapter.base_failure:
+        # It must be exported anyway, so only what an export leaves wrong is worth a finding.
+        subject = replace(subject, checkpoint=forecast(plan.engine).checkpoint)
+    return Checked(Validation(subject, gate, forecast).report(plan), plan)
+
+
+def _with_base(own: Checkpoint, options: CheckOptions) -> tuple[Checkpoint, Adapter]:
+    adapter = own_adapter(own)
+    if not options.quick:
+        adapter = replace(adapter, own=with_values(adapter.own, adapter.own.weight_files))
+    base, adapter = with_base(adapter, options.base)
+    return (as_merged(with_tokenizer_of(base, adapter.own), adapter) if base else adapter.own), adapter

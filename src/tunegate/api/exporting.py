@@ -1,0 +1,92 @@
+"""`tunegate export`: from whatever training left to what an engine serves correctly."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tunegate.artifact.addresses import URI
+from tunegate.artifact.files import ModelFiles
+from tunegate.artifact.s3 import ARCHIVE_ENDINGS
+from tunegate.artifact.sources import S3_ADDRESS, open_source
+from tunegate.config.export_options import ExportOptions
+from tunegate.core.errors import ConfigError, StageFailed
+from tunegate.core.findings import Report
+from tunegate.core.masking import mask
+from tunegate.export.job import export_source
+from tunegate.export.manifest import Manifest
+from tunegate.export.source import gather
+from tunegate.export.targets import Folder, Target
+from tunegate.export.weights import WeightOptions
+from tunegate.export.writer import Progress
+
+
+@dataclass(frozen=True)
+class Exported:
+    artifact: str
+    manifest: Manifest
+
+    @property
+    def changes(self) -> list[str]:
+        return self.manifest.changes
+
+    @property
+    def check_command(self) -> str:
+        return shlex.join(["tunegate", "check", self.artifact, "--engine", self.manifest.engine])
+
+    def to_dict(self) -> dict[str, Any]:
+        report = Report(not_checked=[f"whether it serves (run: {self.check_command})"])
+        return report.to_dict() | {"artifact": self.artifact, "manifest": self.manifest.model_dump(mode="json")}
+
+
+def export(
+    model: str | os.PathLike[str], out: str | os.PathLike[str], options: ExportOptions, progress: Progress | None = None
+) -> Exported:
+    address = os.fspath(model)
+    try:
+        target = _target(os.fspath(out), overwrite=options.overwrite)
+        _require_apart(target, [address, options.base])
+        target.require_free()
+    except (OSError, RuntimeError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ConfigError.of("config.invalid", "out", f"Not a usable path: {cause}.", "Name another folder.") from None
+    try:
+        source = gather(open_source(address, options.revision), options.base)
+        _require_apart(target, [place for files in source.inputs for place in _places(files)])
+        weights = WeightOptions(options.dtype, options.merge_onto)
+        return Exported(target.label, export_source(source, options.engine, target, weights, progress=progress))
+    except (OSError, EOFError) as error:
+        raise StageFailed.of(
+            "export.source", mask(address), f"Reading it failed: {error}.", "Check the file."
+        ) from None
+
+
+def _target(out: str, *, overwrite: bool) -> Target:
+    if out.lower().endswith(ARCHIVE_ENDINGS) or not out.strip() or (URI.match(out) and not out.startswith("s3://")):
+        remedy = "Name a folder, or a prefix that starts with s3://. SageMaker serves such a prefix without an archive."
+        raise ConfigError.of("config.invalid", mask(out.partition("?")[0]), "An export cannot go there.", remedy)
+    if out.startswith("s3://"):
+        from tunegate.export.s3_target import Prefix
+
+        return Prefix(out, overwrite=overwrite)
+    return Folder(Path(out).expanduser(), overwrite=overwrite)
+
+
+def _places(files: ModelFiles) -> list[str]:
+    """With the files that its links lead to."""
+    paths = (files.local_folder / name for name in files.sizes) if files.local_folder else ()
+    return [files.label, *(str(path) for path in paths if path.is_symlink())]
+
+
+def _require_apart(target: Target, inputs: Sequence[str | None]) -> None:
+    def parts(address: str) -> tuple[str, ...]:
+        match = S3_ADDRESS.fullmatch(address)
+        return ("s3:", *filter(None, match[1].split("/"))) if match else Path(os.path.realpath(address)).parts
+
+    out = parts(target.label)
+    for address in filter(None, inputs):
+        if (S3_ADDRESS.match(address) or os.path.exists(address)) and all(map(str.__eq__, out, parts(address))):  # noqa: PTH110
+            message = f"It overlaps the input, {address}, which export never changes."
+            raise ConfigError.of("export.exists", target.label, message, "Name a place outside it.")

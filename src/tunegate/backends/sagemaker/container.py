@@ -1,0 +1,97 @@
+"""What runs inside a SageMaker job: it finds the job's files, then calls the code that the local back end runs."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from tunegate.artifact.checkpoint import read_checkpoint
+from tunegate.artifact.files import ModelFiles
+from tunegate.artifact.local_copy import open_model
+from tunegate.artifact.sources import open_source
+from tunegate.core.masking import mask
+from tunegate.core.records import write_record
+from tunegate.core.workers import JOB_FILE, RESULT_FILE
+
+CONTAINER_FILE = "container.json"
+CHANNEL = "channel:"
+
+
+class ContainerJob(BaseModel):
+    stage: Literal["train", "export"]
+    region: str
+    secrets: dict[str, str]
+    """Variables, and the secrets that hold them."""
+    models: dict[str, str]
+    """By their part in the job: a Hub name with its commit, an archive on S3, or `channel:NAME`."""
+
+
+def read_secret(region: str, secret: str) -> str:
+    """The secret is the token, or the one key and value that the console stores as JSON."""
+    import boto3
+
+    text = boto3.client("secretsmanager", region_name=region).get_secret_value(SecretId=secret)["SecretString"].strip()
+    tokens = list(json.loads(text).values()) if text.startswith("{") else [text]
+    if len(tokens) != 1:
+        raise ValueError(f"the secret {secret} holds {len(tokens)} values, and must hold only one")
+    return str(tokens[0]).strip()
+
+
+def _address(model: str) -> str:
+    return os.environ[f"SM_CHANNEL_{model.removeprefix(CHANNEL).upper()}"] if model.startswith(CHANNEL) else model
+
+
+def open_part(address: str, *, loaded: bool) -> ModelFiles:
+    if address.startswith("s3://"):
+        return open_model(address, None, loaded=loaded)
+    return open_source(address)
+
+
+def _train(models: dict[str, str], inputs: Path, output: Path) -> None:
+    from tunegate.train import worker
+    from tunegate.train.job import TrainJob
+
+    job = TrainJob.model_validate_json((inputs / JOB_FILE).read_bytes())
+    on_one_node = os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"]
+    base = open_part(models["model"], loaded=True)
+    base.fetch(read_checkpoint(base).weight_files)
+    places = {
+        "model": base.folder,
+        "examples": inputs,
+        "checkpoints": output.with_name("checkpoints"),
+        "rendezvous_file": Path(tempfile.gettempdir(), "ranks.rendezvous") if on_one_node else None,
+    }
+    if result := worker.train(job.model_copy(update=places), output):
+        write_record(output / RESULT_FILE, result)
+    worker.leave()
+
+
+def _export(models: dict[str, str], inputs: Path, output: Path) -> None:
+    from tunegate.backends.sagemaker.export_job import ExportJob, export_and_measure
+
+    job = ExportJob.model_validate_json((inputs / JOB_FILE).read_bytes())
+    files = open_part(models["model"], loaded=job.evaluation is not None)
+    trained = open_source(models["trained"]) if "trained" in models else None
+    live = Path(models["live"]) if "live" in models else None
+    write_record(output / RESULT_FILE, export_and_measure(job, files, trained, models.get("base"), live, output))
+
+
+def main() -> None:
+    inputs, output = Path(os.environ["SM_CHANNEL_JOB"]), Path(os.environ["SM_MODEL_DIR"])
+    # gloo would otherwise take the address of the host's name, which can be the loopback one.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", os.environ.get("SM_NETWORK_INTERFACE_NAME") or "eth0")
+    try:
+        job = ContainerJob.model_validate_json((inputs / CONTAINER_FILE).read_bytes())
+        print(f"tunegate's {job.stage} stage, from {Path(__file__).parents[2]}")
+        # Set only now: SageMaker shows a job's environment to whoever may describe it, and its driver logs it.
+        os.environ |= {variable: read_secret(job.region, secret) for variable, secret in job.secrets.items()}
+        models = {part: _address(model) for part, model in job.models.items()}
+        (_train if job.stage == "train" else _export)(models, inputs, output)
+    except Exception as error:
+        # SageMaker reports this file as the reason. The first rank to fail knows the cause.
+        if not (failure := Path(os.environ["SM_OUTPUT_FAILURE"])).exists():
+            failure.write_text(mask(f"{type(error).__name__}: {error}")[:1000], encoding="utf-8")
+        raise

@@ -1,0 +1,50 @@
+"""The work of an export job, which also evaluates, because the weights are already on its instance."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from tunegate.artifact.checkpoint import read_checkpoint, with_values
+from tunegate.artifact.files import ModelFiles, open_folder
+from tunegate.artifact.values import save_scans
+from tunegate.evaluate.job import EvaluateJob, Evaluation
+from tunegate.export.job import export_model
+from tunegate.export.manifest import Manifest
+from tunegate.export.plan import Tuning
+from tunegate.export.source import Source, gather
+
+EXPORT_FOLDER = "export"
+SCANS_FILE = "scans.npz"
+
+
+class ExportJob(BaseModel):
+    engine: str
+    tuning: Tuning | None
+    evaluation: EvaluateJob | None
+
+
+class ExportResult(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    manifest: Manifest
+    evaluation: Evaluation | None
+
+
+def export_and_measure(
+    job: ExportJob, files: ModelFiles, trained: ModelFiles | None, base: str | None, live: Path | None, output: Path
+) -> ExportResult:
+    """Takes every measurement that needs the weights, so that the flow's machine judges without reading them."""
+    folder = output / EXPORT_FOLDER
+    source = Source(read_checkpoint(files)) if trained else gather(files, base)
+    manifest = export_model(source, trained, job.engine, job.tuning, folder)
+    exported = read_checkpoint(open_folder(folder))
+    save_scans(with_values(exported, exported.weight_files).scans or {}, output / SCANS_FILE)
+    evaluation = None
+    if job.evaluation:
+        from tunegate.evaluate.worker import compare
+
+        files.fetch(source.checkpoint.weight_files)
+        places = {"base": files.folder, "tuned": folder, "live": live}
+        places["adapter"] = trained.folder if trained and job.evaluation.is_quantized else None
+        evaluation = compare(job.evaluation.model_copy(update=places), output)
+    return ExportResult(manifest=manifest, evaluation=evaluation)

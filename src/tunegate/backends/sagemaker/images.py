@@ -1,0 +1,72 @@
+"""The images that AWS publishes, and the serving plan's settings for one of them."""
+
+import re
+from importlib.metadata import version
+from typing import Any
+
+from tunegate.core.errors import ConfigError
+from tunegate.engines.candidates import with_setting
+from tunegate.engines.catalog import MODEL_FOLDER, engine_names, load_engine
+from tunegate.engines.instances import instances
+from tunegate.engines.plan import ServingPlan
+
+FRAMEWORKS = {"tgi": ("huggingface-llm",), "vllm": ("huggingface-vllm", "vllm")}
+CUDA_12_HOST = "al2-ami-sagemaker-inference-gpu-3-1"
+CUDA_13_HOST = "al2023-ami-sagemaker-inference-gpu-4-1"
+BLACKWELL = 10.0  # which the driver of the CUDA 12 host does not know
+CHAT_SWITCH = "MESSAGES_API_ENABLED"
+
+
+def _retrieve(framework: str, region: str, wanted: str, instance: str, scope: str) -> str:
+    from sagemaker.core import image_uris
+
+    try:
+        return str(image_uris.retrieve(framework, region, wanted, instance_type=instance, image_scope=scope))
+    except ValueError as error:
+        message = f"The SageMaker SDK lists no {framework} {wanted} image: {str(error).partition('. ')[0]}."
+        remedy = "Check aws.region, or name an image of your own in train.image or serve.image."
+        raise ConfigError.of("config.invalid", "aws.region", message, remedy) from None
+
+
+def _published(family: str) -> dict[str, tuple[str, Any]]:
+    """By full version. The SDK's aliases are left out: its 2.0 is 2.4.0."""
+    from sagemaker.core import image_uris
+
+    return {
+        number: (framework, entry)
+        for framework in reversed(FRAMEWORKS[family])
+        for number, entry in image_uris.config_for_framework(framework)["inference"]["versions"].items()
+    }
+
+
+def training_image(region: str, instance: str) -> str:
+    """The one with this environment's torch, so that the job installs only the smaller libraries."""
+    return _retrieve("pytorch-amzn2023", region, ".".join(version("torch").split(".")[:2]), instance, "training")
+
+
+def with_image(plan: ServingPlan, region: str | None, own_image: str | None) -> ServingPlan:
+    """Without a region, it still refuses a version that has no image."""
+    assert plan.instance is not None
+    family, _, number = plan.engine.partition(":")
+    published = _published(family)
+    if number not in published and not own_image:
+        known = ", ".join(
+            name for name in published if f"{family}:{name}" in engine_names(load_engine(plan.engine).family)
+        )
+        remedy = f"Use one of {known}, or push that version to ECR and name it in serve.image."
+        raise ConfigError.of("config.invalid", "serve.engine", f"SageMaker has no image of {plan.engine}.", remedy)
+    image = own_image or (region and _retrieve(published[number][0], region, number, plan.instance, "inference"))
+    cuda = re.search(r"\bcu(1\d)\d", own_image or "") or re.search(r"cu(1\d)\d", str(published.get(number)))
+    is_new = (cuda and int(cuda[1]) >= 13) or (instances()[plan.instance].capability or 0) >= BLACKWELL
+    return plan.model_copy(update={"image": image, "host_image": CUDA_13_HOST if is_new else CUDA_12_HOST})
+
+
+def with_variables(plan: ServingPlan, *, chat: bool) -> ServingPlan:
+    """Says in the container's own variables all that the plan decided."""
+    engine = load_engine(plan.engine)
+    env = with_setting(plan.env, engine, "shards", plan.shards) | {str(engine.variable_for("model")): MODEL_FOLDER}
+    if plan.quantize:
+        env = with_setting(env, engine, "quantize", plan.quantize)
+    if chat and engine.invocations_chat == "by switch":
+        env.setdefault(CHAT_SWITCH, "true")
+    return plan.model_copy(update={"backend": "sagemaker", "env": env})

@@ -1,0 +1,107 @@
+"""What a pipeline's resources hold, and removing them. Whatever lacks its tags is never touched."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from tunegate.backends.sagemaker import jobs
+from tunegate.backends.sagemaker.account import ROOT_TAG, tags_of
+from tunegate.backends.sagemaker.client import Aws
+from tunegate.backends.sagemaker.endpoints import Endpoint, delete_config, delete_model, describe
+from tunegate.backends.sagemaker.history import History
+from tunegate.backends.sagemaker.lease import leased
+from tunegate.backends.sagemaker.owned import KINDS, Resource, ours
+from tunegate.backends.sagemaker.release import Releaser
+from tunegate.backends.sagemaker.shared_record import Overtaken
+from tunegate.core import progress
+from tunegate.core.errors import StageFailed, TunegateError
+from tunegate.core.findings import Report
+
+
+@dataclass(frozen=True)
+class Fleet:
+    holder: str
+    instance: str
+    count: int
+    spot: bool = False
+    config: str | None = None
+
+
+def fleets(aws: Aws, kind: str, name: str) -> list[Fleet]:
+    """The instances that a job or an endpoint holds."""
+    if kind == "job":
+        job = jobs.describe(aws, name) or {}
+        resources, spot = job.get("ResourceConfig", {}), job.get("EnableManagedSpotTraining", False)
+        groups = resources.get("InstanceGroups") or [resources]
+        return [
+            Fleet(name, group["InstanceType"], group.get("InstanceCount", 1), spot)
+            for group in groups
+            if "InstanceType" in group
+        ]
+    if not (found := describe(aws, name)) or found["EndpointStatus"] == "Failed":
+        return []
+    config = found["EndpointConfigName"]
+    counts = {v["VariantName"]: v.get("CurrentInstanceCount") for v in found.get("ProductionVariants", [])}
+    described = aws.find("sagemaker", "describe_endpoint_config", EndpointConfigName=config)
+    if described is None:  # an endpoint goes on billing after its config is deleted
+        return [Fleet(name, "an unknown type", sum(filter(None, counts.values())) or 1, config=config)]
+    return [
+        Fleet(name, v["InstanceType"], counts.get(v["VariantName"]) or v.get("InitialInstanceCount", 1), config=config)
+        for v in described["ProductionVariants"]
+        if "InstanceType" in v
+    ]
+
+
+def live_releaser(aws: Aws, pipeline: str) -> Releaser:
+    """An endpoint's tags lead to its history, so another machine needs only the name and the region."""
+    endpoints = sorted(ours(aws, pipeline, "endpoint"), key=lambda endpoint: endpoint.name != pipeline)
+    if not endpoints or not (found := describe(aws, endpoints[0].name)):
+        message = f"There is no endpoint of this name with tunegate's tags in {aws.region}."
+        raise StageFailed.of("rollback.none", pipeline, message, "Check the name and the region.")
+    tags = tags_of(aws, found["EndpointArn"])
+    own = [{"Key": key, "Value": value} for key, value in tags.items() if not key.startswith("aws:")]
+    return Releaser(History(aws, tags[ROOT_TAG]), own)
+
+
+@contextmanager
+def held(aws: Aws, pipeline: str) -> Iterator[None]:
+    """Takes the leases that the pipeline's resources lead to. One that is out of reach holds up nothing."""
+    with ExitStack() as leases:
+        for root in {resource.root for resource in ours(aws, pipeline, *KINDS)}:
+            try:
+                leases.enter_context(leased(aws, root, History(aws, root).record.kms_key))
+            except Overtaken:
+                raise
+            except StageFailed as error:
+                progress.note(f"going on without the lease: {error}")
+        yield
+
+
+def remove(aws: Aws, resources: list[Resource]) -> Iterator[Resource]:
+    """Yields each once it is gone. What bills goes first, whatever state the history is in."""
+    failures = Report()
+    for resource in sorted(resources, key=lambda resource: list(KINDS).index(resource.kind)):
+        if failures.findings and resource.kind in ("config", "model"):
+            break  # an endpoint that is left still needs them
+        try:
+            _remove(aws, resource)
+            yield resource
+        except TunegateError as error:
+            failures += error.report
+    if failures.findings:
+        raise StageFailed(failures)
+    for root in {resource.root for resource in resources}:
+        history = History(aws, root)
+        if stopped := history.record.in_state("candidate", "promoting", "live", "replaced", "rolled-back"):
+            for release in stopped:
+                release.state = "stopped"
+            history.save()
+
+
+def _remove(aws: Aws, resource: Resource) -> None:
+    if resource.kind == "job":
+        jobs.stop(aws, resource.name)
+    elif resource.kind == "endpoint":
+        Endpoint(aws, resource.name).delete()  # which ends its autoscaling too
+    else:
+        (delete_config if resource.kind == "config" else delete_model)(aws, resource.name)

@@ -1,0 +1,63 @@
+"""Asks a SageMaker endpoint, in the form that its engine version takes."""
+
+import json
+import shlex
+import time
+from dataclasses import replace
+from typing import Any
+
+from tunegate.backends.sagemaker import waiting
+from tunegate.backends.sagemaker.client import Aws, Refused
+from tunegate.backends.sagemaker.images import CHAT_SWITCH
+from tunegate.core.errors import TransientFailure
+from tunegate.engines.catalog import load_engine
+from tunegate.engines.plan import ServingPlan
+from tunegate.smoke.client import Reply, read_completion
+from tunegate.smoke.probes import Probe, SmokePlan
+
+NEARLY_GREEDY = {"temperature": 0.01, "seed": 0}
+TIMED_OUT = "SageMaker allows an answer 60 seconds. Lower serve.smoke.max_new_tokens, or use faster GPUs"
+
+
+def request_body(plan: ServingPlan, smoke: SmokePlan, probe: Probe) -> dict[str, Any]:
+    engine, tokens = load_engine(plan.engine), smoke.new_tokens(probe)
+    takes_chat = {"always": True, "never": False}.get(engine.invocations_chat, plan.env.get(CHAT_SWITCH) == "true")
+    greedy = NEARLY_GREEDY if engine.chat_always_samples else {"temperature": 0}
+    if smoke.chat and takes_chat:
+        # Older TGI demands a model's name, and ignores it. vLLM refuses one that is not its own.
+        named = {"model": "tgi"} if engine.family == "tgi" else {}
+        return {**named, "messages": list(probe.messages), "max_tokens": tokens, **greedy}
+    if engine.family == "vllm":
+        return {"prompt": probe.text, "max_tokens": tokens, **greedy}
+    parameters = {"max_new_tokens": tokens, "do_sample": False, "return_full_text": False, "details": True}
+    return {"inputs": probe.text, "parameters": parameters}
+
+
+def _send(aws: Aws, endpoint: str, body: dict[str, Any]) -> Reply:
+    request = {"EndpointName": endpoint, "ContentType": "application/json", "Body": json.dumps(body)}
+    started = time.monotonic()
+    try:
+        content = aws.call("sagemaker-runtime", "invoke_endpoint", **request)["Body"].read()
+    except TransientFailure as error:
+        if "Read timeout" in str(error):
+            return Reply(0, TIMED_OUT)
+        raise
+    except Refused as error:
+        if error.code != "ModelError":
+            raise
+        if "invocation timed out" in error.words:
+            return Reply(0, TIMED_OUT)
+        return Reply(
+            error.reply.get("OriginalStatusCode") or 0, (error.reply.get("OriginalMessage") or error.words)[:300]
+        )
+    return replace(read_completion(content), seconds=time.monotonic() - started)
+
+
+def ask(aws: Aws, endpoint: str, body: dict[str, Any]) -> Reply:
+    return waiting.with_retries(lambda: _send(aws, endpoint, body))
+
+
+def example_command(region: str, endpoint: str, body: dict[str, Any]) -> str:
+    words = ["aws", "sagemaker-runtime", "invoke-endpoint", "--region", region, "--endpoint-name", endpoint]
+    words += ["--content-type", "application/json", "--cli-binary-format", "raw-in-base64-out"]
+    return shlex.join([*words, "--body", json.dumps(body), "/dev/stdout"])

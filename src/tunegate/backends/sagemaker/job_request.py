@@ -1,0 +1,105 @@
+"""Has the SDK's ModelTrainer upload a job's code and word its request."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+from tunegate.backends.sagemaker.account import Account
+from tunegate.backends.sagemaker.bundle import ENTRY_SCRIPT, REQUIREMENTS, write_bundle
+from tunegate.backends.sagemaker.client import explained
+from tunegate.backends.sagemaker.storage import place
+from tunegate.core.switches import NO_TELEMETRY
+from tunegate.engines.instances import instances
+from tunegate.store.identity import Reuse
+
+CAPACITY_SECONDS = 7200
+LEAST_VOLUME_GB = 30
+LOSS_METRIC = {"Name": "train:loss", "Regex": r'tunegate-loss .*"loss":([0-9.eE+-]+)'}
+SDK_CONFIG = {"SchemaVersion": "1.0", "SageMaker": {"PythonSDK": {"Modules": {"TelemetryOptOut": True}}}}
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    stage: str
+    identity: str
+    """A digest of all that decides the result."""
+    image: str
+    instance: str
+    max_hours: float
+    disk_bytes: int
+    nodes: int = 1
+    ranks_per_node: int | None = None
+    """None for one plain process."""
+    spot: bool = False
+    reuse: Reuse = "may"
+    packages: Sequence[str] = ()
+    """Beyond tunegate's own."""
+    channels: Mapping[str, str] = field(default_factory=dict)
+    """Names, and S3 prefixes."""
+
+    def checkpoints(self, account: Account) -> str:
+        """By identity, so that a later attempt goes on from where an earlier one stopped."""
+        return f"{account.root}/checkpoints/{self.identity}/"
+
+
+def job_request(account: Account, spec: JobSpec, name: str, job_folder: Path) -> dict[str, Any]:
+    """`ModelTrainer.train` would name the job for the time of day, so that a retry started a second one."""
+    from sagemaker.core.helper.session_helper import Session
+    from sagemaker.train import ModelTrainer, configs
+    from sagemaker.train.distributed import Torchrun
+
+    class Trainer(ModelTrainer):  # type: ignore[misc]
+        def _resolve_staging_bucket(self) -> tuple[str, None]:
+            """The SDK's own lists every bucket, and makes one where it finds none."""
+            return account.bucket, None
+
+    settings, seconds = account.settings, math.ceil(spec.max_hours * 3600)
+    volume = {
+        "volume_size_in_gb": LEAST_VOLUME_GB + math.ceil(spec.disk_bytes / 1e9),
+        "volume_kms_key_id": settings.kms_key,
+    }
+    # A spot job has as long again for interruptions and for waiting.
+    waiting = {"max_wait_time_in_seconds": 2 * seconds + CAPACITY_SECONDS} if spec.spot else {}
+    environment = {**NO_TELEMETRY, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
+    # The SDK's check of the role demands permissions that no job here uses.
+    with TemporaryDirectory() as code, patch.dict(os.environ, SAGEMAKER_VALIDATE_ROLE="false"), explained("s3:upload"):
+        trainer = Trainer(
+            sagemaker_session=Session(account.aws.session, sagemaker_config=SDK_CONFIG),
+            role=account.role,
+            base_job_name=spec.stage,
+            input_s3_key_prefix=place(f"{account.root}/jobs/{name}")["Key"],
+            training_image=spec.image,
+            source_code=configs.SourceCode(
+                source_dir=str(write_bundle(Path(code), spec.packages)),
+                entry_script=ENTRY_SCRIPT,
+                requirements=REQUIREMENTS,
+            ),
+            distributed=Torchrun(process_count_per_node=spec.ranks_per_node) if spec.ranks_per_node else None,
+            compute=configs.Compute(
+                instance_type=spec.instance,
+                instance_count=spec.nodes,
+                enable_managed_spot_training=spec.spot,
+                **({} if instances()[spec.instance].disk_gb or "d." in spec.instance else volume),
+            ),
+            stopping_condition=configs.StoppingCondition(
+                max_runtime_in_seconds=seconds, **waiting or {"max_pending_time_in_seconds": CAPACITY_SECONDS}
+            ),
+            output_data_config=configs.OutputDataConfig(
+                s3_output_path=f"{account.root}/jobs", compression_type="NONE", kms_key_id=settings.kms_key
+            ),
+            checkpoint_config=configs.CheckpointConfig(s3_uri=spec.checkpoints(account))
+            if spec.ranks_per_node
+            else None,
+            environment=environment,
+        )
+        sources = {"job": str(job_folder), **spec.channels}
+        channels = [configs.InputData(channel_name=key, data_source=source) for key, source in sources.items()]
+        request: dict[str, Any] = trainer._create_training_job_args(channels, boto3=True)
+    if spec.ranks_per_node:
+        request["AlgorithmSpecification"]["MetricDefinitions"] = [LOSS_METRIC]
+    return request | account.vpc | {"TrainingJobName": name, "Tags": account.tags}

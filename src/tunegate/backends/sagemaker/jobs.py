@@ -1,0 +1,189 @@
+"""A SageMaker training job from start to end. The same inputs never have two jobs under way."""
+
+import itertools
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from tunegate.backends.sagemaker import storage, waiting
+from tunegate.backends.sagemaker.account import ROOT_TAG, Account, tags_of
+from tunegate.backends.sagemaker.client import Aws, Refused
+from tunegate.backends.sagemaker.job_request import JobSpec, job_request
+from tunegate.backends.sagemaker.logs import JobLog
+from tunegate.backends.sagemaker.owned import BILLING, NAME_CHARACTERS, ours
+from tunegate.core import progress
+from tunegate.core.errors import StageFailed, TransientFailure, TunegateError
+from tunegate.core.signatures import MAX_SEARCHED_CHARACTERS, explain_failure
+from tunegate.core.workers import LOG_FILE, RESULT_FILE
+from tunegate.store.identity import nothing_to_reuse
+from tunegate.store.runs import Run
+from tunegate.train.job import LOSS_MARK
+from tunegate.train.launch import forward_losses
+
+CLOCK_SLACK = timedelta(minutes=1)
+STOP_SECONDS = 600
+LINES_PER_RECORD = 100
+ENDINGS = {
+    "MaxRuntimeExceeded": ("It reached its longest runtime.", "Raise {stage}.max_hours, and run it again."),
+    "MaxWaitTimeExceeded": ("SageMaker had no spot capacity in time.", "Run it again, or turn train.spot off."),
+    "Stopped": ("It was stopped from outside, or found no capacity in two hours.", "Run it again."),
+}
+
+
+@dataclass(frozen=True)
+class JobOutput:
+    prefix: str
+    """What the job left in /opt/ml/model."""
+    result: bytes
+
+
+def describe(aws: Aws, name: str) -> Any:
+    return aws.find("sagemaker", "describe_training_job", TrainingJobName=name)
+
+
+def _output(aws: Aws, job: Any) -> JobOutput | None:
+    if job["TrainingJobStatus"] != "Completed" or "ModelArtifacts" not in job:
+        return None
+    prefix = job["ModelArtifacts"]["S3ModelArtifacts"].removesuffix("/") + "/"
+    result = storage.read(aws, prefix + RESULT_FILE)
+    return None if result is None else JobOutput(prefix, result)
+
+
+def _is_untouched(aws: Aws, job: Any) -> bool:
+    """Whether it has a result, and nothing has been written there since it ended."""
+    if not (output := _output(aws, job)):
+        return False
+    written = max(item["LastModified"] for item in storage.objects(aws, output.prefix).values())
+    return bool(written <= job["TrainingEndTime"] + CLOCK_SLACK)
+
+
+def _choose_name(account: Account, spec: JobSpec) -> str:
+    """That of the newest attempt which is under way or has a result, or else of one yet to be made."""
+    usable = None
+    for attempt in itertools.count(1):
+        name = f"{account.name[:NAME_CHARACTERS].rstrip('-')}-{spec.stage}-{spec.identity}-{attempt}"
+        if (job := describe(account.aws, name)) is None:
+            break
+        is_ours = tags_of(account.aws, job["TrainingJobArn"]).get(ROOT_TAG) == account.root
+        is_running = job["TrainingJobStatus"] == "InProgress"
+        if is_ours and (is_running or (spec.reuse != "never" and _is_untouched(account.aws, job))):
+            usable = name
+    if usable is None and spec.reuse == "must":
+        raise nothing_to_reuse(spec.stage)
+    return usable or name
+
+
+def run_job(account: Account, spec: JobSpec, run: Run, write_inputs: Callable[[], tuple[JobSpec, Path]]) -> JobOutput:
+    """`write_inputs` is called only for a new job. It gives the spec with its channels, and the job's own files."""
+    aws, jobs = account.aws, run.record.jobs
+    name = jobs[spec.stage] = jobs.get(spec.stage) or _choose_name(account, spec)
+    run.save()
+    job = describe(aws, name)
+    if job and (output := _output(aws, job)):
+        progress.note(f"job {name} already did this")
+        return output
+    stop_others(account, name)
+    request = None
+    if job is None:
+        spec, folder = write_inputs()
+        request = job_request(account, spec, name, folder)
+    log = run.folder / spec.stage / LOG_FILE
+    try:
+        if request:
+            waiting.with_retries(lambda: _create(aws, request))
+        progress.note(f"{'started' if request else 'attached to'} job {name} on {spec.nodes} x {spec.instance}")
+        job = _follow(aws, name, log)
+    except BaseException:
+        try:
+            stop(aws, name)
+        except TunegateError as error:
+            progress.note(f"job {name} may still be billing, and `tunegate down` stops it: {error}")
+        raise
+    if output := waiting.with_retries(lambda: _output(aws, job)):
+        return output
+    raise _failure(spec.stage, job, log)
+
+
+def _create(aws: Aws, request: dict[str, Any]) -> None:
+    try:
+        aws.call("sagemaker", "create_training_job", **request)
+    except Refused as error:
+        if error.code != "ResourceInUse":  # which says that an earlier try arrived, and only its answer was lost
+            raise
+
+
+def stop(aws: Aws, name: str) -> None:
+    """Returns once the job no longer bills."""
+
+    def ask() -> None:
+        try:
+            aws.call("sagemaker", "stop_training_job", TrainingJobName=name)
+            progress.note(f"stopping job {name}")
+        except Refused as error:
+            if error.code != "ValidationException":  # it ended by itself meanwhile
+                raise
+
+    def has_ended() -> bool | None:
+        try:
+            job = describe(aws, name)
+        except TransientFailure:
+            ask()  # each call is throttled on its own, so this one may get through
+            raise
+        if job and job["TrainingJobStatus"] == "InProgress":
+            ask()
+        return None if job and job["TrainingJobStatus"] in BILLING else True
+
+    waiting.until(has_ended, name, STOP_SECONDS)
+
+
+def stop_others(account: Account, wanted: str | None = None) -> None:
+    """The caller holds the lease, so any other job of the pipeline is a dead run's."""
+    for job in list(ours(account.aws, account.name, "job")):
+        if job.name != wanted and job.root == account.root:
+            stop(account.aws, job.name)
+
+
+def _follow(aws: Aws, name: str, log: Path) -> Any:
+    remote, last_status, is_over = JobLog(aws, name), None, False
+    log.parent.mkdir(parents=True, exist_ok=True)
+    log.write_bytes(b"")
+
+    def ended() -> Any:
+        nonlocal last_status, is_over
+        job = aws.call("sagemaker", "describe_training_job", TrainingJobName=name)
+        with suppress(TunegateError):  # hours of training are not given up for their log
+            for lines in remote.new_lines():
+                _forward(lines, log)
+        if job["SecondaryStatus"] != last_status:
+            last_status = job["SecondaryStatus"]
+            progress.note(f"job: {last_status}")
+        # CloudWatch can lag, so a failed job's log is read once more.
+        was_over, is_over = is_over, job["TrainingJobStatus"] not in BILLING
+        return job if is_over and (was_over or job["TrainingJobStatus"] != "Failed") else None
+
+    return waiting.until(ended, name)
+
+
+def _forward(lines: list[str], log: Path) -> None:
+    with log.open("a", encoding="utf-8") as stream:
+        stream.writelines(f"{line}\n" for line in lines)
+    others = [line for line in lines if LOSS_MARK not in line]
+    for start in range(0, len(others), LINES_PER_RECORD):
+        progress.emit(progress.JobOutput("\n".join(others[start : start + LINES_PER_RECORD])))
+    forward_losses(lines)
+
+
+def _failure(stage: str, job: Any, log: Path) -> StageFailed:
+    name, rule = job["TrainingJobName"], f"{stage}.failed"
+    if job["TrainingJobStatus"] == "Completed":
+        message = "The job completed, but saved nothing: its output on S3 holds no result."
+        return StageFailed.of(f"{stage}.no-output", name, message, f"Run it again. The log is {log}.")
+    if job["TrainingJobStatus"] == "Stopped":
+        cause, remedy = ENDINGS.get(job["SecondaryStatus"], ENDINGS["Stopped"])
+        return StageFailed.of(rule, name, f"The job did not finish. {cause}", remedy.format(stage=stage))
+    reason = job.get("FailureReason") or "SageMaker gave no reason"
+    text = log.read_text(encoding="utf-8")[-MAX_SEARCHED_CHARACTERS:]
+    return explain_failure(rule, name, "The job failed", reason, text, f"The log is {log}.")

@@ -1,0 +1,61 @@
+"""What jobs and endpoints wrote to CloudWatch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tunegate.backends.sagemaker.client import Aws, Missing
+from tunegate.core.masking import mask
+
+JOB_GROUP = "/aws/sagemaker/TrainingJobs"
+NEWEST_STREAMS = 4
+
+
+class JobLog:
+    """Each node has a stream, and a new one after a spot interruption."""
+
+    def __init__(self, aws: Aws, job: str) -> None:
+        self._aws, self._job = aws, job
+        self._read_up_to: dict[str, dict[str, str]] = {}
+
+    def new_lines(self) -> Iterator[list[str]]:
+        """A page at a time."""
+        try:
+            streams = self._aws.listed(
+                "logs",
+                "describe_log_streams",
+                "logStreams",
+                logGroupName=JOB_GROUP,
+                logStreamNamePrefix=f"{self._job}/",
+            )
+        except Missing:  # an account's first job makes the group
+            return
+        for stream in (entry["logStreamName"] for entry in streams):
+            while True:
+                place = self._read_up_to.get(stream, {})
+                page = self._aws.call(
+                    "logs", "get_log_events", logGroupName=JOB_GROUP, logStreamName=stream, startFromHead=True, **place
+                )
+                self._read_up_to[stream] = {"nextToken": page["nextForwardToken"]}
+                if page["events"]:
+                    yield [line for event in page["events"] for line in mask(event["message"]).splitlines()]
+                if self._read_up_to[stream] == place:  # an empty page alone does not mean the end
+                    break
+
+
+def endpoint_log(aws: Aws, endpoint: str, since_seconds: float = 0, instances: int = NEWEST_STREAMS) -> str:
+    """The ends of the newest instances' logs. `since_seconds` leaves out the fleets of earlier releases."""
+    group = f"/aws/sagemaker/Endpoints/{endpoint}"
+    found = aws.find("logs", "describe_log_streams", logGroupName=group, orderBy="LastEventTime", descending=True)
+    streams = [entry for entry in (found or {}).get("logStreams", []) if entry["creationTime"] >= 1000 * since_seconds]
+    newest = sorted(streams, key=lambda entry: entry["creationTime"])[-min(instances, NEWEST_STREAMS) :]
+    return "\n".join(event["message"] for entry in newest for event in _last_events(aws, group, entry["logStreamName"]))
+
+
+def _last_events(aws: Aws, group: str, stream: str) -> list[Any]:
+    place: dict[str, str] = {}
+    while True:
+        page = aws.call(
+            "logs", "get_log_events", logGroupName=group, logStreamName=stream, startFromHead=False, **place
+        )
+        if page["events"] or place == (place := {"nextToken": page["nextBackwardToken"]}):
+            return list(page["events"])

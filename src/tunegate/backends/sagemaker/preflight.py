@@ -1,0 +1,112 @@
+"""The `aws` suite's facts: all that can be known about a run on SageMaker before anything is spent."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tunegate.artifact.files import ModelFiles
+from tunegate.artifact.hub import needs_token
+from tunegate.backends.sagemaker import hosting
+from tunegate.backends.sagemaker.account import Account
+from tunegate.backends.sagemaker.lookups import Lookups
+from tunegate.backends.sagemaker.needs import Demand, Needs
+from tunegate.config.pipeline import Pipeline
+from tunegate.engines.instances import GIB, instances
+from tunegate.facts.tables import AwsResource, Cost, Facts, JobRoom, NotChecked, Table
+from tunegate.train.memory import TrainingMemory
+
+
+@dataclass(frozen=True)
+class Price:
+    most_usd: float
+    """For the instances of this run, if every step took as long as it may."""
+    live_usd_per_hour: float
+
+
+def _most_hours(demand: Demand, pipeline: Pipeline, model_bytes: int) -> float:
+    if demand.kind == "job" or pipeline.serve is None:
+        return demand.hours
+    serve = pipeline.serve
+    start = sum(hosting.start_seconds(model_bytes, quantizes=bool(serve.quantize)))
+    smoke = 60 * max(3, len(serve.smoke.cases))
+    # The candidate, the new fleet beside the old, and a third to go back.
+    return ((2 + serve.candidate) * (start + smoke) + sum(hosting.watch_seconds(serve))) / 3600
+
+
+def _price(lookups: Lookups, pipeline: Pipeline, needs: Needs) -> Price | None:
+    most = live = 0.0
+    for demand in needs.demands:
+        if (hourly := lookups.hourly_price(demand)) is None:
+            return None
+        most += hourly * demand.count * _most_hours(demand, pipeline, needs.model_bytes)
+        live += hourly * demand.count * (demand.kind == "endpoint")
+    return Price(round(most, 2), round(live, 2))
+
+
+def _room(pipeline: Pipeline, needs: Needs, memory: TrainingMemory | None, ranks: int) -> Iterator[JobRoom]:
+    def row(demand: Demand, resource: str, required: float, available: float, parts: str = "") -> JobRoom:
+        sizes = (round(required / GIB, 1), round(available / GIB, 1))
+        return JobRoom(demand.stage, demand.instance, resource, *sizes, required / available, parts)
+
+    for demand in (demand for demand in needs.demands if demand.kind == "job"):
+        hardware = instances()[demand.instance]
+        gpu_bytes, ram_bytes = hardware.gpu_memory_bytes or 0, hardware.ram_bytes or 1
+        if hardware.disk_gb:
+            disk_bytes = needs.training_disk_bytes if demand.stage == "train" else needs.export_disk_bytes
+            yield row(demand, "disk", disk_bytes, hardware.disk_gb * 1e9)
+        if demand.stage == "export" and pipeline.data:
+            # Evaluation spreads the model over the GPUs and the RAM. Without a GPU it runs in float32.
+            yield row(
+                demand,
+                "memory",
+                needs.model_bytes * (1.1 if gpu_bytes else 2.2),
+                gpu_bytes * (hardware.gpus or 0) + ram_bytes,
+            )
+        if demand.stage == "train" and memory:
+            sizes = {
+                "weights": memory.weights_bytes,
+                "optimizer": memory.optimizer_bytes,
+                "activations": memory.activations_bytes,
+            }
+            parts = ", ".join(f"{name} {size / GIB:.1f}" for name, size in sizes.items())
+            if gpu_bytes and pipeline.train.device != "cpu":
+                yield row(demand, "GPU memory", memory.required_bytes, gpu_bytes, parts)
+            else:
+                yield row(demand, "memory", memory.required_bytes * ranks / demand.count, ram_bytes, parts)
+
+
+def _sources(lookups: Lookups, models: Sequence[ModelFiles]) -> Iterator[AwsResource]:
+    """What a job must be able to fetch."""
+    for files in models:
+        if files.source == "hub" and not lookups.account.settings.hub_token_secret:
+            if (is_closed := needs_token(files)) is None:
+                lookups.not_checked.append(f"whether {files.label} needs a token (the Hub did not answer)")
+            else:
+                yield AwsResource(files.label, "hub-model", "open", "gated or private" if is_closed else "open")
+
+
+def measure_aws(
+    account: Account | None,
+    pipeline: Pipeline,
+    needs: Needs,
+    models: Sequence[ModelFiles],
+    memory: TrainingMemory | None,
+    ranks: int,
+) -> tuple[Facts, Price | None]:
+    """Without an account, only what follows from the instance types."""
+    unknown = NotChecked("the account's resources, quotas and prices")
+    tables: dict[str, Table] = {"resources": unknown, "quotas": unknown, "cost": unknown}
+    tables["room"] = list(_room(pipeline, needs, memory, ranks))
+    if account is None:
+        return Facts("aws", tables, {"region": ""}), None
+    lookups, serve = Lookups(account), pipeline.serve if pipeline.serves_on_sagemaker else None
+    has_jobs = any(demand.kind == "job" for demand in needs.demands)
+    tables["resources"] = [
+        *lookups.resources(serve.alarms if serve else [], serves=bool(serve), has_instances=bool(needs.demands)),
+        *_sources(lookups, models if has_jobs else []),
+    ]
+    tables["quotas"] = list(lookups.quotas(needs.demands)) if needs.demands else []
+    price, limit = _price(lookups, pipeline, needs), pipeline.aws.max_cost_usd
+    # A limit that cannot be checked is not taken as met.
+    most = price.most_usd if price else float("nan")
+    tables["cost"] = [Cost("aws.max_cost_usd", most, limit, most / limit)] if limit else []
+    return Facts("aws", tables, {"region": account.aws.region}, tuple(dict.fromkeys(lookups.not_checked))), price

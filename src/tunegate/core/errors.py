@@ -1,0 +1,48 @@
+"""Failures that a user can act on. Each carries findings, so all are shown the same way and without a traceback."""
+
+from typing import Self
+
+from tunegate.core.findings import Finding, Report
+from tunegate.core.masking import mask
+
+
+class TunegateError(Exception):
+    exit_status = 1
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return "\n".join(str(finding) for finding in self.report.errors)
+
+    @classmethod
+    def of(cls, rule: str, subject: object, message: str, remedy: str) -> Self:
+        return cls(Report(findings=[Finding(rule=rule, subject=str(subject), message=message, remedy=remedy)]))
+
+
+class ConfigError(TunegateError):
+    """Wrong usage, or a pipeline or suite file that cannot be used."""
+
+    exit_status = 2
+
+
+class GateBlocked(TunegateError):
+    """A suite found an error, or a deploy has no matching receipt."""
+
+
+class StageFailed(TunegateError):
+    """A stage could not do its work."""
+
+    def __str__(self) -> str:
+        """With what was found in its log, which may be all that there is to go on."""
+        return "\n".join(str(finding) for finding in self.report.findings if finding.severity != "warning")
+
+
+class TransientFailure(StageFailed):
+    """The only kind of failure that is worth a retry."""
+
+
+def unexpected(error: Exception, log: object) -> StageFailed:
+    remedy = f"This is a fault in tunegate or in a library. The traceback is in {log}."
+    return StageFailed.of("run.unexpected", type(error).__name__, mask(str(error))[:500], remedy)

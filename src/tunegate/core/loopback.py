@@ -1,0 +1,42 @@
+"""Ports and servers on this machine's loopback address."""
+
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import httpx
+
+from tunegate.core.errors import StageFailed
+from tunegate.core.processes import POLL_SECONDS, last_line
+
+ADDRESS = "127.0.0.1"
+
+
+def available_port(port: int = 0) -> int | None:
+    """The port if nothing listens on it, or any free one for 0."""
+    try:
+        with socket.create_server((ADDRESS, port)) as probe:
+            return int(probe.getsockname()[1])
+    except OSError:
+        return None
+
+
+def answers(url: str) -> bool:
+    try:
+        return httpx.get(url, timeout=10, trust_env=False).is_success
+    except httpx.TransportError:
+        return False
+
+
+def wait_until_answering(child: "subprocess.Popen[bytes]", url: str, log: Path, timeout_seconds: float) -> None:
+    deadline = time.monotonic() + timeout_seconds
+    while not answers(url):
+        if child.poll() is not None:
+            cause = f"The server exited with status {child.returncode} while starting: {last_line(log)}"
+        elif time.monotonic() > deadline:
+            cause = f"The server did not answer within {timeout_seconds:.0f} seconds."
+        else:
+            time.sleep(POLL_SECONDS)
+            continue
+        raise StageFailed.of("serve.start", url, cause, f"Its whole output is in {log}.")

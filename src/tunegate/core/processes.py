@@ -1,0 +1,87 @@
+"""Child processes: their output goes to a log, and they are stopped together with their own children."""
+
+import os
+import subprocess
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tunegate.core.switches import NO_TELEMETRY
+
+POLL_SECONDS = 0.2
+# Marks a child and all that it starts, from their first moment, with the folder that they work for.
+OWNER_VARIABLE = "TUNEGATE_STARTED_IN"
+
+
+def start(command: Sequence[str], log: Path, env: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+    """Start in a session of its own, so that Ctrl-C in the terminal reaches only tunegate."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, **NO_TELEMETRY, "PYTHONUNBUFFERED": "1", OWNER_VARIABLE: str(log.parent), **env},
+            # `python -m` imports from the working folder, which must not be the user's or a model's.
+            cwd=log.parent,
+            start_new_session=True,
+        )
+
+
+def run(command: Sequence[str], log: Path, env: Mapping[str, str], on_poll: Callable[[], None] = lambda: None) -> int:
+    """Run to the end and return the exit status. An interrupt stops the child too."""
+    child = start(command, log, env)
+    try:
+        while child.poll() is None:
+            time.sleep(POLL_SECONDS)
+            on_poll()
+        on_poll()
+        return child.returncode
+    finally:
+        if child.poll() is None:
+            stop(child.pid)
+
+
+def stop(pid: int, grace_seconds: float = 15) -> None:
+    try:
+        parent = psutil.Process(pid)
+        family = [parent, *parent.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return
+    for send in (psutil.Process.terminate, psutil.Process.kill):
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                send(process)
+        deadline = time.monotonic() + grace_seconds
+        while (family := [process for process in family if _is_alive(process)]) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+
+
+def stop_orphans(folder: Path, spared: Collection[int]) -> int:
+    """Stops what tunegate started for anything under this folder, except the spared and their children."""
+    orphans = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            is_ours = process.environ().get(OWNER_VARIABLE, "").startswith(f"{folder}{os.sep}")
+            if is_ours and not any(relative.pid in spared for relative in (process, *process.parents())):
+                orphans.append(process.pid)
+    for pid in orphans:
+        stop(pid, grace_seconds=5)
+    return len(orphans)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        # Containers often have no init that reaps orphans, so a stopped process can stay a zombie.
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def last_line(log: Path) -> str:
+    lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
+    return lines[-1].strip()[:500] if lines else "it wrote nothing"

@@ -1,0 +1,58 @@
+"""How a record or a folder is written whole or not at all, and how a record is read."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from tunegate.core.errors import StageFailed
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+@contextmanager
+def publishing(folder: Path) -> Iterator[Path]:
+    """Yields a staging folder, which takes the name of `folder` only once it is complete."""
+    staging = folder.with_name(f".{folder.name}.partial")
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        staging.rename(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def write_record(path: Path, record: BaseModel) -> None:
+    write_text(path, record.model_dump_json(indent=2) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("w", encoding="utf-8", errors="replace") as stream:
+        stream.write(text)
+        stream.flush()
+        os.fsync(stream.fileno())
+    partial.replace(path)
+
+
+def read_record(path: Path, record_type: type[Record]) -> Record:
+    return parse_record(path.read_bytes(), path, record_type)
+
+
+def parse_record(content: bytes, path: Path | str, record_type: type[Record]) -> Record:
+    known_format = record_type.model_fields["format"].default
+    try:
+        raw = json.loads(content)
+        if isinstance(raw, dict) and isinstance(raw.get("format"), int) and raw["format"] > known_format:
+            message = f"It has format {raw['format']}, and this release reads up to {known_format}."
+            raise StageFailed.of("store.format", path, message, "Upgrade tunegate.")
+        return record_type.model_validate(raw)
+    except ValueError as error:
+        message = f"It is damaged: {' '.join(str(error).split())[:200]}"
+        raise StageFailed.of("store.damaged", path, message, "Restore the file, or move it away.") from None

@@ -1,0 +1,111 @@
+"""Finds the line of a log that decides a failure, by the signatures in configs/signatures.yaml."""
+
+import re
+from collections.abc import Iterator
+from functools import cache, cached_property
+
+from tunegate.core.errors import StageFailed
+from tunegate.core.findings import Finding, Report
+from tunegate.core.masking import mask
+from tunegate.core.shipped import read_shipped
+from tunegate.core.strict import StrictModel
+
+MAX_SEARCHED_CHARACTERS = 16 << 20
+MAX_LINE_CHARACTERS = 400
+TRACEBACK_LINES = 30
+TRACEBACK = "Traceback (most recent call last)"
+
+# As a terminal, JSON, Python's repr and CloudWatch each write an escape.
+COLOUR = re.compile(
+    r"(?:\x1b|\\+u001[bB]|\\+x1[bB]|\\+033|#033|\^\[|\u241b|\ufffd)\[[0-9;]{0,30}[A-Za-z]|\[[0-9;]{1,12}m"
+)
+BREAK = re.compile(r"\r\n?|\\{1,4}n|#012|#015")
+QUOTE = re.compile(r"\\{1,4}(?=[\"'])")
+PREFIX = re.compile(
+    r"^(?:[ \t,;|\"]|#011|\d{13}\b|\d{4}-\d\d-\d\d[T ][\d:.,]{5,20}(?:Z|[+-]\d\d:?\d\d)?|\[(?:rank|default)\d+\]:"
+    r"|\[1,\w{1,30}(?::[\w-]{1,30})?\]<\w+>:|\((?:\w+ ){0,2}pid=\d+\)|[\w.-]{1,60}-\d+ +\||AllTraffic/[\w/-]+){1,200}"
+)
+# Tracebacks quote the source around each frame, with the messages of errors that were never raised.
+SOURCE = re.compile(r"[│╭╰❱]|(?:>\s*)?(?:raise|assert)\s|f[\"']|\)?,? f[\"']")
+
+
+class Signature(StrictModel):
+    rule: str
+    patterns: list[str]
+    cause: str
+    fix: str
+    symptom: bool = False
+    """It follows from other failures, so it is reported only where none is found."""
+    source: str
+
+    @cached_property
+    def expressions(self) -> list[re.Pattern[str]]:
+        # Terminals wrap long lines.
+        return [re.compile(pattern.replace(" ", r"\s{1,200}")) for pattern in self.patterns]
+
+
+@cache
+def signatures() -> list[Signature]:
+    return [Signature.model_validate(entry) for entry in read_shipped("signatures.yaml")["signatures"]]
+
+
+def _lines(log: str) -> list[str]:
+    text = QUOTE.sub("", BREAK.sub("\n", COLOUR.sub("", log[-MAX_SEARCHED_CHARACTERS:])))
+    return [line for raw in text.split("\n") if (line := PREFIX.sub("", raw).rstrip())]
+
+
+def _decisive_line(match: re.Match[str]) -> str:
+    text, margin = match.string, MAX_LINE_CHARACTERS // 4
+    before = text[max(0, match.start() - margin) : match.start()].rpartition("\n")[2]
+    after = text[match.end() : match.end() + MAX_LINE_CHARACTERS].partition("\n")[0]
+    return mask(" ".join((before + match[0] + after).split()))[:MAX_LINE_CHARACTERS]
+
+
+def _matches(text: str) -> Iterator[tuple[Signature, Finding]]:
+    explained: set[int] = set()
+    for signature in signatures():
+        for match in (match for expression in signature.expressions for match in expression.finditer(text)):
+            # The signatures go from the particular to the general, and the first explains its line.
+            if (line := text.rfind("\n", 0, match.start())) not in explained:
+                explained.add(line)
+                cause, fix = (words.format_map(match.groupdict()) for words in (signature.cause, signature.fix))
+                yield (
+                    signature,
+                    Finding(rule=signature.rule, subject=_decisive_line(match), message=mask(cause), remedy=mask(fix)),
+                )
+
+
+def _last_traceback(lines: list[str]) -> str | None:
+    starts = [number for number, line in enumerate(lines) if TRACEBACK in line]
+    ends = re.compile(r"[\w.]*(Error|Exception|Interrupt|Exit)\w*(:|$)")
+    if not starts:
+        return None
+    following = lines[starts[-1] :]
+    end = next((number for number, line in enumerate(following) if ends.match(line)), len(following))
+    return mask("\n".join(line[:MAX_LINE_CHARACTERS] for line in following[: end + 1][-TRACEBACK_LINES:]))
+
+
+def diagnose(log: str, label: str) -> list[Finding]:
+    lines = _lines(log)
+    found: dict[str, tuple[bool, Finding]] = {}
+    for signature, finding in _matches("\n".join(line for line in lines if not SOURCE.match(line))):
+        found.setdefault(signature.rule, (signature.symptom, finding))
+    if causes := [finding for is_symptom, finding in found.values() if not is_symptom]:
+        return causes
+    symptoms = [finding for _, finding in found.values()][:1]
+    if traceback := _last_traceback(lines):
+        message = f"{'Its' if symptoms else 'No known cause is in this log. Its'} last traceback:\n{traceback}"
+    elif symptoms:
+        return symptoms
+    else:
+        message = "No known cause and no traceback is in this log." if lines else "The log is empty."
+    remedy = "Read the log around it." if traceback else "Check that this is the log of the container that failed."
+    return [*symptoms, Finding(rule="diagnose.unknown", severity="info", subject=label, message=message, remedy=remedy)]
+
+
+def explain_failure(rule: str, name: str, what: str, reason: str, log: str, remedy: str) -> StageFailed:
+    """The causes first, then what SageMaker itself says."""
+    findings = diagnose(f"{log}\n{reason}", name) if log or reason else []
+    findings = [finding for finding in findings if finding.severity == "error" or TRACEBACK in log]
+    said = Finding(rule=rule, subject=name, message=f"{what}: {mask(reason).strip().removesuffix('.')}.", remedy=remedy)
+    return StageFailed(Report(findings=sorted([*findings, said], key=lambda finding: finding.severity != "error")))

@@ -1,0 +1,64 @@
+"""The hand-over to a stage that runs in its own process: a job file in, a result file or a cause of failure out.
+
+The process gives its memory, on the GPU too, back when the stage ends.
+"""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from tunegate.core import processes
+from tunegate.core.errors import StageFailed
+from tunegate.core.masking import mask
+from tunegate.core.records import write_record
+
+Job = TypeVar("Job", bound=BaseModel)
+Result = TypeVar("Result", bound=BaseModel)
+
+JOB_FILE = "job.json"
+RESULT_FILE = "result.json"
+LOG_FILE = "output.log"
+
+
+def run_job(
+    stage: str,
+    command: Sequence[str],
+    job: BaseModel,
+    folder: Path,
+    result_type: type[Result],
+    remedy: str,
+    env: Mapping[str, str] | None = None,
+    on_poll: Callable[[], None] = lambda: None,
+) -> Result:
+    write_record(folder / JOB_FILE, job)
+    log = folder / LOG_FILE
+    status = processes.run([*command, str(folder)], log, {"HF_HUB_DISABLE_PROGRESS_BARS": "1", **(env or {})}, on_poll)
+    if status == 0 and (folder / RESULT_FILE).exists():
+        return result_type.model_validate_json((folder / RESULT_FILE).read_bytes())
+    # The first rank to fail knows the cause. The others only lose their connection to it.
+    failures = sorted(folder.glob("failure-*.txt"), key=lambda path: path.stat().st_mtime_ns)
+    if status == -signal.SIGKILL or "SIGKILL" in log.read_text(encoding="utf-8", errors="replace"):
+        cause = "its process was killed, which usually means that the machine ran out of memory"
+    elif failures:
+        cause = failures[0].read_text(encoding="utf-8")
+    else:
+        cause = f"exit status {status} and no result ({processes.last_line(log)})"
+    raise StageFailed.of(f"{stage}.failed", stage, f"The stage failed: {mask(cause)}", f"{remedy} The log is {log}.")
+
+
+def work(job_type: type[Job], perform: Callable[[Job, Path], BaseModel | None]) -> None:
+    """The other side of `run_job`. Of several ranks, one returns the result and the others None."""
+    folder = Path(sys.argv[1])
+    try:
+        result = perform(job_type.model_validate_json((folder / JOB_FILE).read_bytes()), folder)
+    except Exception as error:
+        cause = mask(f"{type(error).__name__}: {error}")[:1000]
+        (folder / f"failure-{os.environ.get('RANK', '0')}.txt").write_text(cause, encoding="utf-8")
+        raise
+    if result is not None:
+        write_record(folder / RESULT_FILE, result)

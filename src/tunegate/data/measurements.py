@@ -1,0 +1,23 @@
+"""What is measured about each row. The data suite judges these as tables, so their field names are public."""
+
+from typing import NamedTuple
+
+
+class Unreadable(NamedTuple):
+    place: str
+    cause: str
+
+
+class DataRow(NamedTuple):
+    place: str
+    tokens: int
+    tokens_past_context: int
+    answer_characters: int
+    answer_tokens: int
+    cut_answer_tokens: int
+    trained_stop_tokens: int
+
+
+class DoubledToken(NamedTuple):
+    place: str
+    token: str

@@ -1,0 +1,200 @@
+"""The stored tensors against those that the config implies."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from tunegate.artifact.checkpoint import Checkpoint
+from tunegate.artifact.headers import DTYPE_BYTES, Tensor
+from tunegate.artifact.layout import OTHER_TOWER, Layout, Shape
+from tunegate.artifact.names import unwrap
+from tunegate.artifact.packing import CHECKED_FORMATS, FLOAT, Part, packed_parts
+from tunegate.engines.launch import Launch
+
+LAYER_NUMBER = re.compile(r"\.(\d{1,9})\.")
+# The first match wins. Buffers are what older transformers saved and every loader recomputes.
+EXTRA_KINDS = {
+    "buffer": r"\.(inv_freq|cos_cached|sin_cached|masked_bias|attn\.bias|attention\.bias|[kv]v?_scale)$"
+    r"|EncDecAttention\.relative_attention_bias",
+    "lora": r"\.lora_",
+    "bias": r"\.bias$",
+}
+PREFIXES = ("no prefix", "a prefix")
+"""What is wrong with a name that has no wrapper, by whether the engine wants it bare."""
+
+
+class ExpectedTensor(NamedTuple):
+    tensor: str
+    copies: int
+    files: str
+    stored_as: str
+    wrapper: str
+
+
+class TensorShape(NamedTuple):
+    tensor: str
+    expected_shape: str
+    actual_shape: str
+    dtype: str
+    expected_dtype: str
+    difference: str
+    formula: str
+
+
+class ExtraTensor(NamedTuple):
+    tensor: str
+    file: str
+    layers_beyond_config: int
+    kind: str
+
+
+class Match(NamedTuple):
+    """An expected tensor, and what is stored for it."""
+
+    wanted_name: str
+    """What the engine looks for."""
+    part: Part
+    copies: list[Tensor]
+    """Under that name, or else under a wrapped one."""
+    wrapper: str
+
+
+def match_tensors(launch: Launch, layout: Layout) -> dict[str, Match]:
+    """By the layout's names, and for a tied head that is stored all the same."""
+    checkpoint, engine, prefix = launch.checkpoint, launch.engine, layout.prefix
+    stored = checkpoint.tensors
+    accepts_bare = checkpoint.model_type in engine.bare_name_types or launch.loader != "native"
+    is_bare = accepts_bare and not any(name.startswith(prefix) for name in stored)
+    is_bare = is_bare or (launch.loader == "native" and checkpoint.model_type in engine.bare_only_types)
+    unwrapped = {unwrap(name)[0].removeprefix(prefix): name for name in stored if ".lora_" not in name}
+    by_plain_name = {spelling: stored[name] for bare, name in unwrapped.items() for spelling in (bare, prefix + bare)}
+
+    stand_ins = list(layout.embedding_copies)
+    if layout.tied and (checkpoint.model_type in engine.head_as_embedding_types or launch.loader == "auto-model"):
+        stand_ins.append(layout.head)
+    matches = {}
+    for name, part in _expected_parts(checkpoint, layout, by_plain_name):
+        wanted = name.removeprefix(prefix) if is_bare else name
+        if name == layout.embedding and wanted not in stored:
+            wanted = next((other for other in stand_ins if other in stored), wanted)
+        found = wanted if wanted in stored else unwrapped.get(name.removeprefix(prefix))
+        if found or not part.optional:
+            wrapper = "none" if found in (wanted, None) else " and ".join(unwrap(str(found))[1]) or PREFIXES[is_bare]
+            matches[name] = Match(wanted, part, stored[found] if found else [], wrapper)
+    return matches
+
+
+def _expected_parts(
+    checkpoint: Checkpoint, layout: Layout, stored: Mapping[str, list[Tensor]]
+) -> Iterator[tuple[str, Part]]:
+    packing = checkpoint.packing
+    packed_modules = set()
+    if packing.stored != FLOAT:
+        packed = (name for name, copies in stored.items() if copies[0].dtype not in Part(None).dtypes)
+        packed_modules = {name.rpartition(".")[0] for name in packed}
+    for name, shape in layout.shapes.items():
+        module, _, ending = name.rpartition(".")
+        is_packable = module in layout.linears or (module in packed_modules and len(shape) == 2)
+        parts = None
+        if ending == "weight" and is_packable and packing.stored in CHECKED_FORMATS[1:]:
+            parts = packed_parts(module, *layout.linears.get(module, (shape[0], shape[-1])), packing, stored)
+        elif ending == "weight" and module in packed_modules:
+            continue  # in a format whose tensors are not known
+        if parts is not None:
+            yield from (
+                (f"{module}.{key}", part)
+                for key, part in parts.items()
+                if f"{module}.{key}" != f"{module}.bias" or f"{module}.bias" not in layout.shapes
+            )
+        else:
+            # Scalars and one-element buffers, such as counters, and routing tables may be integers.
+            is_buffer = shape in ((), (1,)) or not (layout.formulas or ending in ("weight", "bias"))
+            yield name, Part(shape, tuple(DTYPE_BYTES)) if is_buffer else Part(shape)
+    if layout.tied:
+        for name in (layout.head, *layout.embedding_copies):
+            yield name, Part(layout.shapes[layout.embedding], optional=True)
+    else:
+        yield from ((name, Part(layout.shapes[layout.embedding], optional=True)) for name in layout.embedding_copies)
+
+
+def expected_rows(matches: Mapping[str, Match], checkpoint: Checkpoint) -> list[ExpectedTensor]:
+    """An engine refuses any tensor that is stored twice, so unexpected ones that are count too."""
+    rows = {
+        name: ExpectedTensor(name, len(copies), _files(copies), name, "none")
+        for name, copies in checkpoint.tensors.items()
+        if len(copies) > 1
+    }
+    for wanted, _, copies, wrapper in matches.values():
+        found = copies if wrapper == "none" else []
+        stored_as = copies[0].name if copies else "nothing"
+        rows[wanted] = ExpectedTensor(wanted, len(found), _files(found), stored_as, wrapper)
+    return list(rows.values())
+
+
+def _files(copies: list[Tensor]) -> str:
+    return " and ".join(copy.file for copy in copies)
+
+
+def is_ungathered(actual: Shape, expected: Shape) -> bool:
+    return 0 in actual or len(actual) == 1 < len(expected)
+
+
+def shape_rows(matches: Mapping[str, Match], layout: Layout) -> list[TensorShape]:
+    pairs = [
+        (name, match.part, copy, copy.shape if match.part.shape is None else match.part.shape)
+        for name, match in matches.items()
+        for copy in match.copies
+    ]
+    # One rank's save has empty or flat tensors, or nearly all cut along their first dimension.
+    cut = sum(copy.shape[1:] == shape[1:] and copy.shape[:1] < shape[:1] for _, _, copy, shape in pairs)
+    ungathered = 2 * cut > len(pairs) or any(is_ungathered(copy.shape, shape) for _, _, copy, shape in pairs)
+
+    def difference(name: str, actual: Shape, expected: Shape) -> str:
+        if actual == expected:
+            return "none"
+        if ungathered:
+            return "ungathered"
+        if name not in layout.shapes and name not in (layout.head, *layout.embedding_copies):
+            return "packing"
+        if actual[1:] == expected[1:] and expected[:1] == (layout.geometry.vocabulary,):
+            return "vocabulary"
+        return "transposed" if actual == expected[::-1] else "size"
+
+    return [
+        TensorShape(
+            tensor=copy.name,
+            expected_shape=str(list(shape)),
+            actual_shape=str(list(copy.shape)),
+            dtype=copy.dtype,
+            expected_dtype=copy.dtype if copy.dtype in part.dtypes else " or ".join(part.dtypes[:3]),
+            difference=difference(name, copy.shape, shape),
+            formula=layout.formulas.get(name, "its sizes"),
+        )
+        for name, part, copy, shape in pairs
+    ]
+
+
+def extra_rows(matches: Mapping[str, Match], checkpoint: Checkpoint) -> Iterator[ExtraTensor]:
+    used = {copy.name for match in matches.values() for copy in match.copies}
+    layers: dict[str, int] = {}
+    for match in matches.values():
+        if number := LAYER_NUMBER.search(name := f".{match.wanted_name}"):
+            pattern = LAYER_NUMBER.sub(".N.", name, count=1)
+            layers[pattern] = max(layers.get(pattern, 0), int(number[1]) + 1)
+    is_known_format = checkpoint.packing.stored in CHECKED_FORMATS
+    # Layers for predicting several tokens are stored after the others, and are not counted.
+    spare = spare if type(spare := checkpoint.config.get("num_nextn_predict_layers")) is int else 0
+    for name, copies in checkpoint.tensors.items():
+        if name in used:
+            continue
+        kind = next((kind for kind, pattern in EXTRA_KINDS.items() if re.search(pattern, name)), "other")
+        if checkpoint.layout and checkpoint.layout.is_partial and OTHER_TOWER.search(name):
+            yield ExtraTensor(name, copies[0].file, 0, "other tower")
+            continue
+        if kind == "lora" and copies[0].file.startswith("adapter_"):
+            kind = "other"
+        plain = f".{unwrap(name)[0]}"
+        number, counted = LAYER_NUMBER.search(plain), layers.get(LAYER_NUMBER.sub(".N.", plain, count=1))
+        beyond = max(0, int(number[1]) + 1 - counted) if number and counted and kind != "buffer" else 0
+        if (beyond > spare or (is_known_format and not beyond)) and not (spare and number and not counted):
+            yield ExtraTensor(name, copies[0].file, beyond, "layer" if beyond else kind)

@@ -1,0 +1,18 @@
+"""The progress events that carry a run's record."""
+
+from dataclasses import dataclass
+
+from tunegate.core.progress import Event
+from tunegate.store.runs import RunRecord
+
+
+@dataclass(frozen=True)
+class RunEnded(Event):
+    record: RunRecord
+
+
+@dataclass(frozen=True)
+class RunFoundDead(Event):
+    """An earlier run, which was killed before it could say so."""
+
+    record: RunRecord

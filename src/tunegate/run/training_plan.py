@@ -1,0 +1,135 @@
+"""The part of a plan that comes from the data: the rows, the trainer's options, and the probes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tunegate.artifact.checkpoint import Checkpoint
+from tunegate.config.pipeline import Pipeline
+from tunegate.core.masking import mask
+from tunegate.data.encode import marked_text, prompt_ids, special_tokens
+from tunegate.data.prepare import Encoding, PreparedData, prepare_data
+from tunegate.data.rows import Message
+from tunegate.data.stop_rows import measure_stop_rows
+from tunegate.export.plan import Tuning
+from tunegate.export.repair import served_stop_tokens
+from tunegate.export.tokenizer_files import trained_tokenizer_json
+from tunegate.facts.data import measure_data
+from tunegate.facts.tables import Facts, NotChecked, Table
+from tunegate.store.identity import identity
+from tunegate.train.memory import TrainingMemory, estimate_training
+from tunegate.train.rehearsal import Fitted, fit_adapter
+from tunegate.train.settings import Hardware, count_steps, lora_options, sft_options, trains_in_bfloat16, with_packing
+
+PROBES = 4
+SHORT_PROMPT_TOKENS = 512
+SHOWN_CHARACTERS = 1200
+SHOWN_SKIPS = 5
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    data: PreparedData
+    hardware: Hardware
+    method: str
+    sft: dict[str, Any]
+    lora: dict[str, Any]
+    tuning: Tuning
+    facts: Facts
+    memory: TrainingMemory
+    probes: list[tuple[list[Message], list[int]]]
+    """Held-out questions, and their ids."""
+
+    @property
+    def key(self) -> str:
+        """Of the rows and not their ids, as some templates write today's date into every row."""
+        sft = {key: value for key, value in self.sft.items() if key not in ("report_to", "run_name", "project")}
+        settings = (self.method, sft, self.lora, str(self.hardware), self.tuning.chat_template)
+        return identity(self.data.digest, *settings)
+
+    def to_dict(self) -> dict[str, Any]:
+        data, example = self.data, next((row.examples[0] for row in self.data.train.first), None)
+        lengths = np.percentile([row.tokens for row in data.rows] or [0], (0, 50, 90, 99, 100), method="higher")
+        return {
+            "forms": dict(data.forms),
+            "steps": count_steps(self.sft, data.train, self.hardware.ranks),
+            "row_tokens": dict(zip(("least", "median", "p90", "p99", "most"), map(int, lengths), strict=True)),
+            "example": example and mask(marked_text(example, data.encoding.tokenizer)),
+            "skipped": data.skipped,
+        }
+
+    @property
+    def summary(self) -> list[str]:
+        data, shown = self.data, self.to_dict()
+        lines = [
+            f"{data.source_rows:,} rows of {' and '.join(data.forms) or 'no known form'} with "
+            f"{data.source_trained_tokens:,} trained tokens; {len(data.train):,} to train on, "
+            f"{len(data.held_out):,} held out",
+            *(f"{source} at {commit[:8]}" for source, commit in data.commits.items()),
+            *(f"passed over {what}" for what in data.skipped[:SHOWN_SKIPS]),
+        ]
+        if len(data.skipped) > SHOWN_SKIPS:
+            lines.append(f"and {len(data.skipped) - SHOWN_SKIPS:,} more, which --json lists")
+        if not (example := shown["example"]):
+            return lines
+        if len(example) > SHOWN_CHARACTERS:
+            example = f"{example[: SHOWN_CHARACTERS // 2]} [...] {example[-SHOWN_CHARACTERS // 2 :]}"
+        steps = f"about {shown['steps']:,} packed" if self.sft.get("packing") else f"{shown['steps']:,}"
+        spread = "tokens in a row: least {least}, median {median}, 90% within {p90}, 99% within {p99}, most {most}"
+        return [
+            *lines,
+            f"{spread.format_map(shown['row_tokens'])} (max_length {self.sft['max_length'] or 'none'})",
+            f"{steps} steps of {self.method} with {self.hardware}",
+            "the first row, with what is trained in « »:",
+            *(f"  {line}" for line in example.split("\n")),
+        ]
+
+
+def plan_training(
+    pipeline: Pipeline, base: Checkpoint, tokenizer: Any, hardware: Hardware, folder: Path | None
+) -> TrainingPlan:
+    assert pipeline.data is not None
+    train, sft = pipeline.train, sft_options(pipeline.train)
+    is_whole = train.method == "full" or not base.is_causal
+    fitted = Fitted(sum(base.parameter_counts), False, None) if is_whole else fit_adapter(base.config, train.lora)
+    stops = served_stop_tokens(base) + ([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])
+    encoding = Encoding(tokenizer, sft["max_length"], stops, base.geometry.positions or None)
+    data = prepare_data(pipeline.data, encoding, pipeline.quality.max_rows, folder)
+
+    sft = with_packing(sft, data.train, hardware, base.model_type)
+    texts = (turn["content"] for row in data.train.first for turn in row.row.messages)
+    tuning = Tuning(
+        trained_tokenizer_json(base, tokenizer, texts),
+        data.stop_token_ids,
+        fitted.unties_head,
+        tokenizer.chat_template if pipeline.data.chat_template else None,
+    )
+    value_bytes = 2 if trains_in_bfloat16(train, hardware) else 4
+    longest = data.train.longest_example_tokens
+    memory = estimate_training(base, train.method, fitted.parameters, sft, longest, hardware.ranks, value_bytes)
+    facts = measure_data(data, _frozen_stop_rows(base, data, fitted))
+    return TrainingPlan(data, hardware, train.method, sft, lora_options(train), tuning, facts, memory, _probes(data))
+
+
+def _frozen_stop_rows(base: Checkpoint, data: PreparedData, fitted: Fitted) -> Table:
+    if fitted.trained_head_rows is None or not (frozen := data.ending_token_ids - fitted.trained_head_rows):
+        return []
+    rows = measure_stop_rows(base, frozen, special_tokens(data.encoding.tokenizer))
+    return (
+        NotChecked("whether the base knows its end-of-turn token (its head cannot be read)") if rows is None else rows
+    )
+
+
+def _probes(data: PreparedData) -> list[tuple[list[Message], list[int]]]:
+    """Different questions, and short ones where there is a choice."""
+    found = {}
+    for row in data.held_out.sample:
+        try:
+            ids = prompt_ids(row.question, data.encoding.tokenizer)
+        except ValueError:
+            continue
+        found[tuple(ids)] = (row.question, ids)
+    probes = (probe for probe in found.values() if probe[1])
+    return sorted(probes, key=lambda probe: max(len(probe[1]), SHORT_PROMPT_TOKENS))[:PROBES]

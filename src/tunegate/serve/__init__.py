@@ -1,1 +1,0 @@
-"""Endpoints: starting, probing, promoting and removing them."""

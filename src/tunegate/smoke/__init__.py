@@ -1,0 +1,1 @@
+"""The smoke test's requests, and the replies of an endpoint."""
