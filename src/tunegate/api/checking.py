@@ -31,8 +31,8 @@ class Checked:
 
 @lru_cache(maxsize=4)
 def _gate(waivers: tuple[Waiver, ...]) -> Gate:
-    """Kept, with the verdicts that it remembers, for a program that checks many models."""
-    return load_gate(GateSettings(waivers=list(waivers)), "--waive", SERVING_SUITES)
+    """Load the gate once, for a program that checks many models."""
+    return load_gate(GateSettings(waivers=list(waivers)), "--waive", SERVING_SUITES, use_rowwise=True)
 
 
 def check(model: str | os.PathLike[str], options: CheckOptions) -> Checked:

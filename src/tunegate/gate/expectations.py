@@ -1,55 +1,44 @@
-"""The one place that talks to Great Expectations."""
+"""The one module that talks to Great Expectations. Its import takes seconds, so each function imports it on use."""
 
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import pandas as pd
-from great_expectations.execution_engine import PandasExecutionEngine
-from great_expectations.expectations import expectation as kinds
-from great_expectations.expectations import registry
-from great_expectations.validator.validator import Validator
-
 from tunegate.config.problems import Problem, suggest
+from tunegate.gate.outcome import Outcome, Rows
 from tunegate.gate.suite import Rule
 
 # Validations that overlap in time give each other's verdicts, without any error.
 _LOCK = threading.Lock()
 
-# Arguments that change how an expectation is run or reported rather than what it asks.
+# These arguments change how an expectation is run or reported rather than what it asks.
 _RESERVED = {"id", "meta", "severity", "batch_id", "result_format", "catch_exceptions", "windows", "condition_parser"}
 
-_MAP_KINDS = (kinds.ColumnMapExpectation, kinds.ColumnPairMapExpectation, kinds.MulticolumnMapExpectation)
-# These blame single rows too, but for how they compare with the other rows.
+# Types with these words in their names report single rows, but judge each by comparing it with the others.
 _COMPARING_ROWS = ("unique", "increasing", "decreasing", "z_scores", "type")
 
 MAX_REMEMBERED_ROWS = 5000
 
-Rows = Sequence[tuple[Any, ...]]
 Verdicts = dict[tuple[Any, ...], bool | None]
-"""Whether each row passed. None for one that the row condition leaves out."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What Great Expectations said. Rows are positions in the table."""
-
-    success: bool = False
-    matched_rows: Sequence[int] = ()
-    failing_rows: Sequence[int] = ()
-    observed: object = None
-    error: str | None = None
+"""This maps each row to whether it passed, or to None if the row condition leaves it out."""
 
 
 @cache
 def known_types() -> frozenset[str]:
+    from great_expectations.expectations import registry
+
     return frozenset(registry.list_registered_expectation_implementations())
 
 
+def _expectation_class(rule: Rule) -> Any:
+    from great_expectations.expectations import registry
+
+    return registry.get_expectation_impl(rule.type)
+
+
 def argument_problems(rule: Rule) -> Iterator[Problem]:
-    accepted = set(registry.get_expectation_impl(rule.type).__fields__) - _RESERVED
+    accepted = set(_expectation_class(rule).__fields__) - _RESERVED
     unknown = [key for key in rule.kwargs if key not in accepted]
     for key in unknown:
         yield Problem(f"kwargs.{key}", f"{rule.type} takes no such argument.", suggest(key, accepted))
@@ -61,25 +50,26 @@ def argument_problems(rule: Rule) -> Iterator[Problem]:
 
 
 def _build(rule: Rule) -> Any:
-    # Built by class: a suite built from dictionaries drops what it does not understand, and then passes.
-    return registry.get_expectation_impl(rule.type)(**rule.kwargs, meta={"rule": rule.name})
+    # A suite built from dictionaries drops what it does not understand and then passes, so the class is called.
+    return _expectation_class(rule)(**rule.kwargs, meta={"rule": rule.name})
 
 
 class Evaluator:
-    """Runs one rule. Where that judges each row alone, tables share a validation, and no row is validated twice."""
+    """Runs one rule on many tables. If the rule judges each row alone, each distinct row is validated only once."""
 
     def __init__(self, rule: Rule, columns: Sequence[str]) -> None:
-        self._rule, self._columns = rule, columns
+        self._rule = rule
+        self._columns = columns
         self._verdicts: Verdicts = {}
 
     def outcomes(self, tables: Sequence[Rows]) -> list[Outcome]:
-        """One for each table, whatever happens."""
+        """Return one outcome for each table, even if the expectation raises."""
         if len(self._verdicts) > MAX_REMEMBERED_ROWS:
             self._verdicts = {}
-        known = self._verdicts  # another thread may replace it
+        known = self._verdicts  # Another thread may replace the attribute.
         is_small = max(map(len, tables), default=0) <= MAX_REMEMBERED_ROWS
-        if not (is_small and _judges_rows_alone(self._rule) and self._learn(tables, known)):
-            return [_evaluate(self._rule, self._columns, table) for table in tables]
+        if not (is_small and _judges_rows_alone(self._rule) and self._validate_new_rows(tables, known)):
+            return [evaluate(self._rule, self._columns, table) for table in tables]
         return [
             Outcome(
                 success=False not in verdicts,
@@ -89,10 +79,10 @@ class Evaluator:
             for verdicts in ([known[row] for row in table] for table in tables)
         ]
 
-    def _learn(self, tables: Sequence[Rows], known: Verdicts) -> bool:
-        """False if the validation raised, or failed with no row to blame."""
+    def _validate_new_rows(self, tables: Sequence[Rows], known: Verdicts) -> bool:
+        """Add the verdicts of new rows to `known`. Return False if the validation gave no verdict for each row."""
         rows = list(dict.fromkeys(row for table in tables for row in table if row not in known))
-        joint = _evaluate(self._rule, self._columns, rows)
+        joint = evaluate(self._rule, self._columns, rows)
         if joint.error or (joint.matched_rows and not joint.success and not joint.failing_rows):
             return False
         verdicts: dict[int, bool] = dict.fromkeys(joint.matched_rows, True) | dict.fromkeys(joint.failing_rows, False)
@@ -101,26 +91,39 @@ class Evaluator:
 
 
 def _judges_rows_alone(rule: Rule) -> bool:
+    from great_expectations.expectations import expectation as kinds
+
+    map_kinds = (kinds.ColumnMapExpectation, kinds.ColumnPairMapExpectation, kinds.MulticolumnMapExpectation)
     compares_rows = "mostly" in rule.kwargs or any(word in rule.type for word in _COMPARING_ROWS)
-    return issubclass(registry.get_expectation_impl(rule.type), _MAP_KINDS) and not compares_rows
+    return issubclass(_expectation_class(rule), map_kinds) and not compares_rows
 
 
-class _QuietValidator(Validator):  # type: ignore[misc]
-    """Needs no data context, so a caller's own Great Expectations project is left alone."""
+@cache
+def _quiet_validator_class() -> Any:
+    from great_expectations.validator.validator import Validator
 
-    def _determine_progress_bars(self) -> bool:
-        return False
+    class QuietValidator(Validator):  # type: ignore[misc]
+        """This validator needs no data context, so a caller's own Great Expectations project is left alone."""
+
+        def _determine_progress_bars(self) -> bool:
+            return False
+
+    return QuietValidator
 
 
-def _evaluate(rule: Rule, columns: Sequence[str], rows: Rows) -> Outcome:
+def evaluate(rule: Rule, columns: Sequence[str], rows: Rows) -> Outcome:
+    """Have Great Expectations run one rule on one table. An exception becomes the outcome's error."""
     if not rows:
         return Outcome()
+    import pandas as pd
+    from great_expectations.execution_engine import PandasExecutionEngine
+
     try:
         with _LOCK:
             engine = PandasExecutionEngine()
             engine.load_batch_data("facts", pd.DataFrame(list(rows), columns=list(columns)))
             expectation = _build(rule)
-            # Applied once here. Left in the expectation, it is parsed and applied again for each metric.
+            # Left in the expectation, the condition would be parsed and applied again for each metric.
             condition = getattr(expectation, "row_condition", None)
             matched = engine.get_domain_records({"row_condition": condition})
             if matched.empty:
@@ -128,7 +131,7 @@ def _evaluate(rule: Rule, columns: Sequence[str], rows: Rows) -> Outcome:
             if condition:
                 expectation.row_condition = None
                 engine.load_batch_data("matched", matched)
-            (result,) = _QuietValidator(execution_engine=engine).graph_validate(
+            (result,) = _quiet_validator_class()(execution_engine=engine).graph_validate(
                 [expectation.configuration], {"result_format": "COMPLETE", "catch_exceptions": True}
             )
     except Exception as error:

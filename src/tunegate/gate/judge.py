@@ -8,7 +8,9 @@ from tunegate.config.pipeline import Waiver
 from tunegate.core.findings import Finding, Report, Severity
 from tunegate.core.masking import mask
 from tunegate.facts.tables import SCHEMAS, Facts, NotChecked
-from tunegate.gate.expectations import Evaluator, Outcome, Rows
+from tunegate.gate.expectations import Evaluator
+from tunegate.gate.outcome import Outcome, Rows
+from tunegate.gate.rowwise import compile_rule
 from tunegate.gate.suite import Rule, Suite
 from tunegate.gate.wording import annotated, describe
 
@@ -22,12 +24,38 @@ class _Part(NamedTuple):
     conditions: tuple[object, ...]
 
 
+class _RuleRunner:
+    """Runs one rule by either evaluator."""
+
+    def __init__(self, rule: Rule, columns: Sequence[str]) -> None:
+        self._columns = columns
+        self._rowwise = compile_rule(rule)
+        self._great_expectations = Evaluator(rule, columns)
+
+    def outcomes(self, tables: Sequence[Rows], *, use_rowwise: bool) -> list[Outcome]:
+        if not (use_rowwise and self._rowwise):
+            return self._great_expectations.outcomes(tables)
+        answered = [self._rowwise.outcome(self._columns, table) for table in tables]
+        declined = [table for table, outcome in zip(tables, answered, strict=True) if outcome is None]
+        rest = iter(self._great_expectations.outcomes(declined) if declined else ())
+        return [outcome or next(rest) for outcome in answered]
+
+
 class Gate:
-    def __init__(self, suites: Mapping[str, Suite], waivers: Sequence[Waiver] = ()) -> None:
+    """Judges facts by suites.
+
+    `judge` has Great Expectations run every rule. With `use_rowwise` it runs the simple ones in plain Python, which
+    gives the same report without the seconds that the import takes.
+    """
+
+    def __init__(
+        self, suites: Mapping[str, Suite], waivers: Sequence[Waiver] = (), *, use_rowwise: bool = False
+    ) -> None:
         self.suites = dict(suites)
         self.waivers = list(waivers)
-        self._evaluators = {
-            rule.name: Evaluator(rule, SCHEMAS[name].columns(rule.meta.table))
+        self._use_rowwise = use_rowwise
+        self._runners = {
+            rule.name: _RuleRunner(rule, SCHEMAS[name].columns(rule.meta.table))
             for name, suite in self.suites.items()
             for rule in suite.expectations
         }
@@ -39,7 +67,10 @@ class Gate:
         return report.model_copy(update={"findings": findings})
 
     def blocking_rules(self, cases: Sequence[Sequence[Facts]]) -> list[set[str]]:
-        """For each case, the rules that `judge` would report as errors. Their rows are validated together."""
+        """Return, for each case, the rules that `judge` would report as errors.
+
+        This serves searches over hundreds of serving plans, so simple rules always run in plain Python.
+        """
         deciding = {
             name: {condition for rule in suite.expectations for condition in rule.meta.applies_when}
             for name, suite in self.suites.items()
@@ -63,7 +94,7 @@ class Gate:
                 judged = [part for part in of_table if rule.applies(owners[part].context)]
                 if not judged or rule.finding_severity != "error":
                     continue
-                outcomes = self._evaluators[rule.name].outcomes([part.rows for part in judged])
+                outcomes = self._runners[rule.name].outcomes([part.rows for part in judged], use_rowwise=True)
                 for part, outcome in zip(judged, outcomes, strict=True):
                     if any(f.severity == "error" for f in self._findings(rule, outcome, part.rows, owners[part])):
                         blocked[part].add(rule.name)
@@ -84,7 +115,7 @@ class Gate:
             elif missing := rule.meta.applies_when.keys() - facts.context.keys():
                 findings.append(_unjudged(rule, f"{', '.join(missing)} was not measured"))
             elif rule.applies(facts.context):
-                (outcome,) = self._evaluators[rule.name].outcomes([table])
+                (outcome,) = self._runners[rule.name].outcomes([table], use_rowwise=self._use_rowwise)
                 findings += self._findings(rule, outcome, table, facts)
                 rules_judged += 1
             else:

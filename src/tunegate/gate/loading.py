@@ -15,13 +15,18 @@ from tunegate.core.yaml_file import read_yaml
 from tunegate.facts.tables import SCHEMAS, Schema
 from tunegate.gate import expectations
 from tunegate.gate.judge import Gate
+from tunegate.gate.rowwise import compile_rule
 from tunegate.gate.suite import PLACEHOLDER, AtLeast, Rule, Suite
 
 
 def load_gate(
-    settings: GateSettings | None = None, source: Path | str = "gate", names: Iterable[str] = SCHEMAS
+    settings: GateSettings | None = None,
+    source: Path | str = "gate",
+    names: Iterable[str] = SCHEMAS,
+    *,
+    use_rowwise: bool = False,
 ) -> Gate:
-    """The shipped suites, extended by the user's. `source` is the file that `settings` came from."""
+    """Load the shipped suites and extend them by the user's. `source` names the file that `settings` came from."""
     settings = settings or GateSettings()
     suites = {name: _shipped_suite(name) for name in names}
     refused = Report()
@@ -40,7 +45,7 @@ def load_gate(
         if waiver.rule not in rules
     ]
     raise_problems(source, problems + list(_repeated(rules)))
-    return Gate(suites, settings.waivers)
+    return Gate(suites, settings.waivers, use_rowwise=use_rowwise)
 
 
 @cache
@@ -79,7 +84,9 @@ def _suite_problems(suite: Suite) -> Iterator[Problem]:
 
 def _expectation_problems(rule: Rule) -> Iterator[Problem]:
     kwargs = rule.kwargs
-    if rule.type not in expectations.known_types():
+    # A rule that compiles has a valid type and arguments, so Great Expectations need not be imported to say so.
+    is_simple = compile_rule(rule) is not None
+    if not is_simple and rule.type not in expectations.known_types():
         remedy = suggest(rule.type, expectations.known_types())
         yield Problem("type", f"Great Expectations has no {rule.type!r}.", remedy)
         return
@@ -90,7 +97,8 @@ def _expectation_problems(rule: Rule) -> Iterator[Problem]:
         example = "{type: comparison, column: {name: kind}, operator: '==', parameter: code}"
         yield Problem("kwargs.row_condition", "Only comparisons, joined by and or or, are run.", f"Write {example}.")
         return
-    yield from expectations.argument_problems(rule)
+    if not is_simple:
+        yield from expectations.argument_problems(rule)
     if rule.type.endswith("_between") and kwargs.get("min_value") is None and kwargs.get("max_value") is None:
         yield Problem("kwargs", "With no bound, this can never fail.", "Set min_value or max_value.")
     if kwargs.get("mostly") in (0, "0"):
