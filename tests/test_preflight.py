@@ -225,6 +225,8 @@ def test_the_workers_policy_covers_every_call_in_the_source():
         ("sagemaker", name)
         for name in re.findall(r'(?:send\(\s*(?:self\.)?aws, |: \(|_change\()"([a-z]+_\w+)"', source)
     }
+    source += (Path(tunegate.__file__).parent / "core" / "s3.py").read_text()
+    calls |= {("s3", name) for name in re.findall(r'(?:s3|self)\.(?:call|find|listed)\(\s*"(\w+_\w+)"', source)}
     prefixes = {"sagemaker-runtime": "sagemaker", "service-quotas": "servicequotas"}
     s3_actions = {
         "head_bucket": "ListBucket",

@@ -1,4 +1,4 @@
-"""One digest for a model. The hash is a fast one: it notices accidents, and is no defence against a forger."""
+"""Digests of a model's files. The hash is a fast one: it notices accidents, and is no defence against a forger."""
 
 import hashlib
 import json
@@ -13,16 +13,25 @@ def _combined(digests: Mapping[str, object]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(digests, sort_keys=True).encode())
 
 
-def folder_digest(folder: Path, names: Iterable[str] | None = None) -> str:
-    digests = {}
-    for path in folder.rglob("*") if names is None else (folder / name for name in names):
-        if path.is_file():
-            with path.open("rb") as stream:
-                digest = hashlib.file_digest(stream, cast(Any, xxhash.xxh3_128))
-            digests[path.relative_to(folder).as_posix()] = digest.hexdigest()
+def file_digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return str(hashlib.file_digest(stream, cast(Any, xxhash.xxh3_128)).hexdigest())
+
+
+def file_digests(folder: Path, names: Iterable[str] | None = None) -> dict[str, str]:
+    """Return the digest of each named file that exists, or of every file in the folder, by its relative path."""
+    paths = folder.rglob("*") if names is None else (folder / name for name in names)
+    return {path.relative_to(folder).as_posix(): file_digest(path) for path in paths if path.is_file()}
+
+
+def combined_digest(digests: Mapping[str, str]) -> str:
     return f"xxh3-128:{_combined(digests)}"
 
 
+def folder_digest(folder: Path, names: Iterable[str] | None = None) -> str:
+    return combined_digest(file_digests(folder, names))
+
+
 def listing_digest(objects: Mapping[str, Mapping[str, Any]]) -> str:
-    """Of S3 objects, without reading them: an object's ETag changes with its content."""
+    """Return a digest of S3 objects without reading them. An object's ETag changes with its content."""
     return "s3-etags:" + _combined({name: (item["Size"], item["ETag"]) for name, item in objects.items()})

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from tunegate.artifact.archive import open_archive
 from tunegate.artifact.digest import listing_digest
@@ -13,14 +13,10 @@ from tunegate.artifact.ranges import as_file
 from tunegate.artifact.remote import remote_stream
 from tunegate.core.errors import StageFailed, TransientFailure
 from tunegate.core.extras import require_extra
+from tunegate.core.s3 import S3, bucket_and_key
 
 ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar", ".zip")
 MAX_NAME_BYTES = 255
-
-
-def bucket_and_key(uri: str) -> tuple[str, str]:
-    bucket, _, key = uri.removeprefix("s3://").partition("/")
-    return bucket, key
 
 
 def _nothing_at(uri: str, cause: str) -> StageFailed:
@@ -51,65 +47,58 @@ def explained(uri: str) -> Iterator[None]:
         raise StageFailed.of("model.access", uri, f"S3 cannot be read: {error}.", remedy) from None
 
 
-def connect(uri: str) -> Any:
+def connect(uri: str) -> S3:
+    """Open S3 with the user's own credentials. Every failure is reported as one of `uri`."""
     require_extra("aws", ["boto3"])
     import boto3
 
     with explained(uri):
-        return boto3.Session().client("s3")
+        return S3(boto3.Session().client("s3"), lambda _operation: explained(uri))
 
 
-def _read_range(client: Any, place: dict[str, str], uri: str, offset: int, buffer: memoryview) -> None:
-    """`place` holds the object's ETag, so one that is replaced meanwhile is not mixed with the old."""
-    with explained(uri):
-        content = client.get_object(**place, Range=f"bytes={offset}-{offset + len(buffer) - 1}")["Body"].read()
-    if len(content) != len(buffer):
-        raise EOFError(f"{place['Key']} ends early")
-    buffer[:] = content
+def as_prefix(uri: str) -> str:
+    return uri.removesuffix("/") + "/"
 
 
 def open_s3(uri: str, *, read_values: bool) -> ModelFiles:
-    bucket, key = bucket_and_key(uri)
-    explain = partial(explained, uri)
-    client = connect(uri)
-    with explain():
-        if key.lower().endswith(ARCHIVE_ENDINGS):
-            found = client.get_object(Bucket=bucket, Key=key)
-            read = partial(_read_range, client, {"Bucket": bucket, "Key": key, "IfMatch": found["ETag"]}, uri)
-            with remote_stream(lambda: found["Body"], explain) as stream:
-                files = open_archive(stream, read, found["ContentLength"], uri, read_values=read_values)
-            return replace(files, digest=listing_digest({"": {"Size": found["ContentLength"], "ETag": found["ETag"]}}))
-        prefix = key and key.removesuffix("/") + "/"
-        pages = client.get_paginator("list_objects_v2").paginate(
-            Bucket=bucket, Prefix=prefix, PaginationConfig={"MaxItems": MAX_FILES + 1}
-        )
-        listed = {item["Key"][len(prefix) :]: item for page in pages for item in page.get("Contents", [])}
-    objects = {name: item["Size"] for name, item in listed.items()}
+    s3 = connect(uri)
+    if bucket_and_key(uri)[1].lower().endswith(ARCHIVE_ENDINGS):
+        return _open_archive(s3, uri, read_values=read_values)
+    return _open_prefix(s3, uri)
 
+
+def _open_archive(s3: S3, uri: str, *, read_values: bool) -> ModelFiles:
+    found = s3.call("get_object", uri)
+    read = partial(s3.read_range, uri, found["ETag"])
+    with explained(uri), remote_stream(lambda: found["Body"], partial(explained, uri)) as stream:
+        files = open_archive(stream, read, found["ContentLength"], uri, read_values=read_values)
+    return replace(files, digest=listing_digest({"": {"Size": found["ContentLength"], "ETag": found["ETag"]}}))
+
+
+def _open_prefix(s3: S3, uri: str) -> ModelFiles:
+    prefix = as_prefix(uri)
+    listed = s3.objects(prefix, MAX_FILES + 1)
+    objects = {name: item["Size"] for name, item in listed.items()}
     if not objects:
         raise _nothing_at(uri, "no object has this prefix")
-    storage_problems = [too_many_files(uri)] if len(objects) > MAX_FILES else list(_refused_names(objects, uri))
+    problems = [too_many_files(uri)] if len(objects) > MAX_FILES else list(_refused_names(objects, uri))
     sizes = {name: size for name, size in objects.items() if name and name[-1] != "/" and len(objects) <= MAX_FILES}
 
     def open_whole(name: str) -> BinaryIO:
-        return remote_stream(lambda: client.get_object(Bucket=bucket, Key=prefix + name)["Body"], explain)
+        return remote_stream(lambda: s3.call("get_object", prefix + name)["Body"], partial(explained, uri))
 
     def read_at(name: str, offset: int, buffer: memoryview) -> None:
-        _read_range(
-            client, {"Bucket": bucket, "Key": prefix + name, "IfMatch": listed[name]["ETag"]}, uri, offset, buffer
-        )
+        s3.read_range(prefix + name, listed[name]["ETag"], offset, buffer)
 
     def open_start(name: str) -> BinaryIO:
         return as_file(partial(read_at, name), sizes[name])
 
-    files = ModelFiles(
-        uri, sizes, open_whole, source="s3", open_start=open_start, read_at=read_at, storage_problems=storage_problems
-    )
-    return replace(files, digest=listing_digest(listed))
+    files = ModelFiles(uri, sizes, open_whole, source="s3", open_start=open_start, read_at=read_at)
+    return replace(files, storage_problems=problems, digest=listing_digest(listed))
 
 
 def _refused_names(objects: dict[str, int], uri: str) -> Iterator[StorageProblem]:
-    """What SageMaker cannot copy from a prefix to the endpoint's disk."""
+    """Yield the objects that SageMaker cannot copy from a prefix to the endpoint's disk."""
     folders = {name[:end] for name in objects for end, character in enumerate(name) if character == "/"}
     for name in objects:
         parts = name.split("/")

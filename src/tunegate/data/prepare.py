@@ -98,12 +98,11 @@ class _Pass:
 
     def _rows(self, *, held_out: bool) -> Iterator[Row]:
         data, found = self._data, self._found
-        source, other = (str(data.held_out), data.train) if held_out else (data.train, data.held_out)
+        source = str(data.held_out) if held_out else data.train
         mapped = tuple(data.columns.model_dump(exclude_none=True).items())
-        revision = data.revision if source.split("/")[:5] == data.train.split("/")[:5] else None
         try:
             with TemporaryDirectory() as scratch:
-                listing = find_files(source, other, revision, Path(scratch), held_out=held_out)
+                listing = find_files(data, Path(scratch), held_out=held_out)
                 found.skipped += [f"{source.rstrip('/')}/{name}" for name in listing.left_out]
                 found.commits |= {source: listing.commit} if listing.commit else {}
                 for file in listing.files:

@@ -2,14 +2,19 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from huggingface_hub import HfApi, hf_hub_download
 
-from tunegate.artifact import hub, s3
+from tunegate.artifact import hub
+from tunegate.artifact.digest import file_digest
+from tunegate.artifact.s3 import connect, explained
+from tunegate.config.pipeline import Data
 from tunegate.config.values import HUB_DATASETS
 from tunegate.core.errors import StageFailed
+from tunegate.core.s3 import bucket_and_key
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 MAX_FILES = 100_000
@@ -22,6 +27,8 @@ DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", 
 class DataFile:
     label: str
     fetch: Callable[[], Path]
+    version: Callable[[], str]
+    """Returns a digest, ETag or commit that changes whenever the content does."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ def suffix_of(name: str) -> str:
 
 
 def _is_held_out(name: str) -> bool:
-    """The first part of its path that names a side decides."""
+    """Say whether a file is named as test data. The first part of its path that names a split decides."""
     for part in re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).split("/"):
         if TRAIN_NAME.search(part) or HELD_OUT_NAME.search(part):
             return not TRAIN_NAME.search(part)
@@ -44,7 +51,7 @@ def _is_held_out(name: str) -> bool:
 
 
 def of_split(names: Iterable[str], *, held_out: bool) -> list[str]:
-    """Where only some are named for testing, those of the wanted side."""
+    """Return the names that belong to the wanted split, or all of them if none does."""
     names = list(names)
     return [name for name in names if _is_held_out(name) == held_out] or names
 
@@ -62,44 +69,46 @@ def _chosen(label: str, names: Iterable[str], *, held_out: bool) -> tuple[list[s
     return chosen, sorted(set(shown) - set(chosen))
 
 
+def _local(path: str) -> DataFile:
+    return DataFile(path, Path(path).absolute, lambda: file_digest(Path(path)))
+
+
 def _on_disk(source: str, other: str | None, *, held_out: bool) -> DataSource:
     root = Path(source)
     if not root.is_dir():
-        return DataSource([DataFile(source, lambda: root)], [])
+        return DataSource([_local(source)], [])
     paths = (path for path in root.rglob("*") if path.is_file() and not _is_within(str(path), source, other))
     chosen, left_out = _chosen(source, (path.relative_to(root).as_posix() for path in paths), held_out=held_out)
-    return DataSource([DataFile(str(root / name), (root / name).absolute) for name in chosen], left_out)
+    return DataSource([_local(str(root / name)) for name in chosen], left_out)
 
 
 def _is_within(label: str, source: str, other: str | None) -> bool:
-    """Whether a file belongs to the other split's source, where that lies inside this one."""
+    """Say whether a file belongs to the other split's source, where that lies inside this one."""
     inner = (other or "").rstrip("/")
     return inner.startswith(source.rstrip("/") + "/") and f"{label}/".startswith(f"{inner}/")
 
 
 def _on_s3(source: str, other: str | None, scratch: Path, *, held_out: bool) -> DataSource:
-    bucket, key = s3.bucket_and_key(source)
-    client = s3.connect(source)
+    s3, key = connect(source), bucket_and_key(source)[1]
 
-    def stored(key: str) -> DataFile:
+    def stored(uri: str, etag: str | None = None) -> DataFile:
+        storage = replace(s3, explained=lambda _operation: explained(uri))
+
         def fetch() -> Path:
-            with s3.explained(f"s3://{bucket}/{key}"):
-                client.download_file(bucket, key, str(scratch / "download"))
+            storage.call("download_file", uri, Filename=str(scratch / "download"))
             return scratch / "download"
 
-        return DataFile(f"s3://{bucket}/{key}", fetch)
+        return DataFile(uri, fetch, lambda: etag or str(storage.call("head_object", uri)["ETag"]))
 
-    prefix = key and key.rstrip("/") + "/"
-    with s3.explained(source):
-        pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
-        # One object needs no right to list. Spark names a folder data.parquet, and users end that in a slash.
-        is_object = suffix_of(key) in SUFFIXES and not key.endswith("/")
-        keys = [] if is_object else [item["Key"] for page in pages for item in page.get("Contents", [])]
-    if key and not keys:
-        return DataSource([stored(key)], [])
-    names = (k[len(prefix) :] for k in keys if k[-1] != "/" and not _is_within(f"s3://{bucket}/{k}", source, other))
+    prefix = source.rstrip("/") + "/"
+    # One object needs no right to list. Spark names a folder data.parquet, and users end that in a slash.
+    is_object = suffix_of(key) in SUFFIXES and not key.endswith("/")
+    objects = {} if is_object else s3.objects(prefix)
+    if key and not objects:
+        return DataSource([stored(source)], [])
+    names = (name for name in objects if name and name[-1] != "/" and not _is_within(prefix + name, source, other))
     chosen, left_out = _chosen(source, names, held_out=held_out)
-    return DataSource([stored(prefix + name) for name in chosen], left_out)
+    return DataSource([stored(prefix + name, objects[name]["ETag"]) for name in chosen], left_out)
 
 
 def _on_hub(source: str, revision: str | None, *, held_out: bool) -> DataSource:
@@ -113,7 +122,7 @@ def _on_hub(source: str, revision: str | None, *, held_out: bool) -> DataSource:
             with hub.explained(repository, "dataset"):
                 return Path(hf_hub_download(repository, file, repo_type="dataset", revision=info.sha))
 
-        return DataFile(f"{repository}/{file}", fetch)
+        return DataFile(f"{repository}/{file}", fetch, lambda: str(info.sha))
 
     listed = (file.rfilename for file in info.siblings or [])
     names = [file for file in listed if not path or f"{file}/".startswith(f"{path}/")]
@@ -124,10 +133,20 @@ def _on_hub(source: str, revision: str | None, *, held_out: bool) -> DataSource:
     return DataSource(list(map(stored, chosen)), [file for file in left_out if suffix_of(file) in SUFFIXES], info.sha)
 
 
-def find_files(source: str, other: str | None, revision: str | None, scratch: Path, *, held_out: bool) -> DataSource:
-    """`other` is the source of the other split. A fetched file lasts until the next is fetched."""
+def find_files(data: Data, scratch: Path, *, held_out: bool) -> DataSource:
+    """List the files of `data.train` or `data.held_out`. A fetched file lasts until the next one is fetched."""
+    source, other = (str(data.held_out), data.train) if held_out else (data.train, data.held_out)
     if source.startswith(HUB_DATASETS):
-        return _on_hub(source, revision, held_out=held_out)
+        is_same_dataset = source.split("/")[:5] == data.train.split("/")[:5]
+        return _on_hub(source, data.revision if is_same_dataset else None, held_out=held_out)
     if source.startswith("s3://"):
         return _on_s3(source, other, scratch, held_out=held_out)
     return _on_disk(source, other, held_out=held_out)
+
+
+def file_versions(data: Data) -> list[tuple[str, str]]:
+    """Return each data file's name and version, without downloading or parsing it."""
+    with TemporaryDirectory() as scratch:
+        sides = (False, True) if data.held_out else (False,)
+        listings = [find_files(data, Path(scratch), held_out=held_out) for held_out in sides]
+        return [(file.label, file.version()) for listing in listings for file in listing.files]

@@ -6,8 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from tunegate.artifact.s3 import bucket_and_key, connect, explained
-from tunegate.core.errors import ConfigError
+from tunegate.artifact.s3 import as_prefix, connect
+from tunegate.core.errors import ConfigError, StageFailed
+from tunegate.core.s3 import bucket_and_key
 from tunegate.export.targets import Write, require_replaceable
 
 PART_BYTES = 16 << 20
@@ -16,58 +17,45 @@ PARTS_AT_ONCE = 4
 
 class Prefix:
     def __init__(self, uri: str, *, overwrite: bool = False) -> None:
-        self._bucket, key = bucket_and_key(uri)
-        if not key.strip("/"):
+        if not bucket_and_key(uri)[1].strip("/"):
             raise ConfigError.of("config.invalid", uri, "This is a whole bucket.", "Name a prefix: s3://BUCKET/model/.")
-        self._prefix, self._overwrite = key.removesuffix("/") + "/", overwrite
-        self.label = f"s3://{self._bucket}/{self._prefix}"
-        self._client = connect(uri)
+        self.label = as_prefix(uri)
+        self._overwrite = overwrite
+        self._s3 = connect(self.label)
         self._uploads: dict[str, tuple[str, list[dict[str, Any]]]] = {}
         self._small_files: dict[str, bytes] = {}
 
-    def _place(self, name: str) -> dict[str, str]:
-        return {"Bucket": self._bucket, "Key": self._prefix + name}
-
-    def _listed(self, operation: str, key: str) -> list[Any]:
-        pages = self._client.get_paginator(operation).paginate(Bucket=self._bucket, Prefix=self._prefix)
-        return [item for page in pages for item in page.get(key, [])]
-
-    def _present(self) -> list[str]:
-        return [item["Key"].removeprefix(self._prefix) for item in self._listed("list_objects_v2", "Contents")]
-
     def require_free(self) -> None:
-        with explained(self.label):
-            # The console's marker of an empty folder is no content, and is removed: it would fail the deployment.
-            require_replaceable(self.label, [name for name in self._present() if name], overwrite=self._overwrite)
+        # The console's marker of an empty folder is no content, and is removed: it would fail the deployment.
+        present = [name for name in self._s3.objects(self.label) if name]
+        require_replaceable(self.label, present, overwrite=self._overwrite)
 
     @contextmanager
     def publishing(self, size_bytes: int, last: str) -> Iterator[Write]:
-        from botocore.exceptions import BotoCoreError, ClientError
-
-        with explained(self.label):
-            with suppress(ClientError):  # what a killed export left, and is billed for
-                for upload in self._listed("list_multipart_uploads", "Uploads"):
-                    if "/" not in (name := upload["Key"].removeprefix(self._prefix)):
-                        self._client.abort_multipart_upload(**self._place(name), UploadId=upload["UploadId"])
-            try:
-                yield self._write
-                self._publish(last)
-            finally:
-                for name, (upload, _) in self._uploads.items():
-                    with suppress(BotoCoreError, ClientError):
-                        self._client.abort_multipart_upload(**self._place(name), UploadId=upload)
+        with suppress(StageFailed):  # A killed export leaves unfinished uploads, which S3 bills for.
+            for upload in self._s3.listed("list_multipart_uploads", self.label, "Uploads"):
+                if "/" not in (name := upload["Key"].removeprefix(bucket_and_key(self.label)[1])):
+                    self._s3.call("abort_multipart_upload", self.label + name, UploadId=upload["UploadId"])
+        try:
+            yield self._write
+            self._publish(last)
+        finally:
+            for name, (upload, _) in self._uploads.items():
+                with suppress(StageFailed):
+                    self._s3.call("abort_multipart_upload", self.label + name, UploadId=upload)
 
     def _write(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
         if not name.endswith(".safetensors"):
             self._small_files[name] = b"".join(pieces)
             return
-        upload = self._client.create_multipart_upload(**self._place(name), ChecksumAlgorithm="CRC32")["UploadId"]
+        uri = self.label + name
+        upload = self._s3.call("create_multipart_upload", uri, ChecksumAlgorithm="CRC32")["UploadId"]
         parts: list[dict[str, Any]] = []
         self._uploads[name] = (upload, parts)
 
         def send(number: int, content: bytes) -> dict[str, Any]:
             arguments = {"UploadId": upload, "PartNumber": number, "ChecksumAlgorithm": "CRC32"}
-            reply = self._client.upload_part(**self._place(name), **arguments, Body=content)
+            reply = self._s3.call("upload_part", uri, **arguments, Body=content)
             return {"PartNumber": number} | {key: reply[key] for key in ("ETag", "ChecksumCRC32") if key in reply}
 
         sending: deque[Future[dict[str, Any]]] = deque()
@@ -80,15 +68,14 @@ class Prefix:
 
     def _publish(self, last: str) -> None:
         self.require_free()
-        for name in sorted(self._present(), key=lambda name: (name != last, name.endswith(".safetensors"))):
-            self._client.delete_object(**self._place(name))
+        s3, prefix = self._s3, self.label
+        for name in sorted(s3.objects(prefix), key=lambda name: (name != last, name.endswith(".safetensors"))):
+            s3.call("delete_object", prefix + name)
         for name, (upload, parts) in list(self._uploads.items()):
-            self._client.complete_multipart_upload(
-                **self._place(name), UploadId=upload, MultipartUpload={"Parts": parts}
-            )
+            s3.call("complete_multipart_upload", prefix + name, UploadId=upload, MultipartUpload={"Parts": parts})
             del self._uploads[name]
         for name in sorted(self._small_files, key=lambda name: name == last):
-            self._client.put_object(**self._place(name), Body=self._small_files[name])
+            s3.call("put_object", prefix + name, Body=self._small_files[name])
 
 
 def _in_parts(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes]:

@@ -2,7 +2,6 @@
 
 import shutil
 
-from tunegate.backends.sagemaker import storage
 from tunegate.backends.sagemaker.history import History
 from tunegate.core.progress import note
 from tunegate.run.state import PipelineRun
@@ -26,7 +25,7 @@ def _remove_jobs(run: PipelineRun, old: Run, kept: list[Run], releases: list[Clo
         prefix = f"{account.root}/jobs/{name}/"
         # Another machine's release may come from this job.
         if not any(r.model_data.startswith(prefix) or f"-{r.training_key}-" in name for r in releases):
-            storage.delete(account.aws, prefix)
+            account.aws.s3.delete_prefix(prefix)
 
 
 def prune(run: PipelineRun) -> None:

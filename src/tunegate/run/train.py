@@ -6,7 +6,6 @@ from tunegate.artifact.digest import folder_digest
 from tunegate.artifact.files import ModelFiles, open_folder
 from tunegate.artifact.s3 import open_s3
 from tunegate.backends.sagemaker import stages as aws_stages
-from tunegate.backends.sagemaker.storage import objects
 from tunegate.core import progress
 from tunegate.core.errors import StageFailed
 from tunegate.core.workers import RESULT_FILE
@@ -78,7 +77,7 @@ def _here(run: PipelineRun, job: TrainJob, key: str, hardware: Hardware) -> tupl
 def _in_a_job(run: PipelineRun, job: TrainJob, key: str) -> tuple[TrainResult, ModelFiles]:
     result, output = aws_stages.train(run.account, run.plan, run.stored, job, key, run.reuse("train"))
     saved = f"{output}{job.saved_folder}/"
-    if not objects(run.account.aws, saved):
+    if not run.account.aws.s3.objects(saved):
         message = "The job completed, but its weights are not on S3."
         raise StageFailed.of("train.no-output", saved, message, "Run it again, starting from train.")
     return result, open_s3(saved, read_values=False)

@@ -9,13 +9,13 @@ from typing import Any
 from tunegate.core.errors import StageFailed, TransientFailure
 from tunegate.core.extras import require_extra
 from tunegate.core.masking import mask
+from tunegate.core.s3 import NOT_THERE, S3
 
 ATTEMPTS = 8
 INVOKE_SECONDS = 70  # SageMaker itself gives up after 60
 THROTTLED = re.compile(r"Throttl|TooManyRequests|RequestLimitExceeded|SlowDown")
 DENIED = re.compile(r"AccessDenied|Unauthorized|Forbidden|^403$")
 SIGNED_OUT = re.compile(r"ExpiredToken|InvalidClientTokenId|UnrecognizedClient|InvalidAccessKeyId|Signature")
-MISSING = re.compile(r"NotFound|NoSuch|^404$")
 # SageMaker gives most refusals one code, and tells them apart only in words.
 MISSING_WORDS = re.compile(r"Could not find|Requested resource not found")
 SIGN_IN = "Sign in with the AWS command line, or set AWS_PROFILE."
@@ -56,7 +56,7 @@ def _refusal(action: str, reply: dict[str, Any]) -> StageFailed:
     elif code == "ResourceLimitExceeded":
         error = Refused.of("aws.quota", action, said, "Ask for more in Service Quotas, or name another instance type.")
     else:
-        kind = Missing if MISSING.search(code) or MISSING_WORDS.search(words) else Refused
+        kind = Missing if NOT_THERE.search(code) or MISSING_WORDS.search(words) else Refused
         error = kind.of("aws.refused", action, said, "Correct the setting that AWS names.")
     error.reply = reply
     return error
@@ -105,6 +105,11 @@ class Aws:
             region = "us-east-1" if service == "pricing" else self.region  # which has every region's prices
             self._clients[service] = self.session.client(service, region_name=region, config=config)
         return self._clients[service]
+
+    @property
+    def s3(self) -> S3:
+        with explained("s3"):
+            return S3(self.client("s3"), lambda operation: explained(f"s3:{operation}"))
 
     def call(self, service: str, operation: str, **request: Any) -> Any:
         with explained(f"{service}:{operation}"):

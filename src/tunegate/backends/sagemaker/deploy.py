@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tunegate.artifact.digest import listing_digest
-from tunegate.backends.sagemaker import hosting, storage
+from tunegate.backends.sagemaker import hosting
 from tunegate.backends.sagemaker.account import Account
 from tunegate.backends.sagemaker.endpoints import send
 from tunegate.backends.sagemaker.history import History
@@ -44,7 +44,7 @@ def deploy(
 
     def receipt() -> Receipt:
         return require_receipt(
-            run.receipt, artifact, plan, gate, storage.prefix_digest(aws, artifact) if on_s3 else None
+            run.receipt, artifact, plan, gate, listing_digest(aws.s3.objects(artifact)) if on_s3 else None
         )
 
     release = CloudRelease(
@@ -66,9 +66,9 @@ def deploy(
         if not on_s3:
             progress.note(f"uploading to {release.model_data}")
             names = sorted(path.name for path in Path(artifact).iterdir())
-            storage.upload(aws, Path(artifact), names, release.model_data, account.settings.kms_key)
+            aws.s3.upload_missing(Path(artifact), names, release.model_data, account.settings.kms_key)
             receipt()  # again, for a change during the upload
-        stored = storage.objects(aws, release.model_data)
+        stored = aws.s3.objects(release.model_data)
         release.model_data_digest, size_bytes = listing_digest(stored), sum(item["Size"] for item in stored.values())
         send(aws, "create_model", hosting.model_request(account, release))
         send(aws, "create_endpoint_config", hosting.config_request(account, release, size_bytes))

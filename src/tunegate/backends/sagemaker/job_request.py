@@ -12,7 +12,7 @@ from unittest.mock import patch
 from tunegate.backends.sagemaker.account import Account
 from tunegate.backends.sagemaker.bundle import ENTRY_SCRIPT, REQUIREMENTS, write_bundle
 from tunegate.backends.sagemaker.client import explained
-from tunegate.backends.sagemaker.storage import place
+from tunegate.core.s3 import bucket_and_key
 from tunegate.core.switches import NO_TELEMETRY
 from tunegate.engines.instances import instances
 from tunegate.store.identity import Reuse
@@ -72,7 +72,7 @@ def job_request(account: Account, spec: JobSpec, name: str, job_folder: Path) ->
             sagemaker_session=Session(account.aws.session, sagemaker_config=SDK_CONFIG),
             role=account.role,
             base_job_name=spec.stage,
-            input_s3_key_prefix=place(f"{account.root}/jobs/{name}")["Key"],
+            input_s3_key_prefix=bucket_and_key(f"{account.root}/jobs/{name}")[1],
             training_image=spec.image,
             source_code=configs.SourceCode(
                 source_dir=str(write_bundle(Path(code), spec.packages)),

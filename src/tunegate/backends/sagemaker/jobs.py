@@ -8,7 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from tunegate.backends.sagemaker import storage, waiting
+from tunegate.backends.sagemaker import waiting
 from tunegate.backends.sagemaker.account import ROOT_TAG, Account, tags_of
 from tunegate.backends.sagemaker.client import Aws, Refused
 from tunegate.backends.sagemaker.job_request import JobSpec, job_request
@@ -48,7 +48,7 @@ def _output(aws: Aws, job: Any) -> JobOutput | None:
     if job["TrainingJobStatus"] != "Completed" or "ModelArtifacts" not in job:
         return None
     prefix = job["ModelArtifacts"]["S3ModelArtifacts"].removesuffix("/") + "/"
-    result = storage.read(aws, prefix + RESULT_FILE)
+    result = aws.s3.read(prefix + RESULT_FILE)
     return None if result is None else JobOutput(prefix, result)
 
 
@@ -56,7 +56,7 @@ def _is_untouched(aws: Aws, job: Any) -> bool:
     """Whether it has a result, and nothing has been written there since it ended."""
     if not (output := _output(aws, job)):
         return False
-    written = max(item["LastModified"] for item in storage.objects(aws, output.prefix).values())
+    written = max(item["LastModified"] for item in aws.s3.objects(output.prefix).values())
     return bool(written <= job["TrainingEndTime"] + CLOCK_SLACK)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tunegate.backends.sagemaker import invoke, storage, waiting
+from tunegate.artifact.digest import listing_digest
+from tunegate.backends.sagemaker import invoke, waiting
 from tunegate.backends.sagemaker.account import ROOT_TAG, tags_of
 from tunegate.backends.sagemaker.endpoints import Endpoint, delete_config, delete_model, serves
 from tunegate.backends.sagemaker.history import History
@@ -136,7 +137,7 @@ class Releaser:
         delete_config(self.aws, release.name)
         delete_model(self.aws, release.name)
         if release.model_data.startswith(f"{self.history.root}/models/"):
-            storage.delete(self.aws, release.model_data)
+            self.aws.s3.delete_prefix(release.model_data)
 
     def prune(self, keep: int) -> None:
         usable = self.record.in_state("live", "replaced")
@@ -147,7 +148,7 @@ class Releaser:
                 is_shared = release.model_data in [other.model_data for other in kept]
                 if release.model_data.startswith(f"{self.history.root}/jobs/") and not is_shared:
                     # With the job's result, so that it no longer counts as done.
-                    storage.delete(self.aws, release.model_data.removesuffix("/").rpartition("/")[0] + "/")
+                    self.aws.s3.delete_prefix(release.model_data.removesuffix("/").rpartition("/")[0] + "/")
                 release.state = "removed"
                 self.history.save()
 
@@ -163,7 +164,7 @@ class Releaser:
         release = earlier[-1]
         if was_unfinished:
             return release
-        if storage.prefix_digest(self.aws, release.model_data) != release.model_data_digest:
+        if listing_digest(self.aws.s3.objects(release.model_data)) != release.model_data_digest:
             message = "The model's files changed after they were validated."
             raise GateBlocked.of("receipt.artifact", release.model_data, message, "Run the pipeline with that model.")
 

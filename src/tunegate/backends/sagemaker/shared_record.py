@@ -3,10 +3,11 @@
 from datetime import UTC, datetime
 from typing import Generic, TypeVar
 
-from tunegate.backends.sagemaker import storage, waiting
+from tunegate.backends.sagemaker import waiting
 from tunegate.backends.sagemaker.client import Aws, Refused
 from tunegate.core.errors import StageFailed
 from tunegate.core.records import parse_record
+from tunegate.core.s3 import encryption
 from tunegate.store.cloud import Shared
 from tunegate.store.home import this_machine
 
@@ -23,17 +24,17 @@ class SharedRecord(Generic[Record]):
         self.record, self._condition = self._read()
 
     def _read(self) -> tuple[Record, dict[str, str]]:
-        found = self.aws.find("s3", "get_object", **storage.place(self._uri))
+        found = self.aws.s3.find("get_object", self._uri)
         if found is None:
             return self._empty, {"IfNoneMatch": "*"}
         return parse_record(found["Body"].read(), self._uri, type(self._empty)), {"IfMatch": found["ETag"]}
 
     def save(self, kms_key: str | None = None) -> None:
         self.record.writer, self.record.written_at = this_machine(), datetime.now(UTC)
-        request = storage.place(self._uri) | storage.encryption(kms_key) | self._condition
+        request = encryption(kms_key) | self._condition
         try:
             reply = waiting.with_retries(
-                lambda: self.aws.call("s3", "put_object", **request, Body=self.record.model_dump_json(indent=2))
+                lambda: self.aws.s3.call("put_object", self._uri, **request, Body=self.record.model_dump_json(indent=2))
             )
             self._condition = {"IfMatch": reply["ETag"]}
         except Refused as error:

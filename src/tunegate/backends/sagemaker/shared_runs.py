@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunegate.backends.sagemaker import storage, waiting
+from tunegate.backends.sagemaker import waiting
 from tunegate.backends.sagemaker.client import Aws
 from tunegate.core.records import parse_record, read_record
+from tunegate.core.s3 import encryption
 from tunegate.store.runs import RECORD_FILE, REPORT_FILE, Run, RunRecord, run_folder
 
 RECENT_RUNS = 5
@@ -23,11 +24,11 @@ class SharedRuns:
 
     def run_ids(self) -> list[str]:
         """The newest first."""
-        names = (name.partition("/") for name in storage.objects(self.aws, f"{self.root}/runs/"))
+        names = (name.partition("/") for name in self.aws.s3.objects(f"{self.root}/runs/"))
         return sorted((run_id for run_id, _, name in names if name == RECORD_FILE and run_id.strip(".")), reverse=True)
 
     def read(self, run_id: str) -> RunRecord | None:
-        content = storage.read(self.aws, uri := self.uri(run_id, RECORD_FILE))
+        content = self.aws.s3.read(uri := self.uri(run_id, RECORD_FILE))
         return None if content is None else parse_record(content, uri, RunRecord)
 
     def push(self, run: Run) -> None:
@@ -36,9 +37,10 @@ class SharedRuns:
     def push_files(self, run: Run, names: Iterable[str]) -> None:
         def upload(name: str) -> None:
             kind = {"ContentType": "text/html; charset=utf-8"} if name == REPORT_FILE else {}
-            request = {"Filename": str(run.folder / name), "ExtraArgs": storage.encryption(self.kms_key) | kind}
-            place = storage.place(self.uri(run.record.run_id, name))
-            waiting.with_retries(lambda: self.aws.call("s3", "upload_file", **place, **request))
+            arguments = encryption(self.kms_key) | kind
+            waiting.with_retries(
+                lambda: self.aws.s3.upload(run.folder / name, self.uri(run.record.run_id, name), **arguments)
+            )
 
         for name in names:
             upload(name)
@@ -61,9 +63,7 @@ class SharedRuns:
         for name in names:
             if not (folder / name).exists() and ".." not in Path(name).parts:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                self.aws.find(
-                    "s3", "download_file", **storage.place(self.uri(run_id, name)), Filename=str(folder / name)
-                )
+                self.aws.s3.find("download_file", self.uri(run_id, name), Filename=str(folder / name))
 
     def remove(self, run: Run) -> None:
-        storage.delete(self.aws, self.uri(run.record.run_id))
+        self.aws.s3.delete_prefix(self.uri(run.record.run_id))

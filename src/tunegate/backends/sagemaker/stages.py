@@ -11,7 +11,6 @@ from pydantic import BaseModel
 from tunegate.artifact.files import ModelFiles
 from tunegate.artifact.s3 import ARCHIVE_ENDINGS
 from tunegate.artifact.values import Scan, load_scans
-from tunegate.backends.sagemaker import storage
 from tunegate.backends.sagemaker.account import Account
 from tunegate.backends.sagemaker.container import CHANNEL, CONTAINER_FILE, ContainerJob
 from tunegate.backends.sagemaker.export_job import EXPORT_FOLDER, SCANS_FILE, ExportJob, ExportResult
@@ -47,7 +46,7 @@ def _reachable(account: Account, part: str, files: ModelFiles) -> tuple[str, dic
         return CHANNEL + part, {part: files.label.removesuffix("/") + "/"}
     prefix = f"{account.root}/inputs/{identity(content_of(files))}/"
     progress.note(f"uploading {files.label}")
-    storage.upload(account.aws, files.folder, needed_files(files), prefix, account.settings.kms_key)
+    account.aws.s3.upload_missing(files.folder, needed_files(files), prefix, account.settings.kms_key)
     return CHANNEL + part, {part: prefix}
 
 
@@ -97,7 +96,7 @@ def train(
     # The container knows where these lie.
     job = job.model_copy(update=dict.fromkeys(("model", "checkpoints", "examples"), Path()))
     output = _run(account, run, spec, job, {"model": plan.files}, data)
-    storage.delete(account.aws, spec.checkpoints(account))
+    account.aws.s3.delete_prefix(spec.checkpoints(account))
     return TrainResult.model_validate_json(output.result), output.prefix
 
 
@@ -126,7 +125,7 @@ def export(
         disk_bytes=plan.needs.export_disk_bytes + (sum(live.sizes.values()) if live else 0),
     )
     output = _run(account, run, spec, job, models, [])
-    scans = storage.read(account.aws, output.prefix + SCANS_FILE)
+    scans = account.aws.s3.read(output.prefix + SCANS_FILE)
     return RemoteExport(
         f"{output.prefix}{EXPORT_FOLDER}/",
         ExportResult.model_validate_json(output.result),
