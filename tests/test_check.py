@@ -19,7 +19,8 @@ from tiny import command, judge_folder, rules
 import tunegate
 from tunegate import check_model
 from tunegate.config.pipeline import GateSettings
-from tunegate.engines.catalog import FAMILIES, engine_names, load_engine
+from tunegate.engines.catalog import engine_names, load_engine
+from tunegate.engines.families import FAMILIES
 from tunegate.gate.loading import load_gate
 
 ROOT = Path(__file__).parent.parent

@@ -84,7 +84,7 @@ facts:
     2.0.2: [baichuan, phi3]
     2.0.3: [baichuan]
 
-  unflashed_types:  # native, with plain attention and no paged cache
+  plain_attention_types:  # native, with plain attention and no paged cache
     source: models/__init__.py, the types built on CausalLM and Seq2SeqLM
     1.1.0: [bloom, idefics, mamba, mpt, opt, t5]
 

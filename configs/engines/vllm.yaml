@@ -207,10 +207,6 @@ facts:
     source: config/model.py, _verify_quantization
     0.14.0: true
 
-  token_defaults:
-    source: config/model.py, _get_and_verify_max_len; engine/arg_utils.py, get_batch_defaults
-    0.14.0: vllm
-
   memory_share:
     source: config/cache.py, gpu_memory_utilization
     0.14.0: 0.9

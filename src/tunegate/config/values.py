@@ -9,6 +9,7 @@ from pydantic import ValidationInfo
 from tunegate.artifact.addresses import HUB_NAME, URI
 from tunegate.config.problems import refusal, suggest
 from tunegate.engines import catalog
+from tunegate.engines.families import FAMILIES, family_of
 from tunegate.engines.instances import instances
 from tunegate.engines.pasted import as_text
 from tunegate.engines.variables import split_secrets
@@ -134,8 +135,8 @@ def count_or_auto(value: object) -> object:
 def known_engine(engine: str) -> str:
     """The family alone means its default. Two numbers are enough where one known version starts with them."""
     family, _, version = engine.strip().lower().partition(":")
-    if family not in catalog.FAMILIES:
-        forms = ", ".join(catalog.recommended_engines(family)[0] for family in catalog.FAMILIES)
+    if family not in FAMILIES:
+        forms = ", ".join(catalog.recommended_engines(family)[0] for family in FAMILIES)
         raise refusal(f"Nothing is known of {engine}.", f"Name an engine and its version, as in {forms}.")
     known = catalog.engine_names(family)
     if not version:
@@ -148,7 +149,8 @@ def known_engine(engine: str) -> str:
 
 
 def deployable_engine(engine: str) -> str:
-    if (known := known_engine(engine)).startswith("hf-toolkit"):
+    known = known_engine(engine)
+    if not family_of(known).traits.sagemaker_frameworks:
         raise refusal("Only tunegate check knows this container.", f"Use {catalog.DEFAULT_ENGINE}.")
     return known
 

@@ -1,1 +1,1 @@
-"""What an engine version and an instance offer, and the resolved serving plan."""
+"""Predicts what an inference engine, such as TGI or vLLM, does with a model on given hardware."""

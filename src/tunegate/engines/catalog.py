@@ -1,8 +1,8 @@
-"""Engine knowledge, read from configs/engines/. The data files explain each fact."""
+"""Reads what is known about each engine version from configs/engines/. The data files explain each fact."""
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from packaging.version import Version
 
@@ -12,15 +12,13 @@ from tunegate.core.strict import StrictModel
 MODEL_FOLDER = "/opt/ml/model"
 DEFAULT_ENGINE = "tgi:3.3.6"
 
-Family = Literal["tgi", "vllm", "hf-toolkit"]
-FAMILIES: tuple[Family, ...] = get_args(Family)
 Loader = Literal["native", "transformers", "auto-model", "none"]
 Names = frozenset[str]
 ANY_TYPE = "*"
 
 
 class Library(StrictModel):
-    """The transformers release inside an image."""
+    """Describes the transformers release inside an engine's image."""
 
     causal_types: Names
     seq2seq_types: Names
@@ -52,6 +50,8 @@ class Variable(StrictModel):
 
 
 class Quirk(StrictModel):
+    """Describes a config setting that an engine reads differently from transformers."""
+
     setting: str
     kind: Literal["config", "head", "head_dim", "option"]
     types: Names | None = None
@@ -64,10 +64,10 @@ class Quirk(StrictModel):
 
 
 class Engine(StrictModel):
-    """One version of an engine. A default stands for a fact that its family does not have."""
+    """Describes one version of an engine. A fact that its data file does not list has the default given here."""
 
     name: str
-    family: Family
+    family: str
     transformers: str
     library: Library
     quirks: tuple[Quirk, ...]
@@ -85,7 +85,7 @@ class Engine(StrictModel):
     auto_model_when_set: dict[str, str] = {}
     loader_of_prefixed: dict[str, Loader] = {}
     remote_config_types: Names = frozenset()
-    unflashed_types: Names = frozenset()
+    plain_attention_types: Names = frozenset()
 
     auto_model_below_capability: float = 0
     window_needs_ampere_types: Names = frozenset()
@@ -127,7 +127,7 @@ class Engine(StrictModel):
     marlin_formats: Names = frozenset()
     reads_desc_act: bool = False
 
-    token_defaults: Literal["fixed", "model", "memory", "vllm"] | None = None
+    token_defaults: Literal["fixed", "model", "memory"] | None = None
     prefill_fits_memory: bool = False
     chunks_prefill: bool | None = None
     memory_share: float = 1
@@ -138,15 +138,15 @@ class Engine(StrictModel):
     slow_tokenizer_files: dict[str, list[str]] = {}
     slow_tokenizer_types: Names = frozenset()
 
-    def shards_unasked(self, gpus: int | None) -> int:
+    def default_shard_count(self, gpus: int | None) -> int:
         return (gpus or 1) if self.default_shards == "every GPU" else 1
 
     def variable_for(self, setting: str) -> str | None:
-        """The one that wins."""
+        """Return the variable for a setting. If there are several, return the one that overrides the others."""
         return next((name for name, known in reversed(self.variables.items()) if known.setting == setting), None)
 
 
-def covers(types: Names, model_type: str) -> bool:
+def includes_type(types: Names, model_type: str) -> bool:
     return model_type in types or ANY_TYPE in types
 
 
@@ -155,7 +155,8 @@ def _data(name: str) -> Any:
     return read_shipped("engines", f"{name}.yaml")
 
 
-def _changed(value: Any, entry: Any) -> Any:
+def _apply_entry(value: Any, entry: Any) -> Any:
+    """Return a fact's value after one entry of its history, which replaces it or has `add` and `remove` lists."""
     if not (isinstance(entry, dict) and entry and entry.keys() <= {"add", "remove"}):
         return entry
     removed = entry.get("remove", ())
@@ -169,16 +170,16 @@ def _facts_at(histories: Mapping[str, Mapping[str, Any]], version: str) -> dict[
     for fact, history in histories.items():
         for since in sorted(history.keys() - {"source"}, key=Version):
             if Version(since) <= Version(version):
-                facts[fact] = _changed(facts.get(fact), history[since])
+                facts[fact] = _apply_entry(facts.get(fact), history[since])
     return facts
 
 
-def engine_names(family: Family) -> list[str]:
+def engine_names(family: str) -> list[str]:
     return [f"{family}:{version}" for version in _data(family)["versions"]]
 
 
-def recommended_engines(family: Family) -> list[str]:
-    """The family's default, then the older versions that serve something which it does not."""
+def recommended_engines(family: str) -> list[str]:
+    """List the family's default version, then the older ones that serve some model which the default does not."""
     return [f"{family}:{version}" for version in (_data(family)["default"], *_data(family)["older_choices"])]
 
 

@@ -1,4 +1,4 @@
-"""The hardware that a model is judged for."""
+"""Describes the hardware that a model is checked for."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,8 @@ from typing import Any
 
 from tunegate.core.shipped import read_shipped
 
-MIB, GIB = 1 << 20, 1 << 30
+MIB = 1 << 20
+GIB = 1 << 30
 # A card sold as 16 GB has 16 GiB, so both spellings mean the same.
 MEMORY = re.compile(r"(\d{1,7}(?:\.\d+)?) ?(?:([gm])(?:i?b?))?", re.IGNORECASE)
 
@@ -22,7 +23,7 @@ class Hardware:
     capability: float | None = None
     ram_bytes: int | None = None
     disk_gb: int = 0
-    """Local disk. An instance that has it takes no volume size and no key for a volume."""
+    """If an instance has a local disk, SageMaker accepts no volume size and no volume key for it."""
 
 
 @cache
@@ -31,12 +32,14 @@ def _data() -> Any:
 
 
 def offered_instances() -> list[Hardware]:
+    """List the instance types that may be suggested as alternatives."""
     return [instances()[name] for name in _data()["offered"]]
 
 
 @cache
 def instances() -> Mapping[str, Hardware]:
-    data, known = _data(), {}
+    data = _data()
+    known = {}
     for name, (count, gpu, ram_gib, disk_gb) in data["instances"].items():
         facts = data["gpus"][gpu]
         known[name] = Hardware(name, count, facts["memory_mib"] * MIB, gpu, facts["capability"], ram_gib * GIB, disk_gb)
@@ -44,7 +47,7 @@ def instances() -> Mapping[str, Hardware]:
 
 
 def parse_memory(text: str) -> int | None:
-    """A bare number is GiB."""
+    """Parse a size such as `24GB` into bytes, or return None if it is no size for a GPU. A bare number is GiB."""
     match = MEMORY.fullmatch(text.strip())
     size_bytes = int(float(match[1]) * (MIB if (match[2] or "").lower() == "m" else GIB)) if match else 0
     return size_bytes if GIB <= size_bytes <= 1024 * GIB else None

@@ -1,4 +1,4 @@
-"""Container variables as people have them: a notebook's dict, a Compose file, a docker command or a .env file."""
+"""Reads container variables from pasted text: a notebook's dict, a Compose file, a docker command or a .env file."""
 
 import ast
 import json
@@ -13,6 +13,7 @@ from typing import Any
 from tunegate.core.errors import ConfigError
 from tunegate.core.yaml_file import MAX_FILE_BYTES, parse_yaml
 from tunegate.engines.catalog import Engine
+from tunegate.engines.families import all_families, family_of
 from tunegate.engines.variables import settings_by_variable
 
 NAME = r"[A-Za-z_][\w.-]*"
@@ -22,34 +23,30 @@ PYTHON_PAIR = re.compile(rf"""["']{NAME}["']\s*:|\b(?:dict|update)\(|\[["']{NAME
 YAML_LINE = re.compile(rf"(?m)^\s*(?:{NAME}:(?:\s|$)|- )")
 SUBSTITUTION = re.compile(r"\$\{\w+:?-([^}]*)\}")
 UNKNOWN = "${...}"
-"""Stands for a value that the pasted text takes from elsewhere."""
+"""This text stands for a value that the pasted text takes from elsewhere."""
 FORMS = "Write KEY=VALUE, or paste a notebook's dict, a Compose service or a docker run line, or name such a file."
 SHORT_FLAGS = {"-tp": "--tensor-parallel-size", "-pp": "--pipeline-parallel-size"}
-IMAGES = {
-    "tgi": r"(?:text-generation-inference:|-tgi|llm_image_uri\([^)]{0,200}?version\s*=\s*[\"'])(\d+\.\d+(?:\.\d+)?)",
-    "vllm": r"\bvllm(?:-openai|(?=:v?\d)| serve)(?::v?(\d+\.\d+\.\d+))?",
-}
 
 Pairs = Iterator[tuple[str, str]]
 
 
 def as_text(value: object) -> str:
-    """As json.dumps would write it, which is how notebooks pass numbers and flags."""
+    """Turn a value into a variable's text. Flags become `true` and `false`, as json.dumps writes them in notebooks."""
     return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
 
 
 def named_engine(arguments: Sequence[str]) -> str | None:
-    """That of the image which the pasted text names."""
+    """Return the engine whose image the pasted text names, or None if it names none."""
     for argument in arguments:
-        with suppress(ValueError, OSError):  # reported by parse_env
-            for family, image in IMAGES.items():
-                if match := re.search(image, _content(argument)):
-                    return f"{family}:{match[1] or ''}"
+        with suppress(ValueError, OSError):  # parse_env reports these.
+            for traits in (family.traits for family in all_families()):
+                if traits.image_pattern and (match := re.search(traits.image_pattern, _content(argument))):
+                    return f"{traits.name}:{match[1] or ''}"
     return None
 
 
 def parse_env(arguments: Sequence[str], engine: Engine) -> dict[str, str]:
-    """Later values win. A launcher flag, such as --num-shard 2, counts as its variable."""
+    """Read the variables in each text or file. Later values win, and a flag such as --num-shard sets its variable."""
     env: dict[str, str] = {}
     for number, argument in enumerate(arguments, start=1):
         # The text may hold a secret, so errors name it by its place.
@@ -63,11 +60,8 @@ def parse_env(arguments: Sequence[str], engine: Engine) -> dict[str, str]:
                 "config.env", place, "It sets no variable, and is not the path of a file that does.", FORMS
             )
         for name, value in pairs:
-            if name.startswith("--"):
-                own = name[2:].upper().replace("-", "_")
-                spellings = (f"SM_VLLM_{own}", own)[:: 1 if engine.family == "vllm" else -1]
-                if not (name := next((one for one in spellings if one in settings_by_variable()), "")):
-                    continue
+            if name.startswith("--") and not (name := _variable_of_flag(name, engine)):
+                continue
             env[name] = SUBSTITUTION.sub(r"\1", value)
     for name, value in env.items():
         known = engine.variables.get(name)
@@ -77,6 +71,13 @@ def parse_env(arguments: Sequence[str], engine: Engine) -> dict[str, str]:
                 raise ConfigError.of("config.env", name, message, f"Add --env {name}=VALUE after it.")
             env = {other: text for other, text in env.items() if other != name}
     return env
+
+
+def _variable_of_flag(flag: str, engine: Engine) -> str:
+    """Return this engine's variable for a launcher flag, else another engine's, else an empty string."""
+    stem = flag.removeprefix("--").upper().replace("-", "_")
+    names = (family.traits.flag_prefix + stem for family in (family_of(engine.name), *all_families()))
+    return next((name for name in names if name in settings_by_variable()), "")
 
 
 def _cause(error: Exception) -> str:
@@ -93,14 +94,14 @@ def _content(argument: str) -> str:
             argument = stream.read(MAX_FILE_BYTES + 1)
     if len(argument) > MAX_FILE_BYTES:
         raise ValueError("it is larger than 1 MiB")
-    argument = re.sub(r"(?m)^\s*```\w*\s*$", "", argument)  # the fences of a block copied from a page
+    argument = re.sub(r"(?m)^\s*```\w*\s*$", "", argument)  # Drop the fences of a copied Markdown block.
     return argument.replace("\r\n", "\n").translate(str.maketrans("\u2018\u2019\u201c\u201d\u00a0", "''\"\" "))
 
 
 def _pairs(text: str, place: str) -> Pairs:
     single = ASSIGNMENT.fullmatch(text.strip())
     if single and single[1].isupper() and not re.search(rf"\n|[\s,;]{NAME}=|^[\"']", single[2]):
-        yield single[1], single[2].strip()  # whole, as the shell has already taken any quotes from it
+        yield single[1], single[2].strip()  # The shell has already removed any quotes.
     elif PYTHON_PAIR.search(re.sub(r"(?m)^\s*(?:-|export|[A-Z_]+[:=])(?![\w ]*=?\s*\{$).*|='\{.*\}'", "", text)):
         yield from _python(text)
     elif YAML_LINE.search(text):
@@ -115,7 +116,7 @@ def _words(words: Sequence[str]) -> Pairs:
     for word, following in zip(words, [*words[1:], "-"], strict=False):
         word = SHORT_FLAGS.get(word, word).removeprefix("--env=")
         if word.partition("=")[0] == "--gpus":
-            yield from _visible(word.partition("=")[2] or following)
+            yield from _visible_devices(word.partition("=")[2] or following)
             continue
         if word.startswith("--") and word not in ("--env", "--env-file"):
             flag, equals, value = word.partition("=")
@@ -127,8 +128,8 @@ def _words(words: Sequence[str]) -> Pairs:
                 yield name, value
 
 
-def _visible(gpus: object) -> Pairs:
-    """Docker's choice of GPUs: a count, or their names."""
+def _visible_devices(gpus: object) -> Pairs:
+    """Turn Docker's choice of GPUs, a count or a list of devices, into CUDA_VISIBLE_DEVICES."""
     text = ",".join(map(str, gpus)) if isinstance(gpus, list) else str(gpus).strip("\"'")
     if isinstance(gpus, list) or text.startswith("device="):
         yield "CUDA_VISIBLE_DEVICES", text.removeprefix("device=")
@@ -139,7 +140,7 @@ def _visible(gpus: object) -> Pairs:
 def _compose(document: Any) -> Pairs:
     if isinstance(document, list):
         for item in document:
-            if isinstance(item, dict) and "name" in item:  # as Kubernetes writes them
+            if isinstance(item, dict) and "name" in item:  # Kubernetes writes variables this way.
                 yield str(item["name"]), as_text(item.get("value", UNKNOWN))
             elif match := ASSIGNMENT.fullmatch(str(item)):
                 yield match[1], match[2].strip("\"'")
@@ -148,7 +149,7 @@ def _compose(document: Any) -> Pairs:
         return
     with suppress(LookupError, TypeError, AttributeError):
         device = document["deploy"]["resources"]["reservations"]["devices"][0]
-        yield from _visible(device.get("device_ids") or device.get("count"))
+        yield from _visible_devices(device.get("device_ids") or device.get("count"))
     sections = [key for key in ("environment", "env", "Environment", "command", "args") if key in document]
     for key in sections:
         if key not in ("command", "args"):
@@ -165,16 +166,18 @@ def _compose(document: Any) -> Pairs:
 
 
 def _engine_service(services: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
-    engines = [s for s in services if re.search(r"text-generation|tgi|vllm|huggingface", str(s.get("image")))]
+    words = [word for family in all_families() for word in family.traits.image_words]
+    engines = [service for service in services if any(word in str(service.get("image")) for word in words)]
     if len(engines or services) > 1:
         raise ValueError("it has several services, so paste only the engine's")
     return (engines or services)[0]
 
 
 def _syntax_tree(text: str) -> ast.Module:
-    """Of a cell, of one whose first line lost its indent, or of a dict's lines without their braces."""
+    """Parse a notebook cell, even if its first line lost its indent or it is a dict's lines without the braces."""
     lines = ["" if line.lstrip().startswith(("!", "%")) else line for line in text.splitlines()]
-    whole, flat = textwrap.dedent("\n".join(lines)), "\n".join(line.strip() for line in lines)
+    whole = textwrap.dedent("\n".join(lines))
+    flat = "\n".join(line.strip() for line in lines)
     for source in (whole, flat, "{" + flat + "\n}"):
         with suppress(SyntaxError):
             tree = ast.parse(source)
@@ -184,7 +187,7 @@ def _syntax_tree(text: str) -> ast.Module:
 
 
 def _python(text: str) -> Pairs:
-    """Read, never run."""
+    """Find the variables in Python source. The source is parsed and never run."""
     tree = _syntax_tree(text)
     names = {
         target.id: node.value
@@ -218,7 +221,8 @@ def _constant(node: ast.expr, names: Mapping[str, ast.expr]) -> Any:
         case ast.UnaryOp(ast.USub(), ast.Constant(int(number))):
             return -number
         case ast.BinOp(left, ast.Mult() | ast.Add() | ast.Sub() as operator, right):
-            a, b = _constant(left, names), _constant(right, names)
+            a = _constant(left, names)
+            b = _constant(right, names)
             if type(a) is type(b) is int and max(abs(a), abs(b)) < 2**40:
                 return a * b if isinstance(operator, ast.Mult) else a + b if isinstance(operator, ast.Add) else a - b
         case ast.Call(ast.Attribute(attr="dumps"), [argument]) if (value := _constant(argument, names)) != UNKNOWN:

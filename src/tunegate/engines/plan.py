@@ -1,4 +1,4 @@
-"""The serving plan: resolved once, judged by the gate, and launched by deploy."""
+"""The serving plan is resolved once, judged by the gate, and then launched unchanged."""
 
 from typing import Literal
 
@@ -17,15 +17,15 @@ class ServingPlan(BaseModel):
     instance: str | None = None
     gpus: int | None = None
     gpu_memory_bytes: int | None = None
-    """Where no instance is named."""
+    """It is set only if no instance type is named."""
     shards: int = 1
     dtype: Dtype = "float16"
     quantize: str | None = None
     env: dict[str, str] = {}
-    """The container's variables, token limits among them. It holds no secret."""
+    """These are the container's variables, including the token limits. They never hold a secret."""
     image: str | None = None
     host_image: str | None = None
-    """SageMaker's InferenceAmiVersion."""
+    """This is sent to SageMaker as InferenceAmiVersion."""
 
     @property
     def hardware(self) -> Hardware:

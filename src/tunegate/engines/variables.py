@@ -1,4 +1,4 @@
-"""A container's environment, as one engine version reads it."""
+"""Reads and writes a container's environment variables as one engine version understands them."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,9 +7,11 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from tunegate.core.masking import SECRET_NAME, URL_PASSWORD, find_secrets
-from tunegate.engines.catalog import FAMILIES, Engine, Variable, load_engine, recommended_engines
+from tunegate.engines.catalog import Engine, Variable, load_engine, recommended_engines
+from tunegate.engines.families import FAMILIES
+from tunegate.engines.plan import ServingPlan
 
-WANTED = {
+EXPECTED_VALUES = {
     "count": "a whole number from 1",
     "whole": "a whole number",
     "length": "a number of tokens, such as 8192 or 8K",
@@ -25,10 +27,10 @@ PLACEHOLDER = re.compile(
 )
 
 
-class Fault(NamedTuple):
+class VariableProblem(NamedTuple):
     variable: str
     kind: str
-    """`value`, `conflict` or `ignored`."""
+    """Parsing finds the kinds `value`, `conflict` and `ignored`. Comparing with the plan and the model finds more."""
     expected: str
     found: str
 
@@ -36,17 +38,17 @@ class Fault(NamedTuple):
 class Secret(NamedTuple):
     variable: str
     evidence: str
-    """`value` for a known form of token, `name` where only the variable's name suggests a secret."""
+    """It is `value` for a known form of token, and `name` if only the variable's name suggests a secret."""
     masked: str
 
 
-class Reading(NamedTuple):
+class ParsedVariables(NamedTuple):
     settings: Mapping[str, Any]
-    faults: tuple[Fault, ...]
+    problems: tuple[VariableProblem, ...]
 
 
-def _value(text: str, variable: Variable) -> Any:
-    """None for what the engine refuses."""
+def _parse_value(text: str, variable: Variable) -> Any:
+    """Return the variable's value, or None if the engine would refuse it."""
     match variable.kind:
         case "count" | "whole" if re.fullmatch(r"\+?[0-9]{1,12}", text):
             return int(text) if int(text) or variable.kind == "whole" else None
@@ -65,49 +67,65 @@ def _value(text: str, variable: Variable) -> Any:
     return text if isinstance(variable.kind, tuple) and text in variable.kind else None
 
 
-def read_variables(engine: Engine, env: Mapping[str, str]) -> Reading:
+def read_variables(engine: Engine, env: Mapping[str, str]) -> ParsedVariables:
     return _read(engine.name, tuple(env.items()))
 
 
 @cache
-def _read(engine_name: str, items: tuple[tuple[str, str], ...]) -> Reading:
-    engine, env = load_engine(engine_name), dict(items)
-    settings, faults = {}, list(_ignored(engine, env))
+def _read(engine_name: str, items: tuple[tuple[str, str], ...]) -> ParsedVariables:
+    engine = load_engine(engine_name)
+    env = dict(items)
+    settings = {}
+    problems = list(_ignored(engine, env))
     for name, variable in engine.variables.items():
         if name not in env or (variable.may_be_blank and not env[name]):
             continue
-        value = _value(env[name], variable)
+        value = _parse_value(env[name], variable)
         if value is None:
-            wanted = " or ".join(variable.kind) if isinstance(variable.kind, tuple) else WANTED[variable.kind]
-            faults.append(Fault(name, "value", wanted, repr(env[name])))
+            wanted = " or ".join(variable.kind) if isinstance(variable.kind, tuple) else EXPECTED_VALUES[variable.kind]
+            problems.append(VariableProblem(name, "value", wanted, repr(env[name])))
         elif variable.setting:
             settings[variable.setting] = value
         if variable.excludes in env:
-            faults.append(Fault(name, "conflict", "one of them", f"both {name} and {variable.excludes}"))
-    return Reading(settings, tuple(faults))
+            problems.append(VariableProblem(name, "conflict", "one of them", f"both {name} and {variable.excludes}"))
+    return ParsedVariables(settings, tuple(problems))
 
 
 @cache
 def settings_by_variable() -> dict[str, str | None]:
-    """Every variable of any engine."""
+    """Map each variable of any family's default version to the setting that it controls."""
     engines = (load_engine(recommended_engines(family)[0]) for family in FAMILIES)
     return {name: variable.setting for engine in engines for name, variable in engine.variables.items()}
 
 
-def _ignored(engine: Engine, env: Mapping[str, str]) -> Iterator[Fault]:
-    """Those that seem meant for the engine. Any other may be the user's own."""
+def _ignored(engine: Engine, env: Mapping[str, str]) -> Iterator[VariableProblem]:
+    """Report variables that this engine ignores but that look meant for it: another engine's, or misspelt ones."""
     for name in env:
         if name in engine.variables or name == "CUDA_VISIBLE_DEVICES":
             continue
         if setting := settings_by_variable().get(name):
-            yield Fault(name, "ignored", engine.variable_for(setting) or "no such setting", "nothing")
+            yield VariableProblem(name, "ignored", engine.variable_for(setting) or "no such setting", "nothing")
         elif close := get_close_matches(name.upper().replace("-", "_"), engine.variables, n=1, cutoff=0.9):
-            yield Fault(name, "ignored", close[0], "nothing")
+            yield VariableProblem(name, "ignored", close[0], "nothing")
+
+
+def with_setting(env: Mapping[str, str], engine: Engine, setting: str, value: object) -> dict[str, str]:
+    """Return `env` with a setting changed, under the variable that the user already chose for it if there is one."""
+    chosen = [name for name in env if name in engine.variables and engine.variables[name].setting == setting]
+    return {**env, **dict.fromkeys(chosen or filter(None, [engine.variable_for(setting)]), str(value))}
+
+
+def planned_variables(plan: ServingPlan, model_folder: str) -> dict[str, str]:
+    """Return the plan's variables together with those that state its shards, its quantization and the model's path."""
+    engine = load_engine(plan.engine)
+    env = with_setting(plan.env, engine, "shards", plan.shards) | {str(engine.variable_for("model")): model_folder}
+    return with_setting(env, engine, "quantize", plan.quantize) if plan.quantize else env
 
 
 def split_secrets(env: Mapping[str, str]) -> tuple[dict[str, str], list[Secret]]:
-    """The variables that are safe to store and show, and the others."""
-    clean, secrets = {}, []
+    """Separate the variables that are safe to store and show from those that hold secrets."""
+    clean = {}
+    secrets = []
     for name, value in env.items():
         if found := find_secrets(f"{name}={value}"):
             secrets.append(Secret(name, "value", found[0]))

@@ -16,6 +16,7 @@ from tunegate.artifact.checkpoint import (
 from tunegate.artifact.rope import old_rope_keys
 from tunegate.artifact.template import for_serving
 from tunegate.engines.catalog import Engine
+from tunegate.engines.families import family_of
 from tunegate.engines.launch import Launch
 from tunegate.engines.plan import ServingPlan
 from tunegate.engines.readings import config_readings
@@ -80,7 +81,7 @@ def _tokenizer(checkpoint: Checkpoint, engine: Engine) -> Iterator[Edit]:
         )
         yield TOKENIZER_CONFIG, "extra_special_tokens", None
     if template := checkpoint.chat_template or checkpoint.documents.get(TEMPLATE_JSON, {}).get("chat_template"):
-        features = engine.template_features if engine.family == "tgi" else None
+        features = family_of(engine.name).template_features(engine)
         yield TOKENIZER_CONFIG, "chat_template", for_serving(template, features)
 
 

@@ -55,7 +55,7 @@ def _download_bytes(launch: Launch) -> int:
 
 
 def _files(checkpoint: Checkpoint, launch: Launch, *, is_adapter: bool) -> Iterator[ModelFile]:
-    runs_code = launch.engine.family == "hf-toolkit"
+    runs_code = launch.family.traits.runs_code_folder
     has_own_code = bool(code_files(checkpoint))
     for name, size in checkpoint.files.sizes.items():
         kind, content = file_kind(name), checkpoint.contents.get(name, Content())

@@ -95,7 +95,7 @@ def _unreadable(checkpoint: Checkpoint, launch: Launch, *, is_adapter: bool) -> 
         is_unused = (
             (name.endswith(".safetensors") and name not in checkpoint.weight_files)
             or (name == ADAPTER_CONFIG and not is_adapter)
-            or (name == INDEX_FILE and launch.engine.family == "tgi" and launch.loader == "native")
+            or (name == INDEX_FILE and not launch.family.reads_index(launch))
         )
         if not is_unused:
             yield Unreadable(name, cause)

@@ -7,24 +7,24 @@ from tunegate.artifact.packing import FLOAT
 from tunegate.engines import sharding
 from tunegate.engines.launch import Launch, offers_code, visible_gpus
 from tunegate.engines.limits import Limits
-from tunegate.engines.readings import config_readings
+from tunegate.engines.readings import Setting, config_readings
 from tunegate.facts import launcher, tables
 from tunegate.facts.subject import engine_context
-from tunegate.facts.tables import EngineNeed, Facts, NotChecked, Setting, Table
+from tunegate.facts.tables import EngineNeed, Facts, NotChecked, Table
 
 
 def measure_shards(launch: Launch, limits: Limits, *, worded: bool = True) -> Facts:
     """Without `worded`, what only a message needs is left out."""
     checkpoint, plan, hardware, loader = launch.checkpoint, launch.plan, launch.hardware, launch.loader
     measured = tables.unmeasured("shards", "shard feasibility (it needs a readable config.json)")
-    measured |= {"variables": launcher.variable_faults(launch), "placement": _placement(launch)}
+    measured |= {"variables": launcher.variable_problems(launch), "placement": _placement(launch)}
     if checkpoint.config:
         most_shards = min(plan.shards, sharding.most_shards(launch) or plan.shards)
         is_split = loader != "auto-model" or plan.shards > 1
         measured |= {
             "support": [tables.EngineSupport(checkpoint.model_type or "unnamed", loader, plan.shards, most_shards)],
-            "splits": list(sharding.splits(launch, plan.shards)) if is_split else [],
-            "settings": [*_config_settings(launch), *launcher.settings(launch)],
+            "splits": list(launch.family.splits(launch, plan.shards)) if is_split else [],
+            "settings": [*_config_settings(launch), *launch.family.task_settings(launch)],
             "needs": list(_needs(launch)),
             "head_size": list(_head_size(launch)),
             "token_limits": [
@@ -55,7 +55,7 @@ def _placement(launch: Launch) -> Table:
     hardware, needed = launch.hardware, launch.plan.shards * launch.settings.get("stages", 1)
     if hardware.gpus is None:
         return NotChecked("shards against GPUs (no hardware is named)")
-    if launch.engine.family == "hf-toolkit":  # it runs on a CPU too
+    if launch.family.traits.runs_on_cpu:
         return []
     place, visible = hardware.instance or "this machine", visible_gpus(launch.settings)
     if visible and visible < hardware.gpus:

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple, get_args
 from tunegate.artifact.files import Source, StorageProblem
 from tunegate.artifact.values import TokenRow
 from tunegate.data.measurements import DataRow, DoubledToken, Unreadable
-from tunegate.engines.catalog import FAMILIES, Loader
+from tunegate.engines.catalog import Loader
+from tunegate.engines.families import FAMILIES
 from tunegate.engines.plan import Dtype
+from tunegate.engines.readings import Setting
 from tunegate.engines.sharding import Split
 from tunegate.engines.tensors import ExpectedTensor, ExtraTensor, TensorShape
-from tunegate.engines.variables import Fault, Secret
+from tunegate.engines.variables import Secret, VariableProblem
 
 Scalar = str | int | float | bool
 
@@ -151,13 +153,6 @@ class Placement(NamedTuple):
     instance: str
     gpus: int
     shards: int
-
-
-class Setting(NamedTuple):
-    setting: str
-    kind: str
-    intended: str
-    engine_reads: str
 
 
 class EngineNeed(NamedTuple):
@@ -397,7 +392,7 @@ SCHEMAS = {
             "gpu_features": GpuFeature,
             "head_size": HeadSize,
             "token_limits": TokenLimit,
-            "variables": Fault,
+            "variables": VariableProblem,
         },
         {"model_type": str, "working_shards": str, "quantize": str, "own_code": ("offered", "none"), **ENGINE_CONTEXT},
     ),

@@ -6,20 +6,18 @@ from collections.abc import Callable, Iterator
 import xxhash
 
 from tunegate.artifact import template
-from tunegate.artifact.checkpoint import GENERATION_CONFIG, TEMPLATE_JSON, TOKENIZER, TOKENIZER_CONFIG
+from tunegate.artifact.checkpoint import TEMPLATE_JSON, TOKENIZER, TOKENIZER_CONFIG
 from tunegate.artifact.own_code import code_files
-from tunegate.engines.catalog import covers
 from tunegate.engines.launch import Launch
-from tunegate.facts.tables import Setting
+from tunegate.engines.readings import Setting
 
 BUILT_IN_CLASS = re.compile(r"(PreTrained|Llama|CodeLlama|Qwen2|Gemma|GPT2|GPTNeoX|CodeGen|Cohere|Bloom|T5)Tokenizer.*")
-MAX_STOP_TOKENS = 1000
 
 
 def tokenizer_settings(launch: Launch) -> Iterator[Setting]:
     yield from _loading(launch)
     yield from _remote_code(launch)
-    if launch.engine.family != "hf-toolkit" and launch.checkpoint.config:
+    if launch.family.traits.serves_chat and launch.checkpoint.config:
         yield from _template(launch)
         yield from _stop_tokens(launch)
 
@@ -71,12 +69,13 @@ def _template(launch: Launch) -> Iterator[Setting]:
     checkpoint, engine = launch.checkpoint, launch.engine
     in_json = checkpoint.documents.get(TEMPLATE_JSON, {}).get("chat_template")
     meant = checkpoint.chat_template or in_json
-    if not meant or (engine.family == "tgi" and not engine.template_features):
+    supported = launch.family.template_features(engine)
+    if not meant or (supported is not None and not supported):
         if not checkpoint.geometry.encoder_decoder and checkpoint.tokenizer_config:
             yield Setting("chat_template", "chat", "chat", "no chat route" if meant else "no template")
         return
     intended = _template_name(meant, template.as_trained, "not valid Jinja")
-    if engine.family != "tgi":  # transformers renders it
+    if supported is None:  # The engine lets transformers render the template.
         yield Setting(
             "chat_template", "chat_template", intended, intended if intended[:3] != "not" else "a parse error"
         )
@@ -88,19 +87,14 @@ def _template(launch: Launch) -> Iterator[Setting]:
     if differs_in_space:
         yield Setting("chat_template", "template_space", intended, as_served)
     for feature in template.features(served):
-        yield Setting(
-            feature, "template_feature", "rendered", "rendered" if feature in engine.template_features else "an error"
-        )
+        yield Setting(feature, "template_feature", "rendered", "rendered" if feature in supported else "an error")
 
 
 def _stop_tokens(launch: Launch) -> Iterator[Setting]:
-    checkpoint, engine = launch.checkpoint, launch.engine
-    meant, own = checkpoint.stop_token_ids[:MAX_STOP_TOKENS], checkpoint.eos_token_id
-    listed = checkpoint.documents.get(GENERATION_CONFIG, {}).get("eos_token_id")
-    reads_list = launch.loader == "native" and covers(engine.stop_list_types, checkpoint.model_type)
-    heard = meant if isinstance(listed, list) and reads_list else [own]
-    if engine.family == "vllm":
-        heard = [*meant, own]
+    checkpoint = launch.checkpoint
+    meant = launch.configured_stop_tokens
+    own = checkpoint.eos_token_id
+    heard = launch.family.stop_tokens(launch)
     if checkpoint.tokenizer is None:
         return
     if not any(token is not None for token in heard):

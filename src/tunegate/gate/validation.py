@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from tunegate.artifact.checkpoint import read_checkpoint, with_values
 from tunegate.artifact.files import ModelFiles
 from tunegate.core.findings import Alternative, MemoryEstimate, Report
-from tunegate.engines.candidates import Candidate, choose, everywhere, is_needless, nearby_settings, with_shards
+from tunegate.engines.candidates import Candidate, choose, is_needless, nearby_settings, place_on_hardware, with_shards
 from tunegate.engines.launch import Launch
 from tunegate.engines.limits import token_limits
 from tunegate.engines.plan import ServingPlan
@@ -83,7 +83,7 @@ class Validation:
         """What fails on one shard of an unbounded GPU fails on all hardware, so that is judged first."""
         checkpoint = self._subject.checkpoint
         settings = self._passing(nearby_settings(plan, checkpoint, may_export=self._forecast is not None))
-        candidates = everywhere(settings, plan)
+        candidates = place_on_hardware(settings, plan)
         passing: list[Candidate] = []
         while len(chosen := choose(passing)) < MAX_ALTERNATIVES:
             wanted = (candidate for candidate in candidates if not is_needless(candidate, chosen))

@@ -1,20 +1,18 @@
-"""The images that AWS publishes, and the serving plan's settings for one of them."""
+"""Finds the images that AWS publishes, and completes a serving plan for one of them."""
 
 import re
 from importlib.metadata import version
 from typing import Any
 
 from tunegate.core.errors import ConfigError
-from tunegate.engines.candidates import with_setting
-from tunegate.engines.catalog import MODEL_FOLDER, engine_names, load_engine
+from tunegate.engines.catalog import MODEL_FOLDER, engine_names
+from tunegate.engines.families import family_of
 from tunegate.engines.instances import instances
 from tunegate.engines.plan import ServingPlan
 
-FRAMEWORKS = {"tgi": ("huggingface-llm",), "vllm": ("huggingface-vllm", "vllm")}
 CUDA_12_HOST = "al2-ami-sagemaker-inference-gpu-3-1"
 CUDA_13_HOST = "al2023-ami-sagemaker-inference-gpu-4-1"
-BLACKWELL = 10.0  # which the driver of the CUDA 12 host does not know
-CHAT_SWITCH = "MESSAGES_API_ENABLED"
+BLACKWELL = 10.0  # The driver of the CUDA 12 host does not know GPUs of this compute capability.
 
 
 def _retrieve(framework: str, region: str, wanted: str, instance: str, scope: str) -> str:
@@ -29,30 +27,28 @@ def _retrieve(framework: str, region: str, wanted: str, instance: str, scope: st
 
 
 def _published(family: str) -> dict[str, tuple[str, Any]]:
-    """By full version. The SDK's aliases are left out: its 2.0 is 2.4.0."""
+    """Map each full version to its framework and SDK entry. Aliases are left out, because the SDK's 2.0 is 2.4.0."""
     from sagemaker.core import image_uris
 
     return {
         number: (framework, entry)
-        for framework in reversed(FRAMEWORKS[family])
+        for framework in reversed(family_of(family).traits.sagemaker_frameworks)
         for number, entry in image_uris.config_for_framework(framework)["inference"]["versions"].items()
     }
 
 
 def training_image(region: str, instance: str) -> str:
-    """The one with this environment's torch, so that the job installs only the smaller libraries."""
+    """Return the image with this environment's torch version, so that the job installs only smaller libraries."""
     return _retrieve("pytorch-amzn2023", region, ".".join(version("torch").split(".")[:2]), instance, "training")
 
 
 def with_image(plan: ServingPlan, region: str | None, own_image: str | None) -> ServingPlan:
-    """Without a region, it still refuses a version that has no image."""
+    """Add the container and host images to the plan. A version that has no image is refused even without a region."""
     assert plan.instance is not None
     family, _, number = plan.engine.partition(":")
     published = _published(family)
     if number not in published and not own_image:
-        known = ", ".join(
-            name for name in published if f"{family}:{name}" in engine_names(load_engine(plan.engine).family)
-        )
+        known = ", ".join(name for name in published if f"{family}:{name}" in engine_names(family))
         remedy = f"Use one of {known}, or push that version to ECR and name it in serve.image."
         raise ConfigError.of("config.invalid", "serve.engine", f"SageMaker has no image of {plan.engine}.", remedy)
     image = own_image or (region and _retrieve(published[number][0], region, number, plan.instance, "inference"))
@@ -62,11 +58,6 @@ def with_image(plan: ServingPlan, region: str | None, own_image: str | None) -> 
 
 
 def with_variables(plan: ServingPlan, *, chat: bool) -> ServingPlan:
-    """Says in the container's own variables all that the plan decided."""
-    engine = load_engine(plan.engine)
-    env = with_setting(plan.env, engine, "shards", plan.shards) | {str(engine.variable_for("model")): MODEL_FOLDER}
-    if plan.quantize:
-        env = with_setting(env, engine, "quantize", plan.quantize)
-    if chat and engine.invocations_chat == "by switch":
-        env.setdefault(CHAT_SWITCH, "true")
+    """Return the plan for SageMaker, with all that it decided stated in the container's own variables."""
+    env = family_of(plan.engine).launch_variables(plan, MODEL_FOLDER, chat=chat)
     return plan.model_copy(update={"backend": "sagemaker", "env": env})

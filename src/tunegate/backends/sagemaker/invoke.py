@@ -8,29 +8,18 @@ from typing import Any
 
 from tunegate.backends.sagemaker import waiting
 from tunegate.backends.sagemaker.client import Aws, Refused
-from tunegate.backends.sagemaker.images import CHAT_SWITCH
 from tunegate.core.errors import TransientFailure
-from tunegate.engines.catalog import load_engine
+from tunegate.engines.families import family_of
 from tunegate.engines.plan import ServingPlan
 from tunegate.smoke.client import Reply, read_completion
 from tunegate.smoke.probes import Probe, SmokePlan
 
-NEARLY_GREEDY = {"temperature": 0.01, "seed": 0}
 TIMED_OUT = "SageMaker allows an answer 60 seconds. Lower serve.smoke.max_new_tokens, or use faster GPUs"
 
 
 def request_body(plan: ServingPlan, smoke: SmokePlan, probe: Probe) -> dict[str, Any]:
-    engine, tokens = load_engine(plan.engine), smoke.new_tokens(probe)
-    takes_chat = {"always": True, "never": False}.get(engine.invocations_chat, plan.env.get(CHAT_SWITCH) == "true")
-    greedy = NEARLY_GREEDY if engine.chat_always_samples else {"temperature": 0}
-    if smoke.chat and takes_chat:
-        # Older TGI demands a model's name, and ignores it. vLLM refuses one that is not its own.
-        named = {"model": "tgi"} if engine.family == "tgi" else {}
-        return {**named, "messages": list(probe.messages), "max_tokens": tokens, **greedy}
-    if engine.family == "vllm":
-        return {"prompt": probe.text, "max_tokens": tokens, **greedy}
-    parameters = {"max_new_tokens": tokens, "do_sample": False, "return_full_text": False, "details": True}
-    return {"inputs": probe.text, "parameters": parameters}
+    messages = probe.messages if smoke.chat else None
+    return family_of(plan.engine).request_body(plan, probe.text, messages, smoke.new_tokens(probe))
 
 
 def _send(aws: Aws, endpoint: str, body: dict[str, Any]) -> Reply:

@@ -1,0 +1,66 @@
+"""Works out TGI's token limits as its launcher does."""
+
+import math
+
+from tunegate.engines.launch import AMPERE, Launch
+from tunegate.engines.limits import Bound, Limits, context_tokens, limit_name
+
+DEFAULT_TOKENS = 4096
+
+
+def _chunks_prefill(launch: Launch) -> bool:
+    """Return whether a long input is prefilled in pieces, so that it may be longer than one prefill."""
+    given = launch.settings
+    has_kernels = given.get("attention") != "paged" and (
+        not launch.is_below(AMPERE) or launch.stored.geometry.head_dim in (64, 128, 256)
+    )
+    is_wanted = given.get("chunking", launch.engine.chunks_prefill)
+    is_excluded = given.get("speculate") or "vision_config" in launch.stored.config
+    return bool(is_wanted and launch.is_paged and has_kernels and not is_excluded)
+
+
+def token_limits(launch: Launch) -> Limits:
+    engine = launch.engine
+    given = launch.settings
+    positions = launch.stored.geometry.positions
+    usual = min(positions or DEFAULT_TOKENS, DEFAULT_TOKENS)
+    defaults = {"fixed": (1024, 2048), "model": (usual - 1, usual)}.get(str(engine.token_defaults), (None, None))
+    most_input = given.get("max_input_tokens", defaults[0])
+    total = given.get("max_total_tokens", defaults[1])
+    prefill = DEFAULT_TOKENS if engine.token_defaults == "fixed" else usual
+    if engine.token_defaults == "model":
+        prefill = given["max_batch_size"] * most_input if "max_batch_size" in given else most_input + 50
+    shrinks = engine.prefill_fits_memory and "max_prefill_tokens" not in given
+    prefill = given.get("max_prefill_tokens", prefill)
+    batch = given.get("max_batch_tokens")
+    chunks = _chunks_prefill(launch)
+
+    input_name = limit_name(launch, "max_input_tokens")
+    total_name = limit_name(launch, "max_total_tokens")
+    prefill_name = limit_name(launch, "max_prefill_tokens")
+    bounds = []
+    if most_input and total:
+        bounds.append(Bound("launcher", input_name, most_input, f"one less than {total_name}", total - 1))
+    elif most_input and positions and chunks:
+        bounds.append(Bound("launcher", input_name, most_input, "one less than the model's positions", positions - 1))
+    if not chunks and not shrinks and (longest := most_input or (total and total - 1)):
+        bounds.append(Bound("launcher", input_name, longest, prefill_name, prefill))
+    if batch and total:
+        bounds.append(Bound("launcher", total_name, total, limit_name(launch, "max_batch_tokens"), batch))
+    if batch and not shrinks and (engine.chunks_prefill is None or not launch.is_paged):
+        bounds.append(Bound("launcher", prefill_name, prefill, limit_name(launch, "max_batch_tokens"), batch))
+    if "max_total_tokens" in given and positions and "rope_scaling" not in given:
+        context = context_tokens(launch, positions, yarn_extends=True)
+        bounds.append(Bound("context", total_name, total, "the model's context", context))
+
+    # Warm-up fills one prefill with requests of the longest input, and reserves the longest total for each.
+    requests = min(math.ceil(prefill / (most_input or prefill)), given.get("max_batch_size", prefill))
+    prefill = min(prefill, requests * (most_input or prefill))
+    return Limits(
+        input_tokens=most_input,
+        prefill_tokens=prefill,
+        cached_tokens=max(prefill, requests * (total or 0)),
+        prefill_shrinks=shrinks,
+        bounds=tuple(bounds),
+        total_tokens=total,
+    )

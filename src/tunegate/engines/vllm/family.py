@@ -1,0 +1,118 @@
+"""vLLM's answers to the questions of `EngineFamily`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tunegate.artifact import architectures
+from tunegate.artifact.checkpoint import CONFIG
+from tunegate.artifact.headers import indexed_files
+from tunegate.engines import loaders, sharding
+from tunegate.engines.catalog import Engine, Loader, Names
+from tunegate.engines.launch import AMPERE, Launch
+from tunegate.engines.limits import Limits
+from tunegate.engines.memory import DeviceLoad, Estimate
+from tunegate.engines.plan import Dtype, ServingPlan
+from tunegate.engines.protocol import Traits
+from tunegate.engines.readings import Setting
+from tunegate.engines.variables import VariableProblem, planned_variables
+from tunegate.engines.vllm import limits
+
+SAMPLER_BYTES_PER_LOGIT = 32  # The profiling run sorts and masks float32 logits.
+
+
+class Vllm:
+    traits = Traits(
+        name="vllm",
+        sagemaker_frameworks=("huggingface-vllm", "vllm"),
+        image_words=("vllm",),
+        image_pattern=r"\bvllm(?:-openai|(?=:v?\d)| serve)(?::v?(\d+\.\d+\.\d+))?",
+        flag_prefix="SM_VLLM_",
+        versions_offered=2,
+        load_time_quantizations=("fp8",),
+    )
+
+    def dtype(self, launch: Launch) -> Dtype:
+        refuses_float16 = launch.stored.model_type in launch.engine.bfloat16_types
+        if launch.saved_dtype == "float16" and not refuses_float16:
+            return "float16"
+        if not launch.is_below(AMPERE):
+            return "bfloat16"
+        return "float32" if refuses_float16 else "float16"
+
+    def token_limits(self, launch: Launch) -> Limits:
+        return limits.token_limits(launch)
+
+    def token_settings(self, total_tokens: int) -> dict[str, int]:
+        return {"max_total_tokens": total_tokens}
+
+    def variable_problems(self, launch: Launch) -> Iterator[VariableProblem]:
+        quantization = launch.quantization
+        model_type = launch.stored.model_type
+        if launch.plan.quantize and quantization and quantization.only_float16 and launch.dtype != "float16":
+            expected = "float16, or no quantization named, so that vLLM chooses a kernel"
+            yield VariableProblem("SM_VLLM_DTYPE", "conflict", expected, f"{launch.dtype} with {launch.quantize}")
+        if launch.dtype == "float16" and model_type in launch.engine.bfloat16_types:
+            yield VariableProblem(launch.given_variable("dtype"), "conflict", "bfloat16", f"float16 for {model_type}")
+
+    def loader(self, launch: Launch) -> Loader:
+        """Choose by the model's class. A wrong class name has its own finding, so the right class is assumed here."""
+        stored = launch.stored
+        layout = stored.layout
+        has_unknown_type = not layout and not stored.config.get("auto_map") and stored.is_generative
+        if has_unknown_type and stored.named_class in architectures.known_classes() and CONFIG not in stored.failures:
+            return "none"
+        classes = {stored.named_class, layout.architecture if layout and layout.formulas else ""}
+        if stored.model_type and classes & launch.engine.architectures:
+            return "native"
+        return "transformers" if classes & launch.engine.backend_architectures or launch.has_trusted_code else "none"
+
+    def uses_own_code(self, loader: Loader) -> bool:
+        return True
+
+    def weight_files(self, launch: Launch) -> Sequence[str]:
+        present = loaders.top_level_safetensors(launch.stored)
+        consolidated = [name for name in present if name.startswith("consolidated")]
+        if consolidated and "params.json" not in launch.stored.files.sizes:
+            return consolidated
+        return sorted(indexed_files(launch.stored.index)) or [name for name in present if name not in consolidated]
+
+    def reads_index(self, launch: Launch) -> bool:
+        return True
+
+    def loads_pickles(self, launch: Launch) -> bool:
+        return not launch.checkpoint.weight_files
+
+    def task_settings(self, launch: Launch) -> Iterator[Setting]:
+        return loaders.language_model_settings(launch.stored)
+
+    def template_features(self, engine: Engine) -> Names | None:
+        return None
+
+    def stop_tokens(self, launch: Launch) -> Sequence[int | None]:
+        return [*launch.configured_stop_tokens, launch.checkpoint.eos_token_id]
+
+    def splits(self, launch: Launch, shards: int) -> Iterator[sharding.Split]:
+        yield from sharding.config_splits(launch, shards)
+        yield from sharding.quantized_splits(launch, shards, sharding.Kernels())
+
+    def estimate_memory(self, launch: Launch, limits: Limits, capacity_bytes: int) -> Estimate:
+        model = launch.checkpoint.geometry
+        load = DeviceLoad(launch, launch.plan.shards, launch.settings.get("stages", 1))
+        beyond_window = max(0, limits.cached_tokens - model.window - limits.prefill_tokens) if model.window else 0
+        return load.estimate(
+            limits,
+            capacity_bytes,
+            weights_bytes=load.weights_bytes(),
+            logits_bytes=limits.sequences * model.vocabulary * SAMPLER_BYTES_PER_LOGIT,
+            freed_layer_tokens=model.windowed_layers * beyond_window,
+        )
+
+    def launch_variables(self, plan: ServingPlan, model_folder: str, *, chat: bool) -> dict[str, str]:
+        return planned_variables(plan, model_folder)
+
+    def request_body(
+        self, plan: ServingPlan, text: str, messages: Sequence[Mapping[str, Any]] | None, new_tokens: int
+    ) -> dict[str, Any]:
+        # The request names no model, because vLLM refuses any name but its own.
+        prompt = {"prompt": text} if messages is None else {"messages": list(messages)}
+        return {**prompt, "max_tokens": new_tokens, "temperature": 0}
