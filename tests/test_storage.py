@@ -1,6 +1,7 @@
 """An export reads from anywhere, appears whole or not at all, and touches nothing else."""
 
 import gzip
+import itertools
 import json
 import os
 import random
@@ -24,8 +25,11 @@ from tiny import command
 from tunegate import TunegateError, check_model, export_model
 from tunegate.artifact import ranges
 from tunegate.artifact.digest import folder_digest
+from tunegate.artifact.headers import encode_header
 from tunegate.core.records import read_record
+from tunegate.export import writer
 from tunegate.export.manifest import MANIFEST_FILE, Manifest
+from tunegate.export.verify import verified_stream, verify_file
 
 MAIN = "; from tunegate.cli.main import main; main()"
 
@@ -201,7 +205,7 @@ def test_a_full_disk_leaves_the_old_export(base, tmp_path):
 KILLED = """
 import os, sys
 from tunegate.config.export_options import ExportOptions
-from tunegate.exporting import export
+from tunegate.api.exporting import export
 export(sys.argv[1], "out", ExportOptions(), lambda done, total: done == total and os.kill(os.getpid(), 9))
 """
 
@@ -219,6 +223,61 @@ def test_a_failure_on_s3_leaves_no_object_and_no_upload(model, s3, sharded):
     with pytest.raises(TunegateError, match="too large"):
         export_model(model, "s3://models/out", dtype="float16")
     assert (objects(s3, ""), s3.list_multipart_uploads(Bucket="models").get("Uploads")) == ({}, None)
+
+
+WRITER_FAULTS = {
+    "a lost piece": ("tensor_bytes", lambda pieces: (piece for number, piece in enumerate(pieces) if number)),
+    "extra bytes": ("tensor_bytes", lambda pieces: (bytes(piece) + b"\0" for piece in pieces)),
+    "a wrong dtype": ("encode_header", lambda header: header.replace(b'"F16"', b'"F32"')),
+    "broken JSON": ("encode_header", lambda header: header[:8] + b"[" + header[9:]),
+    "a huge header length": ("encode_header", lambda header: b"\xff" * 8 + header[8:]),
+}
+
+
+@pytest.mark.parametrize("out", ["out", "s3://models/out"])
+@pytest.mark.parametrize(("function", "damage"), WRITER_FAULTS.values(), ids=WRITER_FAULTS)
+def test_a_file_that_safetensors_rejects_is_never_published(base, s3, sharded, monkeypatch, out, function, damage):
+    def published():
+        return objects(s3, "") if out.startswith("s3://") else contents(out)
+
+    export_model(base, out, dtype="bfloat16")
+    before, beside = published(), sorted(Path().iterdir())
+    sound, calls = getattr(writer, function), itertools.count(1)
+    # Only the second shard is damaged, so a sound one has been written by then.
+    monkeypatch.setattr(writer, function, lambda *given: damage(sound(*given)) if next(calls) == 2 else sound(*given))
+    with pytest.raises(TunegateError, match="safetensors library rejects") as refusal:
+        export_model(base, out, dtype="float16", overwrite=True)
+    (error,) = refusal.value.report.errors
+    assert (error.rule, error.subject.startswith("model-00002-of-")) == ("export.invalid-output", True)
+    assert (published(), sorted(Path().iterdir())) == (before, beside)
+    assert s3.list_multipart_uploads(Bucket="models").get("Uploads") is None
+
+
+@pytest.mark.parametrize("piece_bytes", [1, 7, 8, 9, 10_000])
+def test_a_stream_is_verified_wherever_its_pieces_end(piece_bytes):
+    content = encode_header({"a": ("F32", (4, 4))}) + bytes(64)
+    pieces = [content[start : start + piece_bytes] for start in range(0, len(content), piece_bytes)]
+    assert b"".join(verified_stream("model.safetensors", pieces)) == content
+    with pytest.raises(TunegateError, match="safetensors library rejects"):
+        list(verified_stream("model.safetensors", pieces[:-1]))
+
+
+def test_verifying_a_5_gb_stream_stores_only_its_header(monkeypatch):
+    header, piece, sizes = encode_header({"a": ("U8", (1200, 4 << 20))}), bytes(4 << 20), []
+
+    def measured(name, path):
+        sizes.append((path.stat().st_size, path.stat().st_blocks * 512 < 1 << 20))
+        verify_file(name, path)
+
+    monkeypatch.setattr("tunegate.export.verify.verify_file", measured)
+    assert sum(map(len, verified_stream("model.safetensors", [header, *[piece] * 1200]))) == sizes[0][0]
+    assert sizes == [(len(header) + 1200 * len(piece), True)]
+
+
+def test_a_stream_that_cannot_be_verified_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    with pytest.raises(TunegateError, match="Set TMPDIR"):
+        list(verified_stream("model.safetensors", [encode_header({})]))
 
 
 PLAIN = random.Random(0).randbytes(90_000) + bytes(60_000)

@@ -12,6 +12,7 @@ from tunegate.artifact.files import NEEDED_KINDS, file_kind
 from tunegate.artifact.own_code import is_own_module
 from tunegate.core.errors import ConfigError, StageFailed
 from tunegate.export.manifest import MANIFEST_FILE
+from tunegate.export.verify import verify_file
 
 SPARE_BYTES = 16 << 20
 
@@ -93,6 +94,8 @@ class Folder:
     def _write(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
         with (self._staging / name).open("wb") as stream:
             stream.writelines(pieces)
+        if name.endswith(".safetensors"):
+            verify_file(name, self._staging / name)
 
     def _publish(self, last: str) -> None:
         self.require_free()

@@ -11,7 +11,8 @@ from tunegate.artifact.headers import DTYPE_BYTES, INDEX_FILE, SINGLE_FILE, enco
 from tunegate.export.manifest import MANIFEST_FILE, ExportedFile, Manifest
 from tunegate.export.plan import ExportPlan
 from tunegate.export.stream import tensor_bytes
-from tunegate.export.targets import Target
+from tunegate.export.targets import Folder, Target
+from tunegate.export.verify import verified_stream
 from tunegate.export.weights import Output
 
 SHARD_BYTES = 5 * 10**9
@@ -71,7 +72,9 @@ def write_plan(plan: ExportPlan, manifest: Manifest, target: Target, progress: P
         for file, shard in shards.items():
             pieces = tensor_bytes(shard.items(), plan.source.files.source)
             try:
-                write(file, digested(file, itertools.chain([headers[file]], pieces)))
+                stream = digested(file, itertools.chain([headers[file]], pieces))
+                # A folder verifies each file that it has staged. No other target has a whole file to open.
+                write(file, stream if isinstance(target, Folder) else verified_stream(file, stream))
             finally:
                 pieces.close()
         for name, content in small_files.items():
