@@ -198,8 +198,8 @@ expectations:
     message: "{nonfinite_values} of its values are NaN or infinite."
     remedy: The weights are damaged. Export again; if that does not help, train again in bfloat16 or with a lower learning rate.
 
-- type: expect_column_pair_values_a_to_be_greater_than_b
-  kwargs: {column_A: serving_dtype_limit, column_B: largest_magnitude, or_equal: true}
+- type: expect_column_values_to_be_between
+  kwargs: {column: range_share, max_value: 1}
   severity: critical
   meta:
     rule: integrity.fits-serving-dtype
@@ -216,7 +216,9 @@ expectations:
     row_condition:
       type: and
       conditions:
-      - {type: comparison, column: {name: dimensions}, operator: ">=", parameter: 2}
+      # LoRA starts one of its two matrices at zero, and a mask or a bias may rightly be all zeros.
+      - {type: comparison, column: {name: role}, operator: "==", parameter: weight}
+      - {type: comparison, column: {name: stored_dimensions}, operator: ">=", parameter: 2}
       - {type: comparison, column: {name: nonfinite_values}, operator: "==", parameter: 0}
   severity: critical
   meta:
@@ -269,14 +271,15 @@ expectations:
     message: "The chat format uses this token, but its row of {tensor} is nearly zero or the twin of another. It looks untrained, so answers may not stop."
     remedy: Train the embedding and the head too (modules_to_save), or end turns with a token that the base model knows.
 
-- type: expect_column_pair_values_to_be_equal
-  kwargs: {column_A: declared, column_B: stored}
+# Some layers, such as norms, are often kept in float32 on purpose.
+- type: expect_column_values_to_be_between
+  kwargs: {column: differing_share, max_value: 0.5}
   severity: warning
   meta:
     rule: integrity.declared-storage
     table: storage
     may_be_empty: true
-    message: "config.json says {declared}, and the {size_gib} GiB of weights are {stored}. They are cast on loading, so the GPU needs no more, but the download is twice as large."
+    message: "config.json says {declared}, but a share of {differing_share} of the {size_gib} GiB of weights is {differing_format}. The engine casts it on loading, so the GPU needs no more, but that part of the download is twice as large."
     remedy: "Run tunegate export, which stores them as {declared}."
     wordings:
     - when: {setting: quantization_config}

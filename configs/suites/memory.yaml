@@ -3,7 +3,8 @@ name: memory
 meta: {format: 1}
 expectations:
 - type: expect_column_values_to_be_between
-  kwargs: {column: used_share, max_value: 1}
+  # The estimate includes a fixed overhead for CUDA. To count on more or less, move this bound by that many GiB.
+  kwargs: {column: spare_gib, min_value: 0}
   severity: critical
   meta:
     rule: memory.fits

@@ -37,13 +37,15 @@ expectations:
     row_condition:
       type: and
       conditions:
+      # A stretch of text is a loop if it says one thing this many times in a row.
+      - {type: comparison, column: {name: copies}, operator: "==", parameter: 4}
       # A short answer, such as 10000, repeats itself without looping. So do good answers in some tasks, such as tagging.
       - {type: comparison, column: {name: characters}, operator: ">=", parameter: 24}
       - {type: comparison, column: {name: taught_looped_share}, operator: "<=", parameter: 0.5}
   severity: critical
   meta:
     rule: smoke.no-loop
-    table: generations
+    table: repetitions
     applies_when: {taught_to_stop: true}
     may_be_empty: true
     message: "A share of {looped_share} of the answer says one thing over and over: {answer}"
@@ -58,8 +60,9 @@ expectations:
     message: "The answer fails its {check} check, as {detail}. It was: {answer}"
     remedy: Train on more rows like this one, or correct the case in serve.smoke.cases.
 
-- type: expect_column_pair_values_a_to_be_greater_than_b
-  kwargs: {column_A: like_tuned, column_B: like_base}
+# More answers must follow the tuned model than the base. A margin of 1 means that all of them do.
+- type: expect_column_values_to_be_between
+  kwargs: {column: tuned_margin, min_value: 0, strict_min: true}
   severity: critical
   meta:
     rule: smoke.is-tuned

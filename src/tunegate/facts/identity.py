@@ -38,4 +38,4 @@ def measure_likeness(known: Sequence[ProbeAnswers], replies: Sequence[Reply]) ->
             example = example if text.startswith(parting[0]) else (reply.text.strip(), answers.tuned)
     if not asked:
         return NotChecked("the endpoint's identity (the probes cannot tell the tuned model from its base)")
-    return [Likeness("endpoint", asked, tuned, base, *example)]
+    return [Likeness("endpoint", asked, tuned, base, *example, (tuned - base) / asked)]

@@ -161,11 +161,18 @@ def _storage(checkpoint: Checkpoint) -> Iterator[tables.Storage]:
     by_dtype: Counter[str] = Counter()
     for copies in checkpoint.tensors.values():
         by_dtype[copies[0].dtype] += copies[0].size_bytes
-    packing, size_gib = checkpoint.packing, round(by_dtype.total() / GIB, 2)
+    packing = checkpoint.packing
+    size_gib = round(by_dtype.total() / GIB, 2)
     if packing.declared and checkpoint.tensors:
-        stored = "float weights" if packing.stored == FLOAT else packing.declared
-        yield tables.Storage("quantization_config", packing.declared, stored, size_gib)
+        is_float = packing.stored == FLOAT
+        stored = "float weights" if is_float else packing.declared
+        yield tables.Storage("quantization_config", packing.declared, stored, size_gib, float(is_float), stored)
     declared = checkpoint.declared_dtype
     if declared in ("float16", "bfloat16") and packing.stored == FLOAT and by_dtype:
-        usual = by_dtype.most_common(1)[0][0]
-        yield tables.Storage("dtype", declared, WIDE_DTYPES.get(usual, declared), size_gib)
+        ranked = [dtype for dtype, _ in by_dtype.most_common()]
+        # The commonest wide dtype is compared with the commonest other one, so a few integer buffers do not count.
+        wide = next((dtype for dtype in ranked if dtype in WIDE_DTYPES), "")
+        narrow = next((dtype for dtype in ranked if dtype not in WIDE_DTYPES), "")
+        share = by_dtype[wide] / (by_dtype[wide] + by_dtype[narrow] or 1)
+        stored = WIDE_DTYPES.get(ranked[0], declared)
+        yield tables.Storage("dtype", declared, stored, size_gib, share, WIDE_DTYPES.get(wide, declared))

@@ -30,6 +30,7 @@ def measure_memory(launch: Launch, limits: Limits) -> Facts:
                 fixed_share=(estimate.weights_bytes + estimate.overhead_bytes) / estimate.available_bytes,
                 cached_tokens=estimate.cached_tokens,
                 prefill_tokens=estimate.prefill_tokens,
+                spare_gib=(estimate.available_bytes - estimate.required_bytes) / GIB,
             )
         ]
     return Facts("memory", {"budget": budget}, engine_context(launch))

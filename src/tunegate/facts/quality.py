@@ -9,7 +9,9 @@ from tunegate.facts.answers import compare
 from tunegate.facts.tables import AgainstLive, CaseResult, Facts, HeldOutLoss, NotChecked, PassRate, Reproduced, Table
 
 NO_DATA = "quality and identity (the pipeline has no data)"
-# What storing merged weights in so many bits can do to a log-probability.
+# Only the base's noise can be measured, so it is doubled to stand for the tuned model's.
+NOISE_FACTOR = 2
+# Rounding the merged weights to this many bits can change a log-probability by this much.
 ROUNDING = {16: 0.08, 32: 0.002}
 
 
@@ -26,10 +28,20 @@ def _against_live(live: LiveLoss | None, release: str) -> Table:
 
 
 def _reproduced(name: str, measured: Reproduction) -> Reproduced:
-    allowance = 2 * measured.noise + ROUNDING.get(measured.weight_bits, ROUNDING[16])
+    allowance = NOISE_FACTOR * measured.noise + ROUNDING.get(measured.weight_bits, ROUNDING[16])
     excess = max(measured.drift - allowance, 0)  # in this order NaN stays NaN
     scale = max(measured.separation, allowance)
-    return Reproduced(name, measured.drift, allowance, measured.separation, excess / scale, allowance / scale)
+    return Reproduced(
+        model=name,
+        drift=measured.drift,
+        allowance=allowance,
+        separation=measured.separation,
+        excess_share=excess / scale,
+        allowance_share=allowance / scale,
+        noise=measured.noise,
+        weight_bits=measured.weight_bits,
+        drift_beyond_noise=measured.drift - NOISE_FACTOR * measured.noise,
+    )
 
 
 def _reproductions(evaluation: Evaluation) -> Table:

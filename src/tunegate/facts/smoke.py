@@ -7,35 +7,53 @@ import numpy as np
 from tunegate.facts.answers import compare
 from tunegate.facts.identity import measure_likeness
 from tunegate.facts.quality import NO_DATA
-from tunegate.facts.tables import Comparison, Facts, Generation, NotChecked, Response
+from tunegate.facts.tables import Comparison, Facts, Generation, NotChecked, Repetition, Response
 from tunegate.smoke.client import Reply
 from tunegate.smoke.probes import SmokePlan
 
+# The `generations` table counts loops of this many copies. The `repetitions` table lets a rule choose the number.
 LOOP_COPIES = 4
+NO_ANSWERS = NotChecked("answers (the endpoint gave none)")
 
 
 def measure_smoke(smoke: SmokePlan, replies: Sequence[Reply]) -> Facts:
     """`replies` answer `smoke.requests`."""
-    replies, identifying = replies[: len(smoke.probes)], replies[len(smoke.probes) :]
-    responses, generations, comparisons = [], [], []
-    taught_share = max(map(looped_share, smoke.taught_answers), default=0.0)
-    for probe, reply in zip(smoke.probes, replies, strict=True):
+    identifying = replies[len(smoke.probes) :]
+    taught = [looped_shares(answer) for answer in smoke.taught_answers]
+
+    def taught_share(copies: int) -> float:
+        return max((shares.get(copies, 0.0) for shares in taught), default=0.0)
+
+    responses = []
+    generations = []
+    repetitions = []
+    comparisons = []
+    for probe, reply in zip(smoke.probes, replies[: len(smoke.probes)], strict=True):
         responses.append(Response(probe.prompt, reply.status, reply.detail))
         if reply.status != 200:
             continue
         answer = reply.text.strip()
         generations.append(
             Generation(
-                probe.prompt, answer, len(answer), reply.tokens, reply.finish_reason, looped_share(answer), taught_share
+                prompt=probe.prompt,
+                answer=answer,
+                characters=len(answer),
+                tokens=reply.tokens,
+                finish_reason=reply.finish_reason,
+                looped_share=looped_share(answer),
+                taught_looped_share=taught_share(LOOP_COPIES),
             )
         )
+        for copies, share in looped_shares(answer).items():
+            repetitions.append(Repetition(probe.prompt, answer, len(answer), copies, share, taught_share(copies)))
         for check, mismatches in compare(probe.case, answer) if probe.case else ():
             comparisons.append(Comparison(probe.prompt, answer, check, len(mismatches), "; ".join(mismatches)))
     return Facts(
         "smoke",
         {
             "responses": responses,
-            "generations": generations or NotChecked("answers (the endpoint gave none)"),
+            "generations": generations or NO_ANSWERS,
+            "repetitions": repetitions if generations else NO_ANSWERS,
             "comparisons": comparisons or NotChecked("what the answers say (no smoke case expects anything)"),
             "likeness": NotChecked(NO_DATA) if smoke.known is None else measure_likeness(smoke.known, identifying),
         },
@@ -43,13 +61,23 @@ def measure_smoke(smoke: SmokePlan, replies: Sequence[Reply]) -> Facts:
     )
 
 
-def looped_share(text: str) -> float:
-    """The share of the text taken by its longest stretch that says one thing four or more times in a row."""
+def looped_shares(text: str) -> dict[int, float]:
+    """Return the share of the text that its longest loop takes, by the number of copies that a loop must have.
+
+    A loop is a stretch that says one thing several times in a row. The counts run from 2 to the most that occur.
+    """
     codes = np.array([ord(character) for character in text])
-    longest = 0
-    for period in range(1, len(text) // LOOP_COPIES + 1):
-        breaks = np.flatnonzero(np.concatenate(([True], codes[period:] != codes[:-period], [True])))
+    longest: dict[int, int] = {}
+    for period in range(1, len(text) // 2 + 1):
+        differs = codes[period:] != codes[:-period]
+        if len(differs) - np.count_nonzero(differs) < period:
+            continue  # Too few characters recur at this distance to make two copies.
+        breaks = np.flatnonzero(np.concatenate(([True], differs, [True])))
         stretch = int(np.diff(breaks).max()) - 1 + period
-        if stretch >= LOOP_COPIES * period:
-            longest = max(longest, stretch)
-    return longest / len(text) if text else 0.0
+        for copies in range(2, stretch // period + 1):
+            longest[copies] = max(longest.get(copies, 0), stretch)
+    return {copies: stretch / len(text) for copies, stretch in longest.items()}
+
+
+def looped_share(text: str) -> float:
+    return looped_shares(text).get(LOOP_COPIES, 0.0)

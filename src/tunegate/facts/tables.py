@@ -92,9 +92,15 @@ class IndexEntry(NamedTuple):
 class TensorValues(NamedTuple):
     tensor: str
     dimensions: int
+    """It equals `stored_dimensions` if the role is `weight`, and is 1 otherwise."""
     nonfinite_values: int
     largest_magnitude: float
     serving_dtype_limit: float
+    range_share: float
+    """This is the largest magnitude over the largest value that the serving dtype can hold."""
+    role: str
+    """It is `weight` for a layer's weights or quantization scales, `lora` for an adapter's matrix, or `other`."""
+    stored_dimensions: int
 
 
 class TiedHead(NamedTuple):
@@ -120,6 +126,9 @@ class Storage(NamedTuple):
     declared: str
     stored: str
     size_gib: float
+    differing_share: float
+    """This share of the weights is stored as `differing_format`, and not as config.json declares."""
+    differing_format: str
 
 
 class AdapterTensor(NamedTuple):
@@ -197,6 +206,8 @@ class MemoryBudget(NamedTuple):
     fixed_share: float
     cached_tokens: int
     prefill_tokens: int
+    spare_gib: float
+    """This much is left over. It is negative if the model does not fit."""
 
 
 class ModelFile(NamedTuple):
@@ -258,6 +269,11 @@ class Reproduced(NamedTuple):
     separation: float
     excess_share: float
     allowance_share: float
+    noise: float
+    """The base model's log-probabilities differ by this much between the trainer and the evaluation."""
+    weight_bits: int
+    drift_beyond_noise: float
+    """This is the drift less twice the noise. It lets a rule set its own allowance for rounding."""
 
 
 class Likeness(NamedTuple):
@@ -267,6 +283,8 @@ class Likeness(NamedTuple):
     like_base: int
     answer: str
     tuned_answer: str
+    tuned_margin: float
+    """This is the share of answers that follow the tuned model, less the share that follow the base."""
 
 
 class Response(NamedTuple):
@@ -281,6 +299,18 @@ class Generation(NamedTuple):
     characters: int
     tokens: int
     finish_reason: str
+    looped_share: float
+    taught_looped_share: float
+
+
+class Repetition(NamedTuple):
+    """Measures an answer's longest loop. There is one row for each number of copies that the answer reaches."""
+
+    prompt: str
+    answer: str
+    characters: int
+    copies: int
+    """A stretch of text counts as a loop if it says one thing at least this many times in a row."""
     looped_share: float
     taught_looped_share: float
 
@@ -418,7 +448,13 @@ SCHEMAS = {
         }
     ),
     "smoke": Schema(
-        {"responses": Response, "generations": Generation, "comparisons": Comparison, "likeness": Likeness},
+        {
+            "responses": Response,
+            "generations": Generation,
+            "repetitions": Repetition,
+            "comparisons": Comparison,
+            "likeness": Likeness,
+        },
         {"max_new_tokens": int, "taught_to_stop": bool},
     ),
 }

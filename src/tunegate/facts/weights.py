@@ -23,11 +23,23 @@ def value_rows(checkpoint: Checkpoint, tensors: list[Tensor], dtype: Dtype) -> I
         # bitsandbytes may keep its packed bytes in a float tensor.
         is_packed = checkpoint.packing.stored == BNB_4BIT and is_byte_column(tensor)
         if not is_packed and (summary := checkpoint.summary(tensor)):
-            # LoRA starts one of its two matrices at zero, and a scale or a mask is no matrix of weights.
-            dimensions = (
-                len(tensor.shape) if tensor.name.endswith(("weight", "scales")) and ".lora_" not in tensor.name else 1
+            role = _role(tensor.name)
+            yield tables.TensorValues(
+                tensor=tensor.name,
+                dimensions=len(tensor.shape) if role == "weight" else 1,
+                nonfinite_values=summary.nonfinite_values,
+                largest_magnitude=summary.largest_magnitude,
+                serving_dtype_limit=limit,
+                range_share=summary.largest_magnitude / limit,
+                role=role,
+                stored_dimensions=len(tensor.shape),
             )
-            yield tables.TensorValues(tensor.name, dimensions, *summary[:2], limit)
+
+
+def _role(name: str) -> str:
+    if ".lora_" in name:
+        return "lora"
+    return "weight" if name.endswith(("weight", "scales")) else "other"
 
 
 def tied_head_rows(checkpoint: Checkpoint, layout: Layout, matches: Mapping[str, Match]) -> list[tables.TiedHead]:
