@@ -153,7 +153,7 @@ def test_an_adapter_for_t5(options):
 @pytest.mark.parametrize("options", [{"target_modules": ["shared"]}, {"modules_to_save": ["embed_tokens"]}])
 def test_an_embedding_that_t5_shares_cannot_be_trained_apart(tmp_path, options):
     save_t5_adapter(**options)
-    assert "encoder and decoder share" in refusal(tmp_path / "adapter")
+    assert "encoder and the decoder share" in refusal(tmp_path / "adapter")
 
 
 def test_tokens_that_nothing_has_a_row_for_are_lost(adapter):
@@ -248,8 +248,8 @@ def test_a_bfloat16_merge_rounds_once(base, adapter, tmp_path):
 def test_rounding_is_that_of_torch(numbers, dtype):
     code, expected = floats.DTYPE_CODES[dtype], torch.tensor(numbers).to(getattr(torch, dtype))
     raw, back = np.empty(2 * len(numbers), np.uint8), np.empty(len(numbers), np.float32)
-    floats.narrow(np.array(numbers, np.float32), code, raw)
-    floats.widen(raw, code, back)
+    floats.from_float32(np.array(numbers, np.float32), code, raw)
+    floats.to_float32(raw, code, back)
     assert (raw.tolist(), back.tolist()) == (expected.view(torch.uint8).tolist(), expected.tolist())
 
 
@@ -280,16 +280,16 @@ def test_adalora_is_refused_by_name(base, tmp_path):
 A_NAME = "base_model.model.model.layers.1.mlp.down_proj.lora_A.weight"
 BAD_ADAPTERS = {
     "empty": (lambda _: {}, "no weights"),
-    "matching nothing": (lambda t: {name.replace("layers", "blocks"): v for name, v in t.items()}, "fits nothing"),
+    "matching nothing": (lambda t: {name.replace("layers", "blocks"): v for name, v in t.items()}, "matches no module"),
     "half a pair": (lambda t: {name: v for name, v in t.items() if name != A_NAME}, "lacks this tensor"),
-    "a layer short": (lambda t: {name: v for name, v in t.items() if "1.mlp.up" not in name}, "has nothing for it"),
+    "a layer short": (lambda t: {name: v for name, v in t.items() if "1.mlp.up" not in name}, "has no weights for it"),
     "another base's": (lambda t: t | {A_NAME: torch.ones(4, 96)}, "imply [4, 128]"),
     "one rank's": (lambda t: t | {A_NAME: torch.ones(0)}, "one rank's piece"),
     "an unused tensor": (
         lambda t: t | {A_NAME.replace("lora_A.weight", "lora_magnitude_vector"): torch.ones(64)},
         "does not call",
     ),
-    "a foreign tensor": (lambda t: t | {A_NAME.replace("lora_A.weight", "lora_E"): torch.ones(4)}, "no tensor of LoRA"),
+    "a foreign tensor": (lambda t: t | {A_NAME.replace("lora_A.weight", "lora_E"): torch.ones(4)}, "not a LoRA tensor"),
     "NaN": (lambda t: t | {A_NAME: torch.full((4, 128), math.nan)}, "NaN or infinite"),
 }
 
@@ -384,7 +384,7 @@ def test_other_packings_pass_through_and_take_no_adapter(tmp_path, adapter, quan
         n: t.view(-1).view(torch.uint8).numpy().tobytes() for n, t in after.items()
     }
     assert check_model("out").errors == []
-    assert "Name the float model" in refusal(adapter, base=model)
+    assert "--base to name the float model" in refusal(adapter, base=model)
 
 
 def as_bin(folder, **options):

@@ -1,1 +1,1 @@
-"""From what training left to a folder that the engine reads correctly."""
+"""Converts what training saved into a model folder that the serving engine reads correctly."""

@@ -1,4 +1,4 @@
-"""Readies a base for its adapter, by rounding it as QLoRA did and sizing its vocabulary, and plans the merge."""
+"""Prepares a base model for its adapter (QLoRA's rounding, a resized vocabulary), and plans the merge."""
 
 from typing import Literal
 
@@ -8,44 +8,48 @@ from tunegate.artifact.layout import Layout
 from tunegate.artifact.names import unwrap
 from tunegate.artifact.packing import FLOAT
 from tunegate.core.errors import StageFailed
-from tunegate.export.dequantize import ThroughNf4
+from tunegate.export.dequantize import RoundedToNf4
 from tunegate.export.merge import Merge, trained_tokens
 from tunegate.export.recipes import Recipe, Transposed
-from tunegate.export.refusals import require_whole_files, some
+from tunegate.export.refusals import first_and_count, require_complete_files
 
 MergeOnto = Literal["original", "nf4"]
 MAX_VOCABULARY = 1 << 21
 
 
-def adapt(
+def plan_merge(
     source: Checkpoint, adapter: Adapter, layout: Layout, recipes: dict[str, Recipe], merge_onto: MergeOnto
 ) -> list[str]:
-    """Changes `recipes`, and returns a line for each change."""
-    require_whole_files(adapter.own)
+    """Change `recipes` in place so that they give the merged weights, and return a line that describes each change."""
+    require_complete_files(adapter.own)
     if not any(".lora_" in name or "trainable_tokens" in name for name in adapter.tensors):
         message = "The adapter holds no LoRA matrix, so it matches nothing in the base."
         raise StageFailed.of("export.adapter", adapter.own.files.label, message, "Save it again, from all ranks.")
     if merge_onto == "nf4" and source.packing.stored == FLOAT:
         if layout.geometry.active_experts or layout.is_partial:
-            message = "Which of this model's layers were packed in training depends on the transformers release."
+            message = (
+                "It is not known which layers of this model were quantized: that depends on the transformers version."
+            )
             raise StageFailed.of(
                 "export.adapter", "--merge-onto", message, "Name the packed model with --base instead."
             )
-        # transformers keeps T5's wo in floats.
+        # transformers does not quantize T5's `wo` layers.
         for name in (f"{module}.weight" for module in layout.linears if not module.endswith(".wo")):
             recipes[name] = (
-                Transposed(ThroughNf4(Transposed(recipes[name]))) if layout.transposed else ThroughNf4(recipes[name])
+                Transposed(RoundedToNf4(Transposed(recipes[name])))
+                if layout.transposed
+                else RoundedToNf4(recipes[name])
             )
 
-    vocabulary = _vocabulary(source, adapter, recipes[layout.embedding].rows)
+    vocabulary = _trained_vocabulary_size(source, adapter, recipes[layout.embedding].rows)
     merge = Merge(adapter, recipes, layout)
     merge.apply(vocabulary)
     present = {unwrap(name)[0].replace(".default", "") for name in adapter.tensors}
     targeted = (unwrap(name)[0] for name in expected_adapter_shapes(adapter, layout) if name.endswith("lora_A.weight"))
     if absent := [name for name in targeted if name not in present]:
-        message = "adapter_config.json targets this layer, and the adapter has nothing for it."
+        message = "adapter_config.json targets this layer, but the adapter has no weights for it."
         raise StageFailed.of(
-            "export.lost-weights", some(absent), message, "Save the whole adapter again, or name its base."
+            "export.lost-weights", first_and_count(absent), message, "Save the whole adapter again, or name its base."
         )
     onto = {"original": "original weights", "nf4": "weights, rounded to nf4"}[merge_onto]
     onto = onto if source.packing.stored == FLOAT else "dequantized weights"
@@ -53,22 +57,24 @@ def adapt(
     return [merged, *merge.notes]
 
 
-def _vocabulary(source: Checkpoint, adapter: Adapter, base_rows: int) -> int:
-    """The rows that the embedding had in training."""
+def _trained_vocabulary_size(source: Checkpoint, adapter: Adapter, base_rows: int) -> int:
+    """Return the number of rows that the embedding had in training."""
     trained = {n for n in trained_tokens(adapter.config) if type(n) is int and 0 <= n < MAX_VOCABULARY}
     rows = max(adapter.vocabulary or base_rows, max(trained, default=0) + 1)
     tokenizer = adapter.own.tokenizer
     added = tokenizer.backend.get_added_tokens_decoder() if tokenizer else {}
     pad = adapter.own.tokenizer_config.get("pad_token")
-    beyond = {number: token for number, token in added.items() if number >= rows}
-    pad_rows = [number + 1 for number, token in beyond.items() if token.content in str(pad)]
-    # A spare special token that no template names is never produced.
+    tokens_without_rows = {number: token for number, token in added.items() if number >= rows}
+    pad_rows = [number + 1 for number, token in tokens_without_rows.items() if token.content in str(pad)]
+    # A special token that the chat template does not use is never produced, so it needs no row.
     template = str(adapter.own.chat_template)
     used = [
-        t.content for t in beyond.values() if t.content not in str(pad) and (not t.special or t.content in template)
+        t.content
+        for t in tokens_without_rows.values()
+        if t.content not in str(pad) and (not t.special or t.content in template)
     ]
     if used:
-        message = f"Neither the base nor the adapter has a row for the token {some(used)}."
+        message = f"Neither the base nor the adapter has a row for the token {first_and_count(used)}."
         remedy = "Train with modules_to_save or trainable_token_indices, and save with save_embedding_layers=True."
         raise StageFailed.of("export.lost-weights", "tokenizer.json", message, remedy)
     rows = max([rows, *pad_rows]) if adapter.vocabulary is None else rows

@@ -1,4 +1,4 @@
-"""The values of layers that bitsandbytes packed, computed as its own kernels do."""
+"""Recipes that dequantize the layers of a bitsandbytes model, with the same arithmetic as its own kernels."""
 
 import json
 import math
@@ -27,15 +27,17 @@ NF4 = np.array(
 
 @dataclass(frozen=True)
 class Packed(Recipe):
+    """A linear layer that bitsandbytes stored in quantized form."""
+
     parts: Mapping[str, Stored]
-    """By their endings after the module's name."""
+    """The layer's stored tensors, keyed by the part of their name after the module's, such as `weight.absmax`."""
     sizes: tuple[int, int]
 
     @property
     def shape(self) -> Shape:
         return self.sizes
 
-    def damaged(self, cause: str) -> StageFailed:
+    def damaged_error(self, cause: str) -> StageFailed:
         remedy = "Quantize the model again, or use its float weights."
         return StageFailed.of("export.damaged", self.parts["weight"].tensor.name, f"{cause}.", remedy)
 
@@ -44,8 +46,8 @@ class Packed8Bit(Packed):
     def prepare(self) -> Fill:
         layout = self.parts.get("weight_format")
         if layout and layout.raw().any():
-            raise self.damaged("Its 8-bit values are in a tile order that is made for one GPU")
-        scales = self.parts["SCB"].whole() * np.float32(1 / 127)
+            raise self.damaged_error("Its 8-bit values are stored in a tile order that is specific to one kind of GPU")
+        scales = self.parts["SCB"].to_array() * np.float32(1 / 127)
 
         def fill(start: int, out: Floats) -> None:
             raw = self.parts["weight"].read(start * self.columns, scratch("raw", (out.size,), np.uint8))
@@ -56,29 +58,35 @@ class Packed8Bit(Packed):
 
 class Packed4Bit(Packed):
     def _scales(self) -> tuple[int, Floats]:
-        """The size of a block, and the scale of each."""
+        """Return the number of values in a quantization block, and the scale of each block."""
         record = next(part for ending, part in self.parts.items() if "quant_state" in ending)
         try:
             state = json.loads(record.raw().tobytes()) if record.tensor.size_bytes <= MAX_STATE_BYTES else {}
-            block, shape = int(state["blocksize"]), tuple(state["shape"])
-            if self.parts["weight.absmax"].tensor.dtype == "U8":  # the scales are quantized in their turn
-                scales = self.parts["weight.nested_quant_map"].whole()[self.parts["weight.absmax"].raw(), 0]
-                outer = self.parts["weight.nested_absmax"].whole()[
+            block = int(state["blocksize"])
+            shape = tuple(state["shape"])
+            if (
+                self.parts["weight.absmax"].tensor.dtype == "U8"
+            ):  # With double quantization, the scales are quantized too.
+                scales = self.parts["weight.nested_quant_map"].to_array()[self.parts["weight.absmax"].raw(), 0]
+                outer = self.parts["weight.nested_absmax"].to_array()[
                     np.arange(len(scales)) // state["nested_blocksize"], 0
                 ]
                 scales = scales * outer + np.float32(state["nested_offset"])
             else:
-                scales = self.parts["weight.absmax"].whole().reshape(-1)
+                scales = self.parts["weight.absmax"].to_array().reshape(-1)
         except (ValueError, KeyError, TypeError, IndexError):
-            raise self.damaged("Its quant_state cannot be read") from None
+            raise self.damaged_error("Its quant_state cannot be read") from None
         if shape != self.sizes or block < 2 or block % 2 or len(scales) != math.ceil(math.prod(shape) / block):
-            raise self.damaged(f"Its quant_state describes {list(shape)}, and config.json implies {list(self.sizes)}")
+            raise self.damaged_error(
+                f"Its quant_state describes {list(shape)}, and config.json implies {list(self.sizes)}"
+            )
         return block, scales
 
     def prepare(self) -> Fill:
         block, scales = self._scales()
-        code, every_byte = self.parts["weight.quant_map"].whole().reshape(-1), np.arange(256)
-        # Both values of a byte in one look-up. The upper half comes first.
+        code = self.parts["weight.quant_map"].to_array().reshape(-1)
+        every_byte = np.arange(256)
+        # This table gives both values of a byte in one look-up. The high four bits hold the first value.
         pairs = np.stack([code[every_byte >> 4], code[every_byte & 15]], axis=1).view(np.uint64).reshape(-1)
         weight = self.parts["weight"]
 
@@ -99,19 +107,21 @@ class Packed4Bit(Packed):
         return fill
 
 
-class ThroughNf4(Derived):
-    """Float weights as QLoRA saw them: rounded to nf4 in blocks of 64."""
+class RoundedToNf4(Derived):
+    """Float weights as QLoRA saw them in training: rounded to nf4 in blocks of 64 values."""
 
     def prepare(self) -> Fill:
-        inner, bounds = self.base.prepare(), (NF4[:-1] + NF4[1:]) / 2
-        step = NF4_BLOCK // math.gcd(self.columns, NF4_BLOCK)  # rows after which a block starts a row again
+        fill_base = self.base.prepare()
+        bounds = (NF4[:-1] + NF4[1:]) / 2
+        # Blocks can span rows. Every `step` rows, a block and a row start at the same value.
+        step = NF4_BLOCK // math.gcd(self.columns, NF4_BLOCK)
 
         def fill(start: int, out: Floats) -> None:
             first = start // step * step
             rows = min(math.ceil((start + len(out)) / step) * step, self.rows) - first
             blocks = np.zeros((math.ceil(rows * self.columns / NF4_BLOCK), NF4_BLOCK), np.float32)
             values = blocks.reshape(-1)[: rows * self.columns].reshape(rows, self.columns)
-            inner(first, values)
+            fill_base(first, values)
             scales = np.abs(blocks).max(axis=1, keepdims=True)
             np.multiply(NF4[np.searchsorted(bounds, blocks * (1 / np.maximum(scales, 1e-38)))], scales, out=blocks)
             np.copyto(out, values[start - first :][: len(out)])

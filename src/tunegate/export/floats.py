@@ -1,4 +1,4 @@
-"""Between a file's float types and the float32 that export computes in. Each thread reuses its own buffers."""
+"""Conversions between the float types in a file and float32, in which export computes."""
 
 import math
 import threading
@@ -10,13 +10,16 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 DTYPE_CODES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
 NUMPY_TYPES = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
-LARGEST = {"F16": 65519.0, "BF16": 3.39e38}
+LARGEST_FINITE = {"F16": 65519.0, "BF16": 3.39e38}
 
 _buffers = threading.local()
 
 
 def scratch(purpose: str, shape: tuple[int, ...], dtype: Any = np.float32) -> NDArray[Any]:
-    """Valid until this thread asks again for the same purpose. Fresh memory costs a page fault for every 4 KiB."""
+    """Return an uninitialized array, valid until this thread asks for another with the same `purpose`.
+
+    The memory is reused because fresh memory costs a page fault for every 4 KiB.
+    """
     size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
     held = getattr(_buffers, purpose, None)
     if held is None or held.size < size_bytes:
@@ -25,8 +28,9 @@ def scratch(purpose: str, shape: tuple[int, ...], dtype: Any = np.float32) -> ND
     return np.ndarray(shape, dtype, held)
 
 
-def widen(raw: NDArray[np.uint8], dtype: str, out: Floats) -> None:
-    if dtype == "BF16":  # the upper half of a float32
+def to_float32(raw: NDArray[np.uint8], dtype: str, out: Floats) -> None:
+    """Convert the stored bytes of `dtype` values to float32, into `out`."""
+    if dtype == "BF16":  # A bfloat16 is the upper 16 bits of a float32.
         bits = out.reshape(-1).view(np.uint32)
         np.copyto(bits, raw.view(np.uint16))
         bits <<= 16
@@ -34,15 +38,19 @@ def widen(raw: NDArray[np.uint8], dtype: str, out: Floats) -> None:
         np.copyto(out.reshape(-1), raw.view(NUMPY_TYPES[dtype]), casting="same_kind")
 
 
-def fits(values: Floats, dtype: str) -> bool:
-    """Whether all are finite, and stay so in this dtype."""
-    flat, largest = values.reshape(-1), LARGEST.get(dtype, 3.4028235e38)
-    # One quick pass settles nearly every block.
+def fits_dtype(values: Floats, dtype: str) -> bool:
+    """Return whether all the values are finite, and stay finite when converted to `dtype`."""
+    flat = values.reshape(-1)
+    largest = LARGEST_FINITE.get(dtype, 3.4028235e38)
+    # The sum of squares is faster to compute than the maximum, and decides nearly every block.
     return float(np.dot(flat, flat)) < largest**2 or float(np.abs(flat).max(initial=0)) <= largest
 
 
-def narrow(values: Floats, dtype: str, out: NDArray[np.uint8]) -> None:
-    """Rounds to the nearest, ties to even, as torch does. `values` must fit, and are overwritten."""
+def from_float32(values: Floats, dtype: str, out: NDArray[np.uint8]) -> None:
+    """Convert float32 values to the bytes of `dtype`, into `out`, rounding to nearest with ties to even as torch does.
+
+    The values must fit in `dtype`, and may be overwritten.
+    """
     if dtype != "BF16":
         np.copyto(out.view(NUMPY_TYPES[dtype]), values.reshape(-1), casting="same_kind")
         return

@@ -1,4 +1,4 @@
-"""A state dict that torch saved has the names that transformers 5 uses in memory. This gives it those of the disk."""
+"""Renames the tensors of a raw state dict from the names that transformers 5 uses in memory to those it saves."""
 
 import re
 from collections.abc import Iterator
@@ -20,15 +20,18 @@ EXPERT_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 FUSED = re.compile(r"(.+\.experts)\.(gate_up_proj|down_proj)")
 
 
-def spellings(name: str, layout: Layout) -> list[str]:
-    """What a module or a tensor may be called on disk."""
+def possible_disk_names(name: str, layout: Layout) -> list[str]:
+    """Return the names that a module or a tensor may have in a saved model."""
     head = layout.head.removesuffix(".weight")
     renamed = (re.sub(old, new, name) for old, new in (*RENAMED, (r"^lm_head\b", head)))
     return list(dict.fromkeys([name, layout.prefix + name, *renamed]))
 
 
 def with_disk_names(checkpoint: Checkpoint) -> Checkpoint:
-    """Only headers change: an expert's matrix is one stretch of the fused tensor's bytes."""
+    """Return the checkpoint with the tensor names of a saved model, and with fused experts split apart.
+
+    Only the headers change, because each expert's matrix is a contiguous range of the fused tensor's bytes.
+    """
     layout = checkpoint.layout
     if layout is None:
         return checkpoint
@@ -40,16 +43,18 @@ def with_disk_names(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _on_disk(tensor: Tensor, layout: Layout) -> Iterator[Tensor]:
+    """Yield the tensor under its saved name, or one tensor for each expert's matrix if it holds fused experts."""
     plain = unwrap(tensor.name)[0]
-    known = (name for name in spellings(plain, layout) if name in layout.shapes or name == layout.head)
+    known = (name for name in possible_disk_names(plain, layout) if name in layout.shapes or name == layout.head)
     fused = FUSED.fullmatch(plain) if len(tensor.shape) == 3 and tensor.size_bytes else None
-    for module in spellings(fused[1], layout) if fused else ():
+    for module in possible_disk_names(fused[1], layout) if fused else ():
         assert fused is not None
         for gate, up, down in EXPERT_NAMES:
             endings = [down] if fused[2] == "down_proj" else [gate, up]
             if f"{module}.0.{gate}.weight" in layout.shapes and tensor.shape[1] % len(endings) == 0:
                 names = [f"{module}.{expert}.{end}.weight" for expert in range(tensor.shape[0]) for end in endings]
-                shape, size = (tensor.shape[1] // len(endings), tensor.shape[2]), tensor.size_bytes // len(names)
+                shape = (tensor.shape[1] // len(endings), tensor.shape[2])
+                size = tensor.size_bytes // len(names)
                 for number, name in enumerate(names):
                     yield Tensor(name, tensor.file, tensor.dtype, shape, tensor.offset_bytes + number * size, size)
                 return

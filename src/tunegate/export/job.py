@@ -1,4 +1,4 @@
-"""The export stage's work, on the flow's machine or in a job near the data."""
+"""The work of the export stage, which runs on the flow's machine or in a SageMaker job."""
 
 from pathlib import Path
 
@@ -18,12 +18,16 @@ from tunegate.export.writer import Progress, write_plan
 def export_model(
     source: Source, trained: ModelFiles | None, engine: str, tuning: Tuning | None, folder: Path
 ) -> Manifest:
-    """`trained` is what the trainer saved from `source`: an adapter, or whole weights."""
+    """Export the pipeline's model to `folder`.
+
+    `trained` is what the trainer saved after training `source`: an adapter or full weights. It is None if nothing was
+    trained.
+    """
     base = source.checkpoint
     if trained and ADAPTER_CONFIG in trained.sizes:
         source = with_adapter(read_checkpoint(trained), base, [])
     elif trained:
-        # The plan judged the base's settings, so those are served rather than the trainer's rewriting of them.
+        # The plan stage judged the base model's config and tokenizer files, so serve those and not the trainer's.
         served = [name for name in base.files.sizes if file_kind(name) in SERVED_KINDS]
         own = [name for name in trained.sizes if file_kind(name) in SERVED_KINDS]
         source = Source(read_checkpoint(with_files_of(trained, base.files, served, own)))
@@ -39,8 +43,9 @@ def export_source(
     tuning: Tuning | None = None,
     progress: Progress | None = None,
 ) -> Manifest:
-    """The command and the flow's stage share this."""
-    options, files = options or WeightOptions(), source.checkpoint.files
+    """Plan the export of `source`, write it to `target` and return its manifest."""
+    options = options or WeightOptions()
+    files = source.checkpoint.files
     plan = plan_export(source.checkpoint, load_engine(engine), source.adapter, options, tuning)
     onto = options.merge_onto if source.checkpoint.packing.stored == FLOAT else "dequantized"
     manifest = Manifest(

@@ -1,4 +1,4 @@
-"""An export's record of itself. It holds no time and no local path, so the same input gives the same bytes."""
+"""The manifest that describes an export. It holds no time and no local path, so the same input gives the same bytes."""
 
 from typing import Literal
 
@@ -20,7 +20,7 @@ class Manifest(BaseModel):
     format: Literal[1] = 1
     engine: str
     hub_model: str | None = None
-    """NAME@COMMIT, where the weights or the base came from the Hub."""
+    """The model as NAME@COMMIT, if the weights or the base model came from the Hub."""
     merged_onto: Literal["original", "nf4", "dequantized"] | None = None
     changes: list[str]
     files: dict[str, ExportedFile] = {}

@@ -1,4 +1,4 @@
-"""Plans the merge of a LoRA adapter: each of its tensors changes the recipe of one of the base's, exactly once."""
+"""Plans the merge of a LoRA adapter. Each tensor of the adapter must be applied to the base model exactly once."""
 
 import re
 from collections.abc import Mapping
@@ -14,28 +14,34 @@ from tunegate.artifact.names import unwrap
 from tunegate.artifact.values import FLOAT_DTYPES
 from tunegate.core.errors import StageFailed
 from tunegate.export.floats import Floats
-from tunegate.export.in_memory import EXPERT_NAMES, spellings
-from tunegate.export.recipes import LowRank, Recipe, Renormed, Resized, Stored, WithRows
+from tunegate.export.in_memory import EXPERT_NAMES, possible_disk_names
+from tunegate.export.recipes import DoraRescaled, Recipe, Resized, Stored, WithLowRankUpdate, WithReplacedRows
 
 PART = re.compile(
     r"(?P<module>.+?)\.(?P<part>lora_[AB]\.(?:weight|bias)|lora_embedding_[AB]|lora_magnitude_vector"
     r"|trainable_tokens_delta|(?:original_module\.|modules_to_save\.)?(?:weight|bias))(?:\.weight)?"
 )
-OTHER_BASE = "Name the base that it was trained on, with --base."
+WRONG_BASE_REMEDY = "Name the base that it was trained on, with --base."
 
 Parts = dict[str, Stored]
+"""The adapter's tensors for one module, keyed by the end of their names, such as `lora_A.weight`."""
 
 
 def _plain_name(name: str) -> str:
-    """A state dict, unlike a saved adapter, has the adapter's own name in it."""
+    """Remove wrapper prefixes from a tensor's name, and the adapter name that a raw state dict includes."""
     return re.sub(r"\.default\b|\.token_adapter\b", "", unwrap(name)[0])
 
 
 class Merge:
-    """Changes `recipes`, which hold a head even where it is tied."""
+    """The merge of one adapter into the base model's `recipes`, which it changes in place.
+
+    `recipes` must include the head, even if the model ties it to the embedding.
+    """
 
     def __init__(self, adapter: Adapter, recipes: dict[str, Recipe], layout: Layout) -> None:
-        self._adapter, self._recipes, self._layout = adapter, recipes, layout
+        self._adapter = adapter
+        self._recipes = recipes
+        self._layout = layout
         self._config = adapter.config
         self.notes: list[str] = []
         self._modules: dict[str, Parts] = {}
@@ -43,9 +49,12 @@ class Merge:
         for name, tensor in adapter.tensors.items():
             match = PART.fullmatch(_plain_name(name))
             if not match or tensor.dtype not in FLOAT_DTYPES:
-                raise self._refusal(name, "This is no tensor of LoRA, and would be left out of the merge.", OTHER_BASE)
+                raise self._refusal(
+                    name, "This is not a LoRA tensor, so it would be left out of the merge.", WRONG_BASE_REMEDY
+                )
             is_fused = match["module"].endswith(".experts")
-            # PEFT wraps the experts once for each of their parameters, so base_layer tells those apart.
+            # PEFT wraps the experts once for each of their parameters, so the depth of `base_layer` identifies the
+            # parameter. The key gets one dot for each level.
             key = match["module"] + "." * name.count(".base_layer") if is_fused else match["module"]
             parts = (self._fused if is_fused else self._modules).setdefault(key, {})
             if match["part"] in parts:
@@ -58,15 +67,22 @@ class Merge:
         return StageFailed.of(rule, subject.removeprefix(PEFT_PREFIX), message, remedy)
 
     def apply(self, vocabulary: int) -> None:
-        """`vocabulary` is the number of token rows that the merged model has."""
-        layout, recipes = self._layout, self._recipes
-        on_disk = {module: self._find(module, parts) for module, parts in self._modules.items()}
-        ends = {name.removesuffix(".weight"): name for name in (layout.embedding, layout.head)}
-        embedding = next((self._modules[m] for m, found in on_disk.items() if ends.get(found) == layout.embedding), {})
-        head = next((self._modules[m] for m, found in on_disk.items() if ends.get(found) == layout.head), {})
-        has_own_rows = "trainable_tokens_delta" in head or ("weight" in head and self._is_saved_apart(layout.head))
+        """Apply every tensor of the adapter, or raise StageFailed. The merged model has `vocabulary` token rows."""
+        layout = self._layout
+        recipes = self._recipes
+        on_disk = {module: self._base_module_name(module, parts) for module, parts in self._modules.items()}
+        token_layers = {name.removesuffix(".weight"): name for name in (layout.embedding, layout.head)}
+        embedding = next(
+            (self._modules[m] for m, found in on_disk.items() if token_layers.get(found) == layout.embedding), {}
+        )
+        head = next((self._modules[m] for m, found in on_disk.items() if token_layers.get(found) == layout.head), {})
+        has_own_rows = "trainable_tokens_delta" in head or (
+            "weight" in head and self._is_in_modules_to_save(layout.head)
+        )
         if layout.embedding_copies:
-            self._require_one_embedding([m for m, found in on_disk.items() if ends.get(found) == layout.embedding])
+            self._require_one_embedding(
+                [m for m, found in on_disk.items() if token_layers.get(found) == layout.embedding]
+            )
         if layout.tied:
             self._share_with_head(embedding, head)
         for name in (layout.embedding, layout.head, layout.head.replace(".weight", ".bias")):
@@ -74,7 +90,7 @@ class Merge:
                 recipes[name] = Resized(recipes[name], vocabulary)
 
         for module, parts in self._modules.items():
-            self._replace_whole(on_disk[module], parts)
+            self._replace_full_tensors(on_disk[module], parts)
         unsaved = [
             n for n in (layout.embedding, layout.head) if isinstance(r := recipes[n], Resized) and r.rows > r.base.rows
         ]
@@ -90,42 +106,49 @@ class Merge:
         for module, parts in self._fused.items():
             self._add_to_experts(module.rstrip("."), parts)
         for parts in (*self._modules.values(), *self._fused.values()):
-            for left in parts.values():
+            for unused in parts.values():
                 raise self._refusal(
-                    left.tensor.name, f"{ADAPTER_CONFIG} does not call for this.", "Use its own config."
+                    unused.tensor.name, f"{ADAPTER_CONFIG} does not call for this.", "Use its own config."
                 )
 
-    def _find(self, module: str, parts: Parts, ending: str = "") -> str:
-        """The base's name for a module."""
+    def _base_module_name(self, module: str, parts: Parts, ending: str = "") -> str:
+        """Return the base model's name for one of the adapter's modules."""
         layout = self._layout
         is_copy = f"{module}.weight" in layout.embedding_copies
-        for name in [layout.embedding.removesuffix(".weight")] if is_copy else spellings(module, layout):
+        for name in [layout.embedding.removesuffix(".weight")] if is_copy else possible_disk_names(module, layout):
             if f"{name}{ending}.weight" in self._recipes:
                 return name
         name = next(iter(parts.values())).tensor.name
-        raise self._refusal(name, f"This fits nothing in {self._adapter.base_name}.", OTHER_BASE)
+        raise self._refusal(name, f"This matches no module of {self._adapter.base_name}.", WRONG_BASE_REMEDY)
 
-    def _is_saved_apart(self, name: str) -> bool:
+    def _is_in_modules_to_save(self, name: str) -> bool:
+        """Return whether PEFT trained its own copy of this module, because `modules_to_save` lists it."""
         endings = tuple(f".{module}" for module in self._config.get("modules_to_save") or [])
         return f".{name}".removesuffix(".weight").endswith(endings)
 
     def _require_one_embedding(self, modules: list[str]) -> None:
-        """An encoder and a decoder share one stored embedding, and PEFT trains a module for each of its names."""
+        """Refuse an adapter that trains a shared embedding for only one of its uses.
+
+        An encoder and a decoder share one stored embedding, but PEFT trains a separate module for each of its names.
+        """
         for module in modules:
             parts = self._modules[module].keys()
-            is_trained = self._is_saved_apart(module) or any(part.startswith("lora_") for part in parts)
+            is_trained = self._is_in_modules_to_save(module) or any(part.startswith("lora_") for part in parts)
             if is_trained or ("trainable_tokens_delta" in parts and not self._layout.tied):
-                message = "This trains an embedding that encoder and decoder share, apart from its other uses."
+                message = (
+                    "The encoder and the decoder share this embedding, and the adapter trains it for only one use."
+                )
                 raise self._refusal(module, message, "Train again without it: no checkpoint can hold such a model.")
 
     def _share_with_head(self, embedding: Parts, head: Parts) -> None:
-        """A saved embedding is the tied head's too, unless it is a copy that was trained apart."""
-        is_apart = self._is_saved_apart(self._layout.embedding)
-        shared = embedding.get("original_module.weight") if is_apart else embedding.get("weight")
+        """Use the adapter's saved embedding for the tied head too, unless it was trained as a separate copy."""
+        is_separate_copy = self._is_in_modules_to_save(self._layout.embedding)
+        shared = embedding.get("original_module.weight") if is_separate_copy else embedding.get("weight")
         if shared and "weight" not in head:
             self._recipes[self._layout.head] = shared
 
     def _take(self, parts: Parts, part: str, shape: Shape, module: str) -> Stored:
+        """Remove a tensor from `parts` and return it. Raise StageFailed if it is missing or has another shape."""
         if part not in parts:
             raise self._refusal(
                 f"{module}.{part}", "The adapter lacks this tensor.", "Save it again.", "export.lost-weights"
@@ -137,29 +160,31 @@ class Merge:
         if not found.tensor.size_bytes or len(found.shape) < len(shape):
             remedy = "The rest is lost: this is one rank's piece. Gather the adapter on all ranks, and save it again."
             raise self._refusal(found.tensor.name, message, remedy, "export.lost-weights")
-        raise self._refusal(found.tensor.name, message, OTHER_BASE)
+        raise self._refusal(found.tensor.name, message, WRONG_BASE_REMEDY)
 
-    def _replace_whole(self, module: str, parts: Parts) -> None:
+    def _replace_full_tensors(self, module: str, parts: Parts) -> None:
+        """Use the adapter's full copy of a module's weight or bias, where it has one."""
         for ending in ("weight", "bias"):
-            # With its embeddings saved, PEFT stores a trained copy twice, and the untrained original too.
+            # When it saves embeddings, PEFT stores the trained copy twice, and the untrained original as well.
             parts.pop(f"original_module.{ending}", None)
             if trained := parts.pop(f"modules_to_save.{ending}", None):
                 parts[ending] = trained
             if ending in parts:
                 name = f"{module}.{ending}"
                 if name not in self._recipes:
-                    raise self._refusal(parts[ending].tensor.name, "The base has no such bias.", OTHER_BASE)
+                    raise self._refusal(parts[ending].tensor.name, "The base has no such bias.", WRONG_BASE_REMEDY)
                 self._recipes[name] = self._take(parts, ending, self._recipes[name].shape, module)
 
     def _replace_tokens(self, name: str, parts: Parts, module: str) -> None:
         if "trainable_tokens_delta" not in parts:
             return
-        base, numbers = self._recipes[name], trained_tokens(self._config, module.removesuffix(".weight"))
+        base = self._recipes[name]
+        numbers = trained_tokens(self._config, module.removesuffix(".weight"))
         if not numbers or not all(type(number) is int and 0 <= number < base.rows for number in numbers):
             message = f"trainable_token_indices names no valid rows for {module}."
             raise self._refusal(ADAPTER_CONFIG, message, "Use the adapter's own config.")
         rows = self._take(parts, "trainable_tokens_delta", (len(numbers), base.columns), module)
-        self._recipes[name] = WithRows(base, numbers, rows)
+        self._recipes[name] = WithReplacedRows(base, numbers, rows)
 
     def _rank_and_scale(self, module: str) -> tuple[int, float]:
         try:
@@ -178,38 +203,46 @@ class Merge:
         is_parameter = any(
             f".{module}.weight".endswith(f".{name}") for name in self._config.get("target_parameters") or []
         )
-        rank, scale = self._rank_and_scale(module + ".weight" * is_parameter)
+        rank, scale = self._rank_and_scale(f"{module}.weight" if is_parameter else module)
         names = ("lora_embedding_A", "lora_embedding_B") if is_embedding else ("lora_A.weight", "lora_B.weight")
-        a, b = self._take(parts, names[0], (rank, inputs), module), self._take(parts, names[1], (outputs, rank), module)
+        a = self._take(parts, names[0], (rank, inputs), module)
+        b = self._take(parts, names[1], (outputs, rank), module)
 
         def factors() -> tuple[Floats, Floats]:
-            left, right = (a.whole().T, b.whole().T) if is_transposed else (b.whole(), a.whole())
+            left, right = (a.to_array().T, b.to_array().T) if is_transposed else (b.to_array(), a.to_array())
             return left * np.float32(scale), right
 
-        merged: Recipe = LowRank(base, factors)
+        merged: Recipe = WithLowRankUpdate(base, factors)
         if self._config.get("use_dora"):
-            merged = Renormed(merged, self._take(parts, "lora_magnitude_vector", (outputs,), module), not is_transposed)
+            merged = DoraRescaled(
+                merged, self._take(parts, "lora_magnitude_vector", (outputs,), module), not is_transposed
+            )
         self._recipes[f"{on_disk}.weight"] = merged
         if self._config.get("lora_bias"):
-            bias, name = self._take(parts, "lora_B.bias", (outputs,), module), f"{on_disk}.bias"
+            bias = self._take(parts, "lora_B.bias", (outputs,), module)
+            name = f"{on_disk}.bias"
             if name not in self._recipes:
                 message = "lora_bias adds a bias to a layer that has none, so the model has no place for it."
                 raise self._refusal(bias.tensor.name, message, "Train again without lora_bias.")
-            self._recipes[name] = LowRank(
-                self._recipes[name], lambda: (bias.whole(), np.full((1, 1), scale, np.float32))
+            self._recipes[name] = WithLowRankUpdate(
+                self._recipes[name], lambda: (bias.to_array(), np.full((1, 1), scale, np.float32))
             )
 
     def _add_to_experts(self, module: str, parts: Parts) -> None:
-        """One pair of matrices for all experts: A's rows go by expert, and B's columns by rank."""
+        """Merge LoRA that was trained on fused experts, where all experts share one pair of matrices.
+
+        The rows of A are grouped by expert. The columns of B are interleaved: one for each expert, for each rank.
+        """
         if "unsloth" in str(self._config.get("auto_mapping")):
-            message = "Unsloth trained LoRA on these fused experts, and may order their columns otherwise than PEFT."
+            message = "Unsloth trained LoRA on these fused experts, and may order their columns differently from PEFT."
             raise self._refusal(module, message, "Merge it with the Unsloth version that trained it.")
         is_numbered = any(name.endswith(".experts.0.w1.weight") for name in self._recipes)
-        gate, up, down = EXPERT_NAMES[is_numbered]
-        on_disk = self._find(module, parts, f".0.{gate}")
+        gate, up, down = EXPERT_NAMES[1 if is_numbered else 0]
+        on_disk = self._base_module_name(module, parts, f".0.{gate}")
         count = sum(name.startswith(on_disk) and name.endswith(f".{gate}.weight") for name in self._recipes)
         width, hidden = self._recipes[f"{on_disk}.0.{gate}.weight"].shape
-        first, second = parts.get("lora_A.weight"), parts.get("lora_B.weight")
+        first = parts.get("lora_A.weight")
+        second = parts.get("lora_B.weight")
         is_down = bool(first and second and (second.rows, first.columns) == (hidden, width))
         outputs, inputs, names = (hidden, width, [down]) if is_down else (2 * width, hidden, [gate, up])
         rank, scale = self._rank_and_scale(f"{module}.{'down_proj' if is_down else 'gate_up_proj'}")
@@ -218,26 +251,39 @@ class Merge:
         factors = _ExpertFactors(a, b, count, scale)
         for expert in range(count):
             for half, ending in enumerate(names):
-                name, rows = f"{on_disk}.{expert}.{ending}.weight", outputs // len(names)
-                self._recipes[name] = LowRank(self._recipes[name], partial(factors, expert, half * rows, rows))
+                name = f"{on_disk}.{expert}.{ending}.weight"
+                rows = outputs // len(names)
+                self._recipes[name] = WithLowRankUpdate(
+                    self._recipes[name], partial(factors, expert, half * rows, rows)
+                )
         note = "merged LoRA on fused experts in PEFT's order, which the files cannot confirm: compare the answers"
-        self.notes += [note] * (note not in self.notes)
+        if note not in self.notes:
+            self.notes.append(note)
 
 
 class _ExpertFactors:
+    """A function that loads the two LoRA factors of one expert from the matrices that all experts share."""
+
     def __init__(self, a: Stored, b: Stored, count: int, scale: float) -> None:
-        self._a, self._b, self._count, self._scale = a, b, count, np.float32(scale)
+        self._a = a
+        self._b = b
+        self._count = count
+        self._scale = np.float32(scale)
 
     def __call__(self, expert: int, first_row: int, rows: int) -> tuple[Floats, Floats]:
         rank = self._a.rows // self._count
-        left, right = np.empty((rows, self._b.columns), np.float32), np.empty((rank, self._a.columns), np.float32)
+        left = np.empty((rows, self._b.columns), np.float32)
+        right = np.empty((rank, self._a.columns), np.float32)
         self._b.prepare()(first_row, left)
         self._a.prepare()(expert * rank, right)
         return left[:, expert :: self._count] * self._scale, right
 
 
 def trained_tokens(config: Mapping[str, object], module: str | None = None) -> list[int]:
-    """For one module, or for all. A tied head has the embedding's."""
+    """Return the ids in `trainable_token_indices` for one module, or for all modules if `module` is None.
+
+    A module that is not listed, such as a tied head, gets the ids of the first entry, which is the embedding.
+    """
     indices = config.get("trainable_token_indices")
     lists = list(indices.items()) if isinstance(indices, dict) else [("", indices)]
     named = [numbers for name, numbers in lists if module is None or module.endswith(name)]

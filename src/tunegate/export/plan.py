@@ -1,4 +1,4 @@
-"""An export, planned from headers. The checks judge its forecast, and the writer carries it out."""
+"""Plans an export from the files' headers. The gates judge a forecast of the plan, and the writer carries it out."""
 
 import io
 import json
@@ -25,14 +25,14 @@ SERVED_KINDS = ("config", "vocabulary", "settings", "notice")
 
 @dataclass(frozen=True)
 class Tuning:
-    """What the pipeline's training will change, beyond the weights."""
+    """What the pipeline's training changes in a model, besides its weights."""
 
     tokenizer_json: str | None = None
-    """Replaces the base's."""
+    """The content of a tokenizer.json that replaces the base model's."""
     stop_tokens: Sequence[int] = ()
     unties_head: bool = False
     chat_template: str | None = None
-    """Replaces the base's."""
+    """A chat template that replaces the base model's."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,15 @@ def _json_bytes(document: Document) -> bytes:
     return (json.dumps(document, indent=2) + "\n").encode()
 
 
-def _with_settings(source: Checkpoint, weights: Weights, engine: Engine, tuning: Tuning) -> ExportPlan:
+def _plan_small_files(source: Checkpoint, weights: Weights, engine: Engine, tuning: Tuning) -> ExportPlan:
+    """Complete the plan for `weights` with the repaired config, tokenizer and other small files."""
     source = replace(source, jinja_template=tuning.chat_template or source.jinja_template)
     documents, repairs = repair_documents(source, engine, tuning.stop_tokens, weights.config_edits)
     if source.packing.stored != FLOAT and "quantization_config" not in weights.config_edits:
         kept_documents = documents
     else:
         kept_documents = {name: document for name, document in documents.items() if not name.startswith("quant")}
-    # A model's own modules import each other, so all go along if its settings name one.
+    # A model's custom Python modules import each other, so all are exported if its config names any of them.
     has_code = bool(code_files(source) & source.files.sizes.keys())
     served = [
         name
@@ -73,7 +74,8 @@ def _with_settings(source: Checkpoint, weights: Weights, engine: Engine, tuning:
         tokenizer_changes.append(f"{TEMPLATE_JINJA}: wrote the template that was trained with")
     changes = [*weights.changes, *repairs, *tokenizer_changes]
     if left_out := [name for name in source.files.sizes if name not in (*served, *source.weight_files, INDEX_FILE)]:
-        changes.append(f"left out {', '.join(left_out[:5])}" + f" and {len(left_out) - 5} more" * (len(left_out) > 5))
+        more = f" and {len(left_out) - 5} more" if len(left_out) > 5 else ""
+        changes.append(f"left out {', '.join(left_out[:5])}{more}")
     return ExportPlan(source, weights, kept_documents, small_files | rewritten, changes)
 
 
@@ -85,28 +87,32 @@ def plan_export(
     tuning: Tuning | None = None,
     compare: Comparison = are_equal,
 ) -> ExportPlan:
-    """With an adapter, `source` is its base with its tokenizer. Raises StageFailed for what cannot be mended."""
+    """Plan an export, or raise StageFailed for a problem that export cannot repair.
+
+    With an adapter, `source` is the base model with the adapter's tokenizer.
+    """
     for part in (source, *([adapter.own] if adapter else [])):
         for name, cause in part.failures.items():
             if file_kind(name) in SERVED_KINDS:
                 raise StageFailed.of("export.source", name, f"This file cannot be used: {cause}.", "Correct it.")
     for kind, what in (("config", CONFIG), ("vocabulary", "tokenizer")):
         if not any(file_kind(name) == kind for name in source.files.sizes) and source.tensors:
-            remedy = "Name the model that it was trained from with --base, which then supplies it."
+            remedy = "Use --base to name the model that it was trained from. Export then takes the file from there."
             raise StageFailed.of("export.source", source.files.label, f"There is no {what}.", remedy)
     weights = plan_weights(source, adapter, engine, options or WeightOptions(), compare)
-    return _with_settings(source, weights, engine, tuning or Tuning())
+    return _plan_small_files(source, weights, engine, tuning or Tuning())
 
 
 def forecast_export(
     source: Checkpoint, engine: Engine, tuning: Tuning | None = None, adapter: Adapter | None = None
 ) -> Checkpoint:
-    """What an export would hold, for judging before any weight is read. What cannot be mended stays, and so blocks.
+    """Return the checkpoint that an export would write, so that it can be judged before any weight is read.
 
-    With `tuning` the source is trained first, so its weights must also load as they are.
+    A problem that export cannot repair stays in the forecast, where a gate will block it. With `tuning`, the source is
+    trained before it is exported, so its weights must also load as they are stored.
     """
 
-    def by_digest(first: Recipe, second: Recipe) -> bool:
+    def have_equal_digests(first: Recipe, second: Recipe) -> bool:
         summaries = (
             source.summary(recipe.tensor) if isinstance(recipe, Stored) else None for recipe in (first, second)
         )
@@ -115,16 +121,16 @@ def forecast_export(
     options = WeightOptions(unties_head=bool((tuning and tuning.unties_head) or (adapter and adapter.unties_head)))
     weights = Weights()
     with suppress(StageFailed):
-        planned = plan_weights(source, None, engine, options, by_digest)
+        planned = plan_weights(source, None, engine, options, have_equal_digests)
         weights = planned if planned.loads_as_stored or tuning is None else weights
-    plan = _with_settings(source, weights, engine, tuning or Tuning())
+    plan = _plan_small_files(source, weights, engine, tuning or Tuning())
     kept = [*plan.small_files, *([] if weights.outputs else [*source.weight_files, INDEX_FILE])]
     files = replace(
         source.files,
         sizes={n: source.files.sizes.get(n, 0) for n in kept if n in source.files.sizes or n in plan.small_files},
         open=lambda _: io.BytesIO(),
         source="folder",
-        storage_problems=[odd for odd in source.files.storage_problems if odd.kind == "unreadable"],
+        storage_problems=[problem for problem in source.files.storage_problems if problem.kind == "unreadable"],
     )
     forecast = replace(
         source,
@@ -139,7 +145,10 @@ def forecast_export(
 
 
 def _with_outputs(forecast: Checkpoint, plan: ExportPlan) -> Checkpoint:
-    tensors, scan, offset = [], {}, 0
+    """Replace the forecast's weights with the planned tensors, as if they were in one file."""
+    tensors = []
+    scan = {}
+    offset = 0
     for name, output in plan.weights.outputs.items():
         tensors.append(Tensor(name, SINGLE_FILE, output.dtype, output.recipe.shape, offset, output.size_bytes))
         if isinstance(output.recipe, Stored) and (summary := plan.source.summary(output.recipe.tensor)):

@@ -1,4 +1,7 @@
-"""How the values of an exported tensor come about. A recipe is planned from headers, and yields rows in blocks."""
+"""Recipes, each of which says how to compute one exported tensor.
+
+A recipe is built from headers alone. It reads values only when it runs, and then a block of rows at a time.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -11,12 +14,12 @@ from numpy.typing import NDArray
 from tunegate.artifact.files import ModelFiles
 from tunegate.artifact.headers import DTYPE_BYTES, Tensor
 from tunegate.artifact.layout import Shape
-from tunegate.export.floats import Floats, scratch, widen
+from tunegate.export.floats import Floats, scratch, to_float32
 
 PASS_VALUES = 1 << 21
 
 Fill = Callable[[int, Floats], None]
-"""Writes the rows from this number on into a matrix. Several threads may call it at once."""
+"""A function that fills a matrix with a tensor's rows, starting at the given row. It is thread-safe."""
 
 
 class Recipe(ABC):
@@ -26,7 +29,10 @@ class Recipe(ABC):
 
     @abstractmethod
     def prepare(self) -> Fill:
-        """Loads what all blocks share. That is freed with the result, so memory does not grow with the model."""
+        """Load the data that all blocks share, and return the function that computes a block.
+
+        The shared data is freed with that function, so memory does not grow with the size of the model.
+        """
 
     @property
     def rows(self) -> int:
@@ -37,26 +43,29 @@ class Recipe(ABC):
         return math.prod(self.shape[1:])
 
     def blocks(self, fill: Fill | None = None) -> Iterator[Floats]:
-        fill, step = fill or self.prepare(), max(1, PASS_VALUES // max(1, self.columns))
+        fill = fill or self.prepare()
+        step = max(1, PASS_VALUES // max(1, self.columns))
         for start in range(0, self.rows, step):
             block = np.empty((min(step, self.rows - start), self.columns), np.float32)
             fill(start, block)
             yield block
 
-    def whole(self) -> Floats:
-        """For small tensors."""
+    def to_array(self) -> Floats:
+        """Compute the whole tensor at once. Use this only for small tensors."""
         values = np.empty((self.rows, self.columns), np.float32)
         self.prepare()(0, values)
         return values
 
 
 def are_equal(first: Recipe, second: Recipe) -> bool:
-    """Reads only up to the first difference."""
+    """Return whether two recipes give the same values, reading only up to the first block that differs."""
     return first.shape == second.shape and all(map(np.array_equal, first.blocks(), second.blocks()))
 
 
 @dataclass(frozen=True)
 class Stored(Recipe):
+    """A tensor as it is stored in a file."""
+
     files: ModelFiles
     tensor: Tensor
 
@@ -65,7 +74,7 @@ class Stored(Recipe):
         return self.tensor.shape
 
     def read(self, start: int, out: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """`start` is in bytes."""
+        """Fill `out` with the tensor's bytes from the byte offset `start` on, and return it."""
         if out.size:
             self.files.read_at(self.tensor.file, self.tensor.offset_bytes + start, out.data)
         return out
@@ -78,13 +87,15 @@ class Stored(Recipe):
 
         def fill(start: int, out: Floats) -> None:
             raw = self.read(start * self.columns * width, scratch("raw", (out.size * width,), np.uint8))
-            widen(raw, self.tensor.dtype, out)
+            to_float32(raw, self.tensor.dtype, out)
 
         return fill
 
 
 @dataclass(frozen=True, eq=False)
-class Given(Recipe):
+class Constant(Recipe):
+    """A tensor whose values are already in memory."""
+
     values: Floats
 
     @property
@@ -97,6 +108,8 @@ class Given(Recipe):
 
 @dataclass(frozen=True)
 class Derived(Recipe):
+    """A tensor that is computed from another one, `base`."""
+
     base: Recipe
 
     @property
@@ -106,7 +119,10 @@ class Derived(Recipe):
 
 @dataclass(frozen=True)
 class Resized(Derived):
-    """Cut, or grown with the mean row, around which transformers draws new rows too."""
+    """A tensor with rows cut off or added.
+
+    A new row is the mean of the old ones. transformers draws new embedding rows around that mean too.
+    """
 
     new_rows: int
 
@@ -115,49 +131,53 @@ class Resized(Derived):
         return (self.new_rows, *self.base.shape[1:])
 
     def prepare(self) -> Fill:
-        inner, old_rows = self.base.prepare(), self.base.rows
+        fill_base = self.base.prepare()
+        old_rows = self.base.rows
         grown = self.new_rows > old_rows
-        mean = sum(block.sum(axis=0, dtype=np.float64) for block in self.base.blocks(inner)) / old_rows if grown else 0
+        sums = (block.sum(axis=0, dtype=np.float64) for block in self.base.blocks(fill_base))
+        mean = sum(sums) / old_rows if grown else 0
 
         def fill(start: int, out: Floats) -> None:
             if kept := min(len(out), max(0, old_rows - start)):
-                inner(start, out[:kept])
+                fill_base(start, out[:kept])
             out[kept:] = mean
 
         return fill
 
 
 @dataclass(frozen=True)
-class LowRank(Derived):
-    """The base plus a product of two thin matrices, which `factors` loads."""
+class WithLowRankUpdate(Derived):
+    """The base tensor plus the product of two low-rank matrices, which `factors` loads."""
 
     factors: Callable[[], tuple[Floats, Floats]]
 
     def prepare(self) -> Fill:
-        inner, (left, right) = self.base.prepare(), map(np.ascontiguousarray, self.factors())
+        fill_base = self.base.prepare()
+        left, right = map(np.ascontiguousarray, self.factors())
 
         def fill(start: int, out: Floats) -> None:
-            inner(start, out)
+            fill_base(start, out)
             out += np.matmul(left[start : start + len(out)], right, out=scratch("delta", out.shape))
 
         return fill
 
 
 @dataclass(frozen=True)
-class Renormed(Derived):
-    """DoRA: each output's weights get the trained length."""
+class DoraRescaled(Derived):
+    """The base tensor rescaled as in DoRA, so that the weights of each output have the trained magnitude."""
 
     magnitude: Recipe
     outputs_are_rows: bool
 
     def prepare(self) -> Fill:
-        inner, lengths = self.base.prepare(), self.magnitude.whole().reshape(-1)
+        fill_base = self.base.prepare()
+        lengths = self.magnitude.to_array().reshape(-1)
         if not self.outputs_are_rows:
-            squares = sum(np.square(block).sum(axis=0, dtype=np.float64) for block in self.base.blocks(inner))
+            squares = sum(np.square(block).sum(axis=0, dtype=np.float64) for block in self.base.blocks(fill_base))
             lengths = (lengths / np.sqrt(squares)).astype(np.float32)
 
         def fill(start: int, out: Floats) -> None:
-            inner(start, out)
+            fill_base(start, out)
             if self.outputs_are_rows:
                 out *= (lengths[start : start + len(out)] / np.sqrt(np.vecdot(out, out)))[:, None]
             else:
@@ -167,15 +187,19 @@ class Renormed(Derived):
 
 
 @dataclass(frozen=True)
-class WithRows(Derived):
+class WithReplacedRows(Derived):
+    """The base tensor with the rows at `numbers` replaced."""
+
     numbers: Sequence[int]
     replacements: Recipe
 
     def prepare(self) -> Fill:
-        inner, numbers, rows = self.base.prepare(), np.array(self.numbers, np.int64), self.replacements.whole()
+        fill_base = self.base.prepare()
+        numbers = np.array(self.numbers, np.int64)
+        rows = self.replacements.to_array()
 
         def fill(start: int, out: Floats) -> None:
-            inner(start, out)
+            fill_base(start, out)
             inside = (start <= numbers) & (numbers < start + len(out))
             out[numbers[inside] - start] = rows[inside]
 
@@ -183,14 +207,17 @@ class WithRows(Derived):
 
 
 class Transposed(Derived):
-    """Held whole. Only GPT-2's small layers need it, which bitsandbytes turns before it packs them."""
+    """The transpose of the base tensor, which is held in memory whole.
+
+    Only GPT-2's small layers need this, because bitsandbytes transposes them before it quantizes them.
+    """
 
     @property
     def shape(self) -> Shape:
         return self.base.shape[::-1]
 
     def prepare(self) -> Fill:
-        return Given(self.base.whole().T).prepare()
+        return Constant(self.base.to_array().T).prepare()
 
 
 @dataclass(frozen=True)
@@ -198,10 +225,10 @@ class Scaled(Derived):
     factor: float
 
     def prepare(self) -> Fill:
-        inner = self.base.prepare()
+        fill_base = self.base.prepare()
 
         def fill(start: int, out: Floats) -> None:
-            inner(start, out)
+            fill_base(start, out)
             out *= np.float32(self.factor)
 
         return fill

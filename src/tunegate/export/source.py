@@ -1,4 +1,4 @@
-"""Gathers what an export starts from: a model's weights in any form, and for an adapter or bare weights, their base."""
+"""Collects the inputs of an export: weights in any supported form, and a base model where they need one."""
 
 from dataclasses import dataclass, replace
 
@@ -16,7 +16,7 @@ from tunegate.export.in_memory import with_disk_names
 @dataclass(frozen=True)
 class Source:
     checkpoint: Checkpoint
-    """With an adapter, its base with the adapter's tokenizer."""
+    """The model to export. With an adapter, this is the base model with the adapter's tokenizer."""
     adapter: Adapter | None = None
     changes: tuple[str, ...] = ()
 
@@ -25,7 +25,8 @@ class Source:
         return [self.checkpoint.files, *([self.adapter.own.files] if self.adapter else [])]
 
 
-def _readable(files: ModelFiles, changes: list[str]) -> ModelFiles:
+def _readable_files(files: ModelFiles, changes: list[str]) -> ModelFiles:
+    """Refuse files that cannot be read, and present any torch weights as safetensors. This appends to `changes`."""
     for problem in files.storage_problems:
         is_needed = file_kind(problem.place) in (*NEEDED_KINDS, "adapter")
         if problem.kind == "unreadable" or (
@@ -38,22 +39,22 @@ def _readable(files: ModelFiles, changes: list[str]) -> ModelFiles:
                 "export.source", problem.place, f"This cannot be used: {cause}.", "Copy or pack it again."
             )
     files, change = with_torch_weights(files)
-    changes += [change] if change else []
+    if change:
+        changes.append(change)
     return files
 
 
 def gather(files: ModelFiles, base: str | None = None) -> Source:
+    """Work out whether `files` hold a model, an adapter or bare weights, and add what they need from `base`."""
     changes: list[str] = []
-    files = _readable(files, changes)
+    files = _readable_files(files, changes)
     own = read_checkpoint(files)
     if is_only_an_adapter(own):
         return with_adapter(own, base, changes)
     if ADAPTER_CONFIG in files.sizes and any(name.startswith("adapter_model.") for name in files.sizes):
         if base:
             return with_adapter(own, base, changes)
-        message = (
-            "It holds both whole weights and an adapter, and nothing tells whether the one is merged into the other."
-        )
+        message = "It holds both whole weights and an adapter, and nothing shows whether the adapter is already merged."
         remedy = "To merge the adapter, name its base with --base. If it is merged already, move its files away."
         raise StageFailed.of("export.source", files.label, message, remedy)
     if base:
@@ -72,6 +73,7 @@ def gather(files: ModelFiles, base: str | None = None) -> Source:
 
 
 def with_adapter(own: Checkpoint, base: str | Checkpoint | None, changes: list[str]) -> Source:
+    """Pair the adapter in `own` with its base model. Without `base`, use the one that its config names."""
     adapter = own_adapter(own)
     if cause := own.failures.get(ADAPTER_CONFIG) or unmergeable_option(adapter.config):
         remedy = "Merge it with PEFT's own merge_and_unload, and export the result."
@@ -81,7 +83,7 @@ def with_adapter(own: Checkpoint, base: str | Checkpoint | None, changes: list[s
         found: Checkpoint | None = base
         adapter = replace(adapter, base_name=base.files.label)
     else:
-        found, adapter = with_base(adapter, base, lambda files: _readable(files, changes))
+        found, adapter = with_base(adapter, base, lambda files: _readable_files(files, changes))
     if found is None or is_only_an_adapter(found):
         message = f"This is an adapter, and {adapter.base_failure or 'its base is an adapter too'}."
         raise StageFailed.of("export.base", own.files.label, message, "Name a whole base model with --base.")

@@ -1,4 +1,4 @@
-"""Where an export goes. A kill or a full disk leaves nothing there that an engine or `check` would take for a model."""
+"""Destinations of an export. After a kill or a full disk, nothing at the destination looks like a finished model."""
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -17,19 +17,24 @@ from tunegate.export.verify import verify_file
 SPARE_BYTES = 16 << 20
 
 Write = Callable[[str, Iterable[bytes | memoryview]], None]
+"""A function that writes one file, given its name and its content in pieces."""
 
 
 class Target(Protocol):
     label: str
 
     def require_free(self) -> None:
-        """Raises ConfigError if something is there that may not be replaced."""
+        """Raise ConfigError if the destination holds something that may not be replaced."""
 
     def publishing(self, size_bytes: int, last: str) -> AbstractContextManager[Write]:
-        """What is written appears on a clean exit, the file `last` after all others."""
+        """Provide a function that writes files, and publish them when the block ends without an error.
+
+        The file named `last` appears after all the others, so its presence shows that the export is complete.
+        """
 
 
 def require_replaceable(label: str, names: list[str], *, overwrite: bool) -> None:
+    """Raise ConfigError unless `names` is empty, or `overwrite` is set and all of them are a model's files."""
     if names and not overwrite:
         raise ConfigError.of("export.exists", label, "It is not empty.", "Name another place, or add --overwrite.")
     served = (*NEEDED_KINDS, "notice")
@@ -37,26 +42,31 @@ def require_replaceable(label: str, names: list[str], *, overwrite: bool) -> Non
     holds_a_model = is_export or any(file_kind(name) == "weights" for name in names)
     own = (name == MANIFEST_FILE or file_kind(name) in served or (is_export and is_own_module(name)) for name in names)
     if foreign := [name for name, is_own in zip(names, own, strict=True) if not (is_own and holds_a_model)]:
-        message = f"It holds {foreign[0]}, which is no file of a served model, and --overwrite would delete it."
+        message = f"It holds {foreign[0]}, which is not one of a model's files, and --overwrite would delete it."
         raise ConfigError.of("export.exists", label, message, "Move that away, or name another place.")
 
 
 class Folder:
+    """A local folder. Files are written to a hidden staging folder, verified there, and then moved into place."""
+
     def __init__(self, path: Path, *, overwrite: bool = False) -> None:
-        self.label, self._path, self._overwrite = str(path), path.resolve(), overwrite
-        # A mount point, such as a training job's /opt/ml/model, cannot be renamed. Nor should the working folder be.
+        self.label = str(path)
+        self._path = path.resolve()
+        self._overwrite = overwrite
+        # A mount point, such as a training job's /opt/ml/model, cannot be renamed, and the working directory should
+        # not be. For these two, the staging folder is inside the destination and the files are moved one by one.
         self._in_place = self._path.is_mount() or self._path == Path.cwd()
         self._staging = (self._path if self._in_place else self._path.parent) / f".{self._path.name}.partial"
         self._lock = self._staging.with_suffix(".lock")
 
-    def _present(self) -> list[Path]:
+    def _existing_entries(self) -> list[Path]:
         found = self._path.iterdir() if self._path.is_dir() else ()
         return sorted(path for path in found if path not in (self._staging, self._lock) and path.name != "lost+found")
 
     def require_free(self) -> None:
         if self._path.exists() and not self._path.is_dir():
             raise ConfigError.of("export.exists", self.label, "This is a file.", "Name a folder.")
-        names = [path.name + "/" * path.is_dir() for path in self._present()]
+        names = [f"{path.name}/" if path.is_dir() else path.name for path in self._existing_entries()]
         require_replaceable(self.label, names, overwrite=self._overwrite)
 
     @contextmanager
@@ -65,8 +75,8 @@ class Folder:
             self._staging.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self._lock, blocking=False):
                 try:
-                    shutil.rmtree(self._staging, ignore_errors=True)  # what a killed export left
-                    self._require_room(size_bytes)
+                    shutil.rmtree(self._staging, ignore_errors=True)  # A killed export may have left one.
+                    self._require_free_space(size_bytes)
                     self._staging.mkdir()
                     yield lambda name, pieces: self._write(f"{name}.partial" if name == last else name, pieces)
                     self._publish(last)
@@ -83,7 +93,7 @@ class Folder:
                 "export.write", self.label, f"The export could not be written: {error}.", remedy
             ) from None
 
-    def _require_room(self, size_bytes: int) -> None:
+    def _require_free_space(self, size_bytes: int) -> None:
         free_bytes = shutil.disk_usage(self._staging.parent).free
         if free_bytes < size_bytes + SPARE_BYTES:
             message = f"The export takes {size_bytes / 1e9:.2f} GB, and the disk has {free_bytes / 1e9:.2f} GB free."
@@ -101,7 +111,7 @@ class Folder:
         self.require_free()
         (self._staging / f"{last}.partial").rename(self._staging / last)
         if self._in_place:
-            for path in sorted(self._present(), key=lambda path: path.name != last):
+            for path in sorted(self._existing_entries(), key=lambda path: path.name != last):
                 path.unlink()
             for path in sorted(self._staging.iterdir(), key=lambda path: path.name == last):
                 path.rename(self._path / path.name)

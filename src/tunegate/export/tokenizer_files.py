@@ -1,4 +1,4 @@
-"""The tokenizer's files, in the forms that an image's older libraries parse."""
+"""Rewrites the tokenizer's files into forms that the older libraries in an engine's image can parse."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -12,15 +12,17 @@ from tunegate.artifact.tokenizer import PAIRED_MERGES
 from tunegate.core.errors import StageFailed
 from tunegate.engines.catalog import Engine
 
-AWKWARD_TEXT = " It's 12345.678, isn't it?!  Two  spaces\n\n\ttab e\u0301 \u00e9 \u4f60\u597d "
+TRICKY_TEXT = " It's 12345.678, isn't it?!  Two  spaces\n\n\ttab e\u0301 \u00e9 \u4f60\u597d "
+"""A sample of the things that tokenizers most often split differently."""
 
 Writer = Callable[[], bytes]
 
 
 def _joined_merges(document: dict[str, Any], engine: Engine) -> list[str]:
+    """Return each BPE merge as one string with a space in it, the form that older `tokenizers` read."""
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in document["model"].get("merges", [])]
     if any(merge.count(" ") != 1 for merge in merges):
-        message = f"Some of its merges hold a space, which the form that {engine.name} reads cannot express."
+        message = f"Some of its merges contain a space, and {engine.name} reads only a format that cannot express that."
         raise StageFailed.of("export.tokenizer", TOKENIZER, message, "Export for a newer image.")
     return merges
 
@@ -28,7 +30,10 @@ def _joined_merges(document: dict[str, Any], engine: Engine) -> list[str]:
 def tokenizer_files(
     source: Checkpoint, engine: Engine, trained_json: str | None
 ) -> tuple[dict[str, Writer], list[str]]:
-    """The files that are written anew, and a line for each change. `trained_json` replaces the source's."""
+    """Return the tokenizer files that must be rewritten, and a line that describes each change.
+
+    `trained_json`, if given, replaces the source's tokenizer.json.
+    """
     files: dict[str, Writer] = {}
     changes: list[str] = []
     if source.tokenizer is None:
@@ -39,7 +44,8 @@ def tokenizer_files(
 
     def with_joined_merges() -> bytes:
         rewritten = document()
-        rewritten["model"] |= {"merges": _joined_merges(rewritten, engine)} if "merges" in rewritten["model"] else {}
+        if "merges" in rewritten["model"]:
+            rewritten["model"]["merges"] = _joined_merges(rewritten, engine)
         return json.dumps(rewritten, ensure_ascii=False).encode()
 
     if trained_json:
@@ -63,16 +69,17 @@ def tokenizer_files(
 
 
 def trained_tokenizer_json(checkpoint: Checkpoint, trained_with: Any, texts: Iterable[str]) -> str | None:
-    """A tokenizer.json that splits text as training did, where the model's own does not.
+    """Return a tokenizer.json that splits text as training did, or None if the model's own already does.
 
-    For some model types transformers 5 keeps only the file's vocabulary and brings its own rules. TGI obeys the file.
+    For some model types, transformers 5 takes only the vocabulary from the file and applies its own splitting rules,
+    whereas TGI follows the file.
     """
     trained = getattr(trained_with, "backend_tokenizer", None)
     if trained is None or checkpoint.tokenizer is None:
         return None
-    probes = [AWKWARD_TEXT, *texts]
-    ours, theirs = (
+    probes = [TRICKY_TEXT, *texts]
+    trained_ids, stored_ids = (
         [encoding.ids for encoding in tokenizer.encode_batch(probes)]
         for tokenizer in (trained, checkpoint.tokenizer.backend)
     )
-    return None if ours == theirs else str(trained.to_str())
+    return None if trained_ids == stored_ids else str(trained.to_str())

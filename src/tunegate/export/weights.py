@@ -1,4 +1,4 @@
-"""Plans an export's tensors from headers: names, dtypes and recipes. Refuses weights that are lost or do not fit."""
+"""Plans the name, dtype and recipe of each exported tensor, and refuses weights that are missing or misshapen."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -20,17 +20,24 @@ from tunegate.engines import tensors as comparison
 from tunegate.engines.catalog import Engine
 from tunegate.engines.launch import Launch
 from tunegate.engines.plan import ServingPlan
-from tunegate.export.adapting import MergeOnto, adapt
+from tunegate.export.adapting import MergeOnto, plan_merge
 from tunegate.export.dequantize import Packed4Bit, Packed8Bit
 from tunegate.export.floats import DTYPE_CODES
-from tunegate.export.recipes import Derived, Given, Recipe, Scaled, Stored, Transposed
-from tunegate.export.refusals import packed_for_good, require_fit, require_whole_files, some
+from tunegate.export.recipes import Constant, Derived, Recipe, Scaled, Stored, Transposed
+from tunegate.export.refusals import (
+    cannot_dequantize_error,
+    first_and_count,
+    require_complete_files,
+    require_match_with_config,
+)
 
 Comparison = Callable[[Recipe, Recipe], bool]
 
 
 @dataclass(frozen=True)
 class Output:
+    """One tensor of the export."""
+
     dtype: str
     recipe: Recipe
 
@@ -40,10 +47,12 @@ class Output:
 
     @property
     def copy_of(self) -> Stored | None:
+        """The stored tensor whose bytes can be copied unchanged, if there is one."""
         return self.recipe if isinstance(self.recipe, Stored) and self.recipe.tensor.dtype == self.dtype else None
 
     @property
     def origin(self) -> Stored | None:
+        """The stored tensor that this one is computed from, if there is one."""
         recipe = self.recipe
         while isinstance(recipe, Derived):
             recipe = recipe.base
@@ -54,10 +63,10 @@ class Output:
 class Weights:
     outputs: dict[str, Output] = field(default_factory=dict)
     config_edits: dict[str, Any] = field(default_factory=dict)
-    """None removes a key."""
+    """The keys to set in config.json. A value of None removes the key."""
     changes: list[str] = field(default_factory=list)
     loads_as_stored: bool = True
-    """Whether a trainer would find these same weights in the source."""
+    """Whether a trainer that loads the source as it is stored would get these same weights."""
 
 
 @dataclass(frozen=True)
@@ -70,19 +79,25 @@ class WeightOptions:
 def plan_weights(
     source: Checkpoint, adapter: Adapter | None, engine: Engine, options: WeightOptions, are_equal: Comparison
 ) -> Weights:
-    """`are_equal` says whether a head is still its embedding, which is the one thing that headers cannot tell."""
-    weights, layout, stored_as = Weights(), source.layout, source.packing.stored
-    require_whole_files(source)
+    """Plan the tensors of an export.
+
+    `are_equal` decides whether a tied head still equals its embedding, which is the only thing that the headers cannot
+    tell.
+    """
+    weights = Weights()
+    layout = source.layout
+    stored_as = source.packing.stored
+    require_complete_files(source)
     if stored_as not in (FLOAT, BNB_4BIT, BNB_8BIT) and (adapter or options.dtype):
-        raise packed_for_good(source, adapter)
+        raise cannot_dequantize_error(source, adapter)
     if layout is None and (adapter or stored_as in (BNB_4BIT, BNB_8BIT)):
         message = f"No layout is known for the model type {source.model_type}, so it cannot be merged or dequantized."
         raise StageFailed.of(
-            "export.source", CONFIG, message, "Install the train extra, which has transformers' types."
+            "export.source", CONFIG, message, "Install the train extra, so that transformers can supply the layout."
         )
     if layout is None or stored_as not in CHECKED_FORMATS:
         copied = {unwrap(name)[0]: Stored(source.files, copies[0]) for name, copies in source.tensors.items()}
-        weights.outputs = _typed(copied, {}, source, options, weights)
+        weights.outputs = _choose_dtypes(copied, {}, source, options, weights)
         return weights
 
     recipes = _base_recipes(source, layout, engine, weights)
@@ -94,18 +109,19 @@ def plan_weights(
         if stored_head is not recipes[layout.embedding] and not are_equal(stored_head, recipes[layout.embedding]):
             stays_tied = False
     if adapter:
-        weights.changes += adapt(source, adapter, layout, recipes, options.merge_onto)
+        weights.changes += plan_merge(source, adapter, layout, recipes, options.merge_onto)
         if recipes[layout.embedding].rows != layout.geometry.vocabulary and "vocab_size" in source.config:
             weights.config_edits["vocab_size"] = recipes[layout.embedding].rows
     if layout.tied:
-        head, embedding = recipes[layout.head], recipes[layout.embedding]
+        head = recipes[layout.head]
+        embedding = recipes[layout.embedding]
         stays_tied = stays_tied and not options.unties_head and (head is embedding or are_equal(head, embedding))
         if stays_tied and source.model_type not in engine.explicit_head_types:
             del recipes[layout.head]
         else:
             weights.config_edits["tie_word_embeddings"] = False
             if source.model_type == "t5" and source.config.get("scale_decoder_outputs", True):
-                # T5 scales its outputs only while it is tied, so the head takes that over.
+                # T5 scales its outputs only when the head is tied, so fold that scale into the untied head.
                 recipes[layout.head] = Scaled(head, layout.geometry.hidden**-0.5)
                 weights.config_edits["scale_decoder_outputs"] = False
             why = f"{engine.name} does not tie it" if stays_tied else "it was trained apart"
@@ -113,7 +129,7 @@ def plan_weights(
     if source.model_type in engine.stored_buffers:
         recipes |= _rotary_buffers(source, engine.stored_buffers[source.model_type])
         weights.changes.append(f"added the rotary frequencies that {engine.name} reads from the weights")
-    weights.outputs = _typed(recipes, dtypes, source, options, weights)
+    weights.outputs = _choose_dtypes(recipes, dtypes, source, options, weights)
     if source.model_type in (*engine.loader_of_prefixed, *engine.bare_only_types) and layout.head not in recipes:
         weights.outputs = {name.removeprefix(layout.prefix): output for name, output in weights.outputs.items()}
         weights.changes.append(f"named the tensors without {layout.prefix}, as the code of {engine.name} expects")
@@ -121,15 +137,18 @@ def plan_weights(
 
 
 def _base_recipes(source: Checkpoint, layout: Layout, engine: Engine, weights: Weights) -> dict[str, Recipe]:
+    """Return a recipe for each tensor of the source, renamed and dequantized, and record the changes in `weights`."""
     launch = Launch(source, ServingPlan(engine=engine.name), given_files=source.weight_files)
     matches = comparison.match_tensors(launch, layout)
     if layout.tied and not matches[layout.embedding].copies and layout.head in matches:
         matches[layout.embedding] = matches.pop(layout.head)
     extras = list(comparison.extra_rows(matches, source))
-    require_fit(matches, layout, extras)
+    require_match_with_config(matches, layout, extras)
     if wrapped := [match for match in matches.values() if match.wrapper not in ("none", "a prefix")]:
         weights.loads_as_stored = all(match.wrapper in comparison.PREFIXES for match in wrapped)
-        weights.changes.append(f"renamed {some([m.copies[0].name for m in wrapped])} to the model's own names")
+        weights.changes.append(
+            f"renamed {first_and_count([m.copies[0].name for m in wrapped])} to the model's own names"
+        )
 
     stored = {
         name: Stored(source.files, m.copies[0]) for name, m in matches.items() if name not in layout.embedding_copies
@@ -138,7 +157,7 @@ def _base_recipes(source: Checkpoint, layout: Layout, engine: Engine, weights: W
     unused = [name for name in unused if not name.endswith(("_scale", "gptq_bits", "gptq_groupsize"))]
     stored |= {e.tensor: Stored(source.files, source.tensors[e.tensor][0]) for e in extras if e.tensor not in unused}
     if unused:
-        weights.changes.append(f"left out {some(unused)}, which the model has no use for")
+        weights.changes.append(f"left out {first_and_count(unused)}, which the model has no use for")
     if source.packing.stored not in (BNB_4BIT, BNB_8BIT):
         if source.packing.stored == FLOAT and source.packing.declared:
             weights.config_edits["quantization_config"] = None
@@ -150,7 +169,8 @@ def _base_recipes(source: Checkpoint, layout: Layout, engine: Engine, weights: W
         if ending := BNB_PARTS.search(name):
             parts.setdefault(name[: ending.start()], {})[ending[1]] = part
     for module, own in parts.items():
-        name, kind = f"{module}.weight", Packed4Bit if source.packing.stored == BNB_4BIT else Packed8Bit
+        name = f"{module}.weight"
+        kind = Packed4Bit if source.packing.stored == BNB_4BIT else Packed8Bit
         if name not in layout.shapes or name not in stored:
             message = "This packed layer lies outside the language model, where its shape is not known."
             raise StageFailed.of("export.quantized", name, message, "Use the model's float weights.")
@@ -164,46 +184,52 @@ def _base_recipes(source: Checkpoint, layout: Layout, engine: Engine, weights: W
 
 
 def _rotary_buffers(source: Checkpoint, first_name: str) -> dict[str, Recipe]:
+    """Compute the rotary frequencies of each layer, for engines that expect to find them among the weights."""
     config = source.config | old_rope_keys(source.config)
     size = int(source.geometry.head_dim * config.get("rotary_pct", 0.25))
-    frequencies = Given((1 / config.get("rotary_emb_base", 10000) ** (np.arange(0, size, 2) / size)).astype(np.float32))
+    frequencies = Constant(
+        (1 / config.get("rotary_emb_base", 10000) ** (np.arange(0, size, 2) / size)).astype(np.float32)
+    )
     return {first_name.replace(".0.", f".{layer}."): frequencies for layer in range(source.geometry.layers)}
 
 
-def _typed(
+def _choose_dtypes(
     recipes: Mapping[str, Recipe],
     dtypes: Mapping[str, str],
     source: Checkpoint,
     options: WeightOptions,
     weights: Weights,
 ) -> dict[str, Output]:
-    """Each keeps its dtype, but for float32 saves of a 16-bit run. In the order of the source, to read it once."""
+    """Choose each tensor's dtype, and order the tensors as in the source so that it is read in one pass.
+
+    A tensor keeps its dtype, unless `options` names another or a 16-bit model was saved in float32.
+    """
     declared = source.declared_dtype
     own = {name: dtypes.get(name) or (r.tensor.dtype if isinstance(r, Stored) else None) for name, r in recipes.items()}
     floats = [(math.prod(recipes[name].shape), dtype) for name, dtype in own.items() if dtype in FLOAT_DTYPES]
-    usual = max(floats, default=(0, "F16"))[1]
-    is_widened = usual in ("F32", "F64") and declared in ("float16", "bfloat16")
+    main_dtype = max(floats, default=(0, "F16"))[1]
+    is_widened = main_dtype in ("F32", "F64") and declared in ("float16", "bfloat16")
     can_cast = source.packing.stored in (FLOAT, BNB_4BIT, BNB_8BIT)
     chosen = options.dtype or (declared if is_widened and can_cast else None)
     if chosen:
         weights.config_edits |= {
             key: chosen for key in ("dtype", "torch_dtype") if key in source.config or key != "dtype"
         }
-        if DTYPE_CODES[chosen] != usual:
+        if DTYPE_CODES[chosen] != main_dtype:
             weights.changes.append(f"stored the weights as {chosen}")
 
     def dtype_of(name: str) -> str:
-        if isinstance(recipes[name], Given):
+        if isinstance(recipes[name], Constant):
             return "F32"
         if chosen and own[name] in (None, *FLOAT_DTYPES):
             return DTYPE_CODES[chosen]
-        return own[name] or DTYPE_CODES.get(declared, usual)
+        return own[name] or DTYPE_CODES.get(declared, main_dtype)
 
     files = {name: number for number, name in enumerate(source.files.sizes)}
     outputs = {name: Output(dtype_of(name), recipe) for name, recipe in recipes.items()}
 
-    def place(name: str) -> tuple[int, int]:
+    def source_position(name: str) -> tuple[int, int]:
         origin = outputs[name].origin
         return (files.get(origin.tensor.file, -1), origin.tensor.offset_bytes) if origin else (-1, 0)
 
-    return {name: outputs[name] for name in sorted(outputs, key=place)}
+    return {name: outputs[name] for name in sorted(outputs, key=source_position)}

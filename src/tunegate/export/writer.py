@@ -18,17 +18,20 @@ from tunegate.export.weights import Output
 SHARD_BYTES = 5 * 10**9
 
 Progress = Callable[[int, int], None]
-"""Bytes written, and bytes in all."""
+"""A callback that takes the number of bytes written so far and the total number of bytes."""
 
 
 def _shards(outputs: Mapping[str, Output]) -> dict[str, dict[str, Output]]:
+    """Group the tensors, in order, into files of at most SHARD_BYTES. A larger tensor gets a file of its own."""
     groups: list[dict[str, Output]] = []
-    room = 0
+    free_bytes = 0
     for name, output in outputs.items():
-        if output.size_bytes > room or not groups:
-            groups, room = [*groups, {}], SHARD_BYTES
-        groups[-1][name], room = output, room - output.size_bytes
-    # Readers that map a file want each tensor to start at a multiple of its width.
+        if output.size_bytes > free_bytes or not groups:
+            groups.append({})
+            free_bytes = SHARD_BYTES
+        groups[-1][name] = output
+        free_bytes -= output.size_bytes
+    # Readers that memory-map a file need each tensor to start at a multiple of its element size.
     groups = [dict(sorted(group.items(), key=lambda item: _misalignment(item[1]))) for group in groups]
     if len(groups) == 1:
         return {SINGLE_FILE: groups[0]}
@@ -36,11 +39,15 @@ def _shards(outputs: Mapping[str, Output]) -> dict[str, dict[str, Output]]:
 
 
 def _misalignment(output: Output) -> int:
+    """Return a sort key that puts last the tensors whose size would leave the next tensor misaligned."""
     return 8 - DTYPE_BYTES[output.dtype] if output.size_bytes % 8 else 0
 
 
 def write_plan(plan: ExportPlan, manifest: Manifest, target: Target, progress: Progress | None = None) -> Manifest:
-    """Nothing looks finished at the target until all is there."""
+    """Write the export to the target, and return the manifest with each file's size and digest filled in.
+
+    Nothing is published until every file is written and the safetensors library has accepted every weight file.
+    """
     shards = _shards(plan.weights.outputs)
     small_files = {name: write() for name, write in sorted(plan.small_files.items())}
     weights_bytes = sum(output.size_bytes for output in plan.weights.outputs.values())
@@ -56,9 +63,10 @@ def write_plan(plan: ExportPlan, manifest: Manifest, target: Target, progress: P
     written: dict[str, ExportedFile] = {}
     done_bytes = 0
 
-    def digested(name: str, pieces: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+    def hash_and_count(name: str, pieces: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
         nonlocal done_bytes
-        digest, start = xxhash.xxh3_128(), done_bytes
+        digest = xxhash.xxh3_128()
+        start = done_bytes
         for piece in pieces:
             digest.update(piece)
             yield piece
@@ -72,13 +80,13 @@ def write_plan(plan: ExportPlan, manifest: Manifest, target: Target, progress: P
         for file, shard in shards.items():
             pieces = tensor_bytes(shard.items(), plan.source.files.source)
             try:
-                stream = digested(file, itertools.chain([headers[file]], pieces))
+                stream = hash_and_count(file, itertools.chain([headers[file]], pieces))
                 # A folder verifies each file that it has staged. No other target has a whole file to open.
                 write(file, stream if isinstance(target, Folder) else verified_stream(file, stream))
             finally:
                 pieces.close()
         for name, content in small_files.items():
-            write(name, digested(name, [content]))
+            write(name, hash_and_count(name, [content]))
         manifest = manifest.model_copy(update={"files": dict(sorted(written.items()))})
         write(MANIFEST_FILE, [manifest.model_dump_json(indent=2).encode() + b"\n"])
     return manifest
