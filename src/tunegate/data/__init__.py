@@ -1,1 +1,1 @@
-"""Training rows, from the file to token ids."""
+"""Reads training rows from files and turns them into token ids."""

@@ -1,4 +1,4 @@
-"""Which of a record's keys, or of a table's columns, hold what."""
+"""Works out which key of a record, or column of a table, holds the prompt, the completion and the other parts."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -9,39 +9,43 @@ CONVERSATIONS = ("messages", "conversations", "conversation")
 EXTRAS = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
 REMEDY = "name them in data.columns, as in {prompt: COLUMN, completion: COLUMN}"
 
-Mapped = tuple[tuple[str, str], ...]
-"""`data.columns`, as pairs of a part and its column."""
+ColumnMapping = tuple[tuple[str, str], ...]
+"""The `data.columns` setting, as pairs of a part (such as `prompt`) and the column that holds it."""
 
 
-class Ambiguous(ValueError):
+class AmbiguousColumns(ValueError):
+    """More than one column could hold the same part."""
+
     pass
 
 
-def fold(name: object) -> str:
+def normalize_name(name: object) -> str:
+    """Normalize a column name, so that case, spaces and hyphens make no difference."""
     return "_".join(str(name).lower().replace("-", " ").split())
 
 
 def _one_of(names: tuple[str, ...], present: Mapping[str, str]) -> str | None:
+    """Return the one of `names` that is present, if any. The first name wins, and any other tie is an error."""
     found = [name for name in names if name in present]
-    # Beside another prompt, `input` is Alpaca's context and `user` an id.
+    # If there is another prompt column, `input` is Alpaca's context and `user` is a user id.
     found = [name for name in found if name not in ("input", "user")] or found
     if len(found) > 1 and found[0] != names[0]:
-        raise Ambiguous(f"the {names[0]} could be {' or '.join(found)}: {REMEDY}")
+        raise AmbiguousColumns(f"the {names[0]} could be {' or '.join(found)}: {REMEDY}")
     return found[0] if found else None
 
 
 @lru_cache(maxsize=256)
-def unused_keys(keys: tuple[str, ...], mapped: Mapped) -> tuple[str, ...]:
-    return tuple(key for key in keys if key.strip() and key not in find_parts(keys, mapped).values())
+def unused_keys(keys: tuple[str, ...], columns: ColumnMapping) -> tuple[str, ...]:
+    return tuple(key for key in keys if key.strip() and key not in find_parts(keys, columns).values())
 
 
 @lru_cache(maxsize=256)
-def find_parts(keys: tuple[str, ...], mapped: Mapped = ()) -> Mapping[str, str]:
-    """The key of each part that is there. Raises ValueError unless they make a row."""
-    present = {fold(key): key for key in keys}
-    given = {part: fold(column) for part, column in mapped}
+def find_parts(keys: tuple[str, ...], columns: ColumnMapping = ()) -> Mapping[str, str]:
+    """Map each part that is present to its key. Raise ValueError if the parts do not add up to a row."""
+    present = {normalize_name(key): key for key in keys}
+    given = {part: normalize_name(column) for part, column in columns}
     listed = ", ".join(key for key in keys if key.strip())[:300] or "nothing"
-    if missing := [column for _, column in mapped if fold(column) not in present]:
+    if missing := [column for _, column in columns if normalize_name(column) not in present]:
         raise ValueError(f"it lacks {', '.join(missing)}, which data.columns names, and has only: {listed}")
     free = {name: key for name, key in present.items() if name not in given.values()}
     parts: dict[str, str | None] = {part: next((n for n in names if n in free), None) for part, names in EXTRAS.items()}
@@ -51,21 +55,21 @@ def find_parts(keys: tuple[str, ...], mapped: Mapped = ()) -> Mapping[str, str]:
         try:
             prompt = given.get("prompt") or _one_of(PROMPTS, free)
             completion = given.get("completion") or _one_of(COMPLETIONS, free)
-        except Ambiguous:
+        except AmbiguousColumns:
             if not parts.get("messages"):
                 raise
             prompt = completion = None
         if prompt and completion:
             parts |= {"prompt": prompt, "completion": completion}
-            if (prompt, completion) != ("prompt", "completion"):  # a pair that is whole as it is
+            if (prompt, completion) != ("prompt", "completion"):  # Those two names take no extra context.
                 parts |= {name: name for name in ("input", "context", "history") if name in free and name != prompt}
         elif (prompt or completion) and not parts.get("messages"):
-            free.pop("text", None)  # it is more likely the other half than a document
+            free.pop("text", None)  # It is more likely the missing half of the pair than plain text.
     if "text" in free and not given.keys() - EXTRAS.keys():
         parts["text"] = "text"
     found = {part: name for part, name in (parts | given).items() if name}
     if not (found.keys() & {"messages", "text"} or {"prompt", "completion"} <= found.keys()):
         raise ValueError(f"it has no messages, text, or prompt and completion, only: {listed}. To use these, {REMEDY}")
-    if twice := [name for name in found.values() if sum(fold(key) == name for key in keys) > 1]:
-        raise Ambiguous(f"it has the same key twice: {twice[0]}")
+    if twice := [name for name in found.values() if sum(normalize_name(key) == name for key in keys) > 1]:
+        raise AmbiguousColumns(f"it has the same key twice: {twice[0]}")
     return {part: present[name] for part, name in found.items()}

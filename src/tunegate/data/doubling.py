@@ -1,24 +1,27 @@
-"""Finds a special token that a row would have twice: its own, and the template's or the tokenizer's."""
+"""Finds a special token that would appear twice: in the row's text, and again from the template or the tokenizer."""
 
 from contextlib import suppress
 from typing import Any
 
 from tunegate.data.encode import EncodedRow, render, special_tokens
 
-EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+SAMPLE_CONVERSATION = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 
 
-class Doubling:
+class DoubledTokenFinder:
     def __init__(self, tokenizer: Any) -> None:
-        frame = ""
+        rendered_sample = ""
         with suppress(ValueError):
-            frame = render(EXCHANGE, tokenizer, prompting=False) if tokenizer.chat_template else ""
+            rendered_sample = render(SAMPLE_CONVERSATION, tokenizer, prompting=False) if tokenizer.chat_template else ""
         self._start = tokenizer.bos_token_id
         self._start_text: str = tokenizer.bos_token or ""
-        # Templates take an answer's own reasoning tags in place of theirs.
-        self._markers = tuple(t for t in special_tokens(tokenizer).values() if t in frame and "think" not in t)
+        # Reasoning tags are never doubled: a template uses the answer's own tags instead of adding its own.
+        self._markers = tuple(
+            t for t in special_tokens(tokenizer).values() if t in rendered_sample and "think" not in t
+        )
 
     def token_in(self, encoded: EncodedRow) -> str | None:
+        """Return the first special token that is doubled in this row, or None."""
         if encoded.examples[0].input_ids[:2] == [self._start] * 2:
             return self._start_text
         for turn in () if encoded.row.is_text else encoded.row.messages:

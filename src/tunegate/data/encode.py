@@ -1,6 +1,6 @@
-"""From rows to token ids, with loss on the assistant's turns alone.
+"""Turns rows into token ids, with labels that put the loss on the assistant's turns only.
 
-Plan, training and evaluation all use this, so the gate judges exactly what is trained.
+Planning, training and evaluation all use this module, so the data gate judges exactly what is trained.
 """
 
 import re
@@ -34,7 +34,8 @@ class Example:
 class EncodedRow:
     row: Row
     examples: list[Example]
-    """Truncated. Usually one; see `_chat_examples`."""
+    """The row's examples, cut to the maximum length. There are several only if the template rewrites earlier answers.
+    """
     full_tokens: int
     cut_answer_tokens: int
 
@@ -60,37 +61,38 @@ def load_tokenizer(folder: Path, label: str, chat_template: str | None = None) -
 
 
 def render(turns: Sequence[Message], tokenizer: Any, *, prompting: bool, tools: Sequence[Any] | None = None) -> str:
+    """Apply the chat template. With `prompting`, the text ends with the opening of the assistant's turn."""
     try:
         return str(tokenizer.apply_chat_template(list(turns), tools, tokenize=False, add_generation_prompt=prompting))
-    except Exception as error:  # a template can raise anything
+    except Exception as error:  # A template can raise anything.
         raise ValueError(f"the model's chat template refuses it ({error})") from None
 
 
 def prompt_ids(turns: Sequence[Message], tokenizer: Any) -> list[int]:
-    """As a server makes them."""
+    """Tokenize a prompt as an inference server would."""
     if tokenizer.chat_template:
         return list(tokenizer(render(turns, tokenizer, prompting=True), add_special_tokens=False)["input_ids"])
     return list(tokenizer("\n\n".join(turn["content"] for turn in turns))["input_ids"])
 
 
 def encode_rows(rows: Sequence[Row], tokenizer: Any, max_length: int | None) -> Iterator[EncodedRow | ValueError]:
-    """For each row in turn its ids, or why this tokenizer cannot take it."""
+    """Yield, for each row in order, its token ids or the error that says why it cannot be encoded."""
     texts: list[list[str] | ValueError] = []
     for row in rows:
         try:
             texts.append(_chat_texts(row, tokenizer) if tokenizer.chat_template and not row.is_text else [])
         except ValueError as error:
             texts.append(error)
-    # Together, which is several times as fast.
-    flat = [text for own in texts if isinstance(own, list) for text in own]
+    # Tokenizing all the texts in one call is several times as fast as one call for each.
+    flat = [text for row_texts in texts if isinstance(row_texts, list) for text in row_texts]
     options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
     ids = iter(tokenizer(flat, **options)["input_ids"] if flat else ())
-    for row, own in zip(rows, texts, strict=True):
-        if isinstance(own, ValueError):
-            yield own
+    for row, row_texts in zip(rows, texts, strict=True):
+        if isinstance(row_texts, ValueError):
+            yield row_texts
             continue
         try:
-            whole = _chat_examples([next(ids) for _ in own]) if own else [_plain_example(row, tokenizer)]
+            whole = _chat_examples([next(ids) for _ in row_texts]) if row_texts else [_plain_example(row, tokenizer)]
         except ValueError as error:
             yield error
             continue
@@ -100,28 +102,34 @@ def encode_rows(rows: Sequence[Row], tokenizer: Any, max_length: int | None) -> 
 
 
 def _plain_example(row: Row, tokenizer: Any) -> Example:
-    """The tokenizer's start and end are added where the text does not bring them."""
+    """Encode a row without a chat template, adding the start and end tokens if the text lacks them."""
     if row.needs_template:
         raise ValueError("it is a conversation, but the model has no chat template")
-    start, end = tokenizer.bos_token, tokenizer.eos_token
-    first, last = row.messages[0]["content"], row.messages[-1]["content"]
+    start = tokenizer.bos_token
+    end = tokenizer.eos_token
+    first = row.messages[0]["content"]
+    last = row.messages[-1]["content"]
     ids = tokenizer(first, add_special_tokens=not (start and first.startswith(start)), verbose=False)["input_ids"]
     if row.is_text:
         labels = [IGNORED, *ids[1:]][: len(ids)]
     else:
-        # Apart, because a server sees the prompt's tokens before there is an answer to merge them with.
+        # The answer is tokenized separately, because a server tokenizes the prompt before there is any answer.
         if not ids:
             raise ValueError("its prompt is empty")
         answer = tokenizer(last, add_special_tokens=False, verbose=False)["input_ids"]
-        ids, labels = ids + answer, [IGNORED] * len(ids) + answer
+        labels = [IGNORED] * len(ids) + answer
+        ids = ids + answer
     is_ended = not end or last.rstrip().endswith(end) or labels[-1:] == [tokenizer.eos_token_id]
     stop = [] if is_ended else [tokenizer.eos_token_id]
     return Example(ids + stop, labels + stop)
 
 
 def _chat_texts(row: Row, tokenizer: Any) -> list[str]:
-    """Finds each answer, from the last, by rendering up to it. That needs no generation markers in the template."""
-    texts = [text for turn in reversed(row.trained_turns) for text in _texts(row, turn, tokenizer)]
+    """Render two texts for each trained answer, last answer first: its prompt, and its prompt with the answer.
+
+    The difference between the two locates the answer, so the template needs no generation markers.
+    """
+    texts = [text for turn in reversed(row.trained_turns) for text in _prompt_and_answered(row, turn, tokenizer)]
     if row.uses_tools:
         rendered = "".join(texts)
         calls = [call for turn in row.trained_turns for call in row.messages[turn].get("tool_calls", [])]
@@ -129,15 +137,16 @@ def _chat_texts(row: Row, tokenizer: Any) -> list[str]:
         for entries, place in ((calls, answers), (row.tools or [], rendered)):
             if lost := [name for entry in entries if (name := entry["function"]["name"]) not in place]:
                 raise ValueError(
-                    f"the chat template leaves out the tool {lost[0]}: name one with tools in data.chat_template"
+                    f"the chat template leaves out the tool {lost[0]}: set data.chat_template to one that renders tools"
                 )
     return texts
 
 
 def _chat_examples(texts: list[list[int]]) -> list[Example]:
-    """Some templates rewrite earlier answers, to drop their reasoning for one.
+    """Build examples from the token ids of the texts that `_chat_texts` rendered.
 
-    Such an answer is trained as an example of its own, as the model would have written it.
+    A conversation usually gives one example. Some templates rewrite earlier answers, for instance to drop their
+    reasoning. Such an answer becomes an example of its own, in the form in which the model would have written it.
     """
     examples: list[Example] = []
     for prompt, answered in zip(texts[::2], texts[1::2], strict=True):
@@ -152,9 +161,10 @@ def _chat_examples(texts: list[list[int]]) -> list[Example]:
     return examples
 
 
-def _texts(row: Row, turn: int, tokenizer: Any) -> tuple[str, str]:
-    """The prompt as a server renders it, and that same prompt followed by this turn's answer."""
-    before, answer = row.messages[:turn], row.messages[turn]
+def _prompt_and_answered(row: Row, turn: int, tokenizer: Any) -> tuple[str, str]:
+    """Return the prompt of this turn as a server renders it, and that same prompt followed by the answer."""
+    before = row.messages[:turn]
+    answer = row.messages[turn]
     prompt = render(before, tokenizer, prompting=True, tools=row.tools)
     whole = render([*before, answer], tokenizer, prompting=False, tools=row.tools)
     if whole.startswith(prompt):
@@ -174,7 +184,7 @@ def _texts(row: Row, turn: int, tokenizer: Any) -> tuple[str, str]:
     content = answer["content"]
     if opened := OPEN_TAG.search(prompt):
         content = content.removeprefix(opened[1]).lstrip()
-        # Left open, all of the answer would count as reasoning.
+        # If the tag were left open, the whole answer would count as reasoning.
         if "think" in opened[1] and (closing := opened[1].replace("<", "</")) not in content:
             content = f"{answer.get('reasoning_content', '')}\n{closing}\n\n{content}"
     return prompt, prompt + gap + content + end_of_turn
@@ -185,13 +195,13 @@ def special_tokens(tokenizer: Any) -> dict[int, str]:
 
 
 def ending_token(row: EncodedRow, special: Collection[int]) -> int | None:
-    """The special token with which a whole answer ends."""
+    """Return the special token that ends the row's answer, or None if there is none or the answer was cut."""
     labels = [] if row.cut_answer_tokens else row.examples[0].labels[-END_OF_TURN_TOKENS:]
     return next((label for label in reversed(labels) if label in special), None)
 
 
 def marked_text(example: Example, tokenizer: Any) -> str:
-    """With what is trained between « and »."""
+    """Decode an example, with the trained tokens between « and »."""
     runs = groupby(zip(example.input_ids, example.labels, strict=True), lambda pair: pair[1] != IGNORED)
     texts = ((is_trained, tokenizer.decode([token for token, _ in run])) for is_trained, run in runs)
     return "".join(f"«{text}»" if is_trained else text for is_trained, text in texts)

@@ -1,4 +1,4 @@
-"""Token ids on disk, as an Arrow stream that the trainer maps into memory."""
+"""Writes token ids to disk, as an Arrow stream that the trainer memory-maps."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,15 +8,16 @@ import pyarrow as pa
 
 from tunegate.data.encode import Example
 
-TRAIN_FILE, HELD_OUT_FILE = "train.arrow", "held_out.arrow"
+TRAIN_FILE = "train.arrow"
+HELD_OUT_FILE = "held_out.arrow"
 SCHEMA = pa.schema([("input_ids", pa.list_(pa.int32())), ("labels", pa.list_(pa.int32()))])
 
 Writer = Callable[[Sequence[Example]], None]
 
 
 @contextmanager
-def writing(folder: Path | None, name: str) -> Iterator[Writer]:
-    """Without a folder, nothing is kept."""
+def example_writer(folder: Path | None, name: str) -> Iterator[Writer]:
+    """Provide a function that appends examples to the file `name`. Without a folder, it discards them."""
     if folder is None:
         yield lambda _: None
         return
@@ -24,7 +25,7 @@ def writing(folder: Path | None, name: str) -> Iterator[Writer]:
     with pa.ipc.new_stream(str(folder / name), SCHEMA) as stream:
 
         def write(examples: Sequence[Example]) -> None:
-            # A row with no answer left gets this far only after a warning, and its loss would be NaN.
+            # An example whose whole answer was cut off would have a loss of NaN. The data gate warns about these.
             if kept := [example for example in examples if example.trained_tokens]:
                 stream.write_batch(pa.record_batch([[e.input_ids for e in kept], [e.labels for e in kept]], SCHEMA))
 

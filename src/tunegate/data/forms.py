@@ -1,4 +1,4 @@
-"""From a record in any of the usual forms to a row. Each function raises ValueError with the cause."""
+"""Converts a record in any supported form to a row. Each function raises ValueError for input that it cannot use."""
 
 import ast
 import json
@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from tunegate.data.columns import Mapped, find_parts, fold
-from tunegate.data.records import Number, Unusable
+from tunegate.data.columns import ColumnMapping, find_parts, normalize_name
+from tunegate.data.records import NumberText, Unusable
 from tunegate.data.rows import Form, Message, Row
 
 ROLES = {
@@ -17,31 +17,31 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
-# Templates read these beside the content.
+# Chat templates read these keys of a turn, besides its role and content.
 KEPT_KEYS = ("name", "tool_call_id", "reasoning_content", "thinking")
 TURNS_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role["']\s*:|content["']\s*:.*["']role["']\s*:)""", re.DOTALL)
 MAX_LITERAL_CHARACTERS = 1 << 20
 
 
-def to_row(place: str, record: Any, mapped: Mapped = ()) -> Row:
+def to_row(place: str, record: Any, columns: ColumnMapping = ()) -> Row:
     if isinstance(record, Unusable):
         raise ValueError(record.cause)
     if not isinstance(record, dict):
         raise ValueError("it is not one JSON object")
-    parts = {part: record[key] for part, key in find_parts(tuple(record), mapped).items()}
+    parts = {part: record[key] for part, key in find_parts(tuple(record), columns).items()}
     form: Form
     if parts.get("messages") or not parts.keys() & {"prompt", "text"}:
-        turns = _turns(_structured(parts["messages"], "messages"), "messages", None)
+        turns = _turns(_list_or_object(parts["messages"], "messages"), "messages", None)
         form = "ShareGPT" if any(map(_is_sharegpt, record)) else "chat messages"
     elif "prompt" in parts and not (parts.get("text") and parts["prompt"] is parts["completion"] is None):
-        turns = _pair(parts)
-        form = "Alpaca" if "instruction" in map(fold, record) else "prompt and completion"
+        turns = _pair_turns(parts)
+        form = "Alpaca" if "instruction" in map(normalize_name, record) else "prompt and completion"
     else:
         return Row(place, ({"role": "assistant", "content": _text(parts["text"], "text")},), "plain text")
     if (system := parts.get("system")) and str(system).strip():
         first = _turns(system, "system", "system")
         turns = turns if turns[:1] == first else first + turns
-    disorder = _disorder(turns)
+    disorder = _turn_order_problem(turns)
     while turns and turns[-1]["role"] != "assistant":
         turns.pop()
     untrained = tuple(number for number, turn in enumerate(turns) if turn.pop("untrained", False))
@@ -52,12 +52,13 @@ def to_row(place: str, record: Any, mapped: Mapped = ()) -> Row:
 
 
 def _is_sharegpt(key: str) -> bool:
-    return fold(key) == "conversations"
+    return normalize_name(key) == "conversations"
 
 
-def _pair(parts: Mapping[str, Any]) -> list[Message]:
+def _pair_turns(parts: Mapping[str, Any]) -> list[Message]:
+    """Build the turns of a prompt-and-completion record, with any history and context."""
     turns = []
-    for earlier in _structured(parts.get("history") or [], "history"):
+    for earlier in _list_or_object(parts.get("history") or [], "history"):
         if not isinstance(earlier, list) or len(earlier) != 2:
             raise ValueError("history must be a list of [prompt, answer] pairs")
         turns += _turns(earlier[0], "history", "user") + _turns(earlier[1], "history", "assistant")
@@ -81,8 +82,8 @@ def _text(value: Any, what: str) -> str:
     return text
 
 
-def _structured(value: Any, what: str) -> Any:
-    """A table's cell holds a list or an object as JSON, or as pandas writes it."""
+def _list_or_object(value: Any, what: str) -> Any:
+    """Return a list or an object, parsing it first if a table's cell holds it as JSON or as a Python literal."""
     if isinstance(value, str):
         try:
             value = json.loads(value)
@@ -97,19 +98,19 @@ def _structured(value: Any, what: str) -> Any:
 
 
 def _with_numbers(value: Any) -> Any:
-    """In a tool's schema or arguments a number is a number, and the keys keep their case."""
+    """Turn the numbers in a tool's schema or arguments from text back into numbers, keeping the keys as they are."""
     if isinstance(value, dict):
         return {_text(key, "a key"): _with_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_with_numbers(item) for item in value]
-    if isinstance(value, Number):
+    if isinstance(value, NumberText):
         return json.loads(value)
     return value if value is None or isinstance(value, int | float) else _text(value, "a tool's value")
 
 
 def _functions(value: Any, what: str) -> list[dict[str, Any]]:
-    """As OpenAI and the templates nest them."""
-    found = _with_numbers(_structured(value, what))
+    """Normalize tools or tool calls to the nested form that OpenAI's API and chat templates use."""
+    found = _with_numbers(_list_or_object(value, what))
     entries = []
     for entry in found if isinstance(found, list) else [found]:
         inner = entry.get("function", entry) if isinstance(entry, dict) else None
@@ -128,8 +129,10 @@ def _tools(value: Any) -> list[dict[str, Any]] | None:
 def _calls(value: Any) -> list[dict[str, Any]]:
     calls = _functions(value, "tool_calls")
     for function in (call["function"] for call in calls):
-        # OpenAI keeps them as text, which templates would quote a second time.
-        function["arguments"] = _with_numbers(_structured(function.get("arguments") or {}, "a tool call's arguments"))
+        # OpenAI's format stores the arguments as a JSON string, which a template would quote a second time.
+        function["arguments"] = _with_numbers(
+            _list_or_object(function.get("arguments") or {}, "a tool call's arguments")
+        )
     return calls
 
 
@@ -142,22 +145,26 @@ def _content(value: Any, role: str) -> str:
 
 
 def _turns(value: Any, what: str, role_of_text: str | None) -> list[Message]:
+    """Parse a list of turns. If `role_of_text` is given, a plain text is accepted too, as one turn with that role."""
     if isinstance(value, str) and TURNS_AS_TEXT.match(value):
-        value = _structured(value, what)
+        value = _list_or_object(value, what)
     if role_of_text and not isinstance(value, list):
         return [{"role": role_of_text, "content": _text(value, what)}]
     if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
-        raise ValueError(f"{what} must be {'text or ' * bool(role_of_text)}a list of objects with role and content")
-    return [_turn({fold(key): item for key, item in turn.items()}, what) for turn in value]
+        expected = "text or a list" if role_of_text else "a list"
+        raise ValueError(f"{what} must be {expected} of objects with role and content")
+    return [_turn({normalize_name(key): item for key, item in turn.items()}, what) for turn in value]
 
 
 def _turn(given: Mapping[str, Any], what: str) -> Message:
-    written = fold(given.get("role", given.get("from")))
+    written = normalize_name(given.get("role", given.get("from")))
     if (role := ROLES.get(written)) is None:
         raise ValueError(f"a turn of {what} has the role {written[:40]!r}, not one of system, user, assistant, tool")
-    content, calls = given.get("content", given.get("value")), given.get("tool_calls") or given.get("function_call")
+    content = given.get("content", given.get("value"))
+    calls = given.get("tool_calls") or given.get("function_call")
     if written == "function_call":
-        content, calls = None, content
+        calls = content
+        content = None
     turn: Message = {"role": role, "content": "" if calls and content is None else _content(content, role)}
     turn |= {key: _text(given[key], key) for key in KEPT_KEYS if given.get(key)}
     if calls:
@@ -167,7 +174,8 @@ def _turn(given: Mapping[str, Any], what: str) -> Message:
     return turn
 
 
-def _disorder(turns: list[Message]) -> str:
+def _turn_order_problem(turns: list[Message]) -> str:
+    """Describe the first problem in the order of the turns, or return an empty string."""
     before: Message = {"role": None}
     for number, turn in enumerate(turns, start=1):
         role = turn["role"]

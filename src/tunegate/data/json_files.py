@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON documents that hold a list of rows. They are told apart by content, not by name."""
+"""Reads JSON Lines, and JSON documents that hold a list of rows. The content decides which, and not the file's name."""
 
 import json
 import re
@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tunegate.data.columns import Mapped, find_parts
-from tunegate.data.records import MAX_LINE_CHARACTERS, Number, Record, Records, Unusable, lines_of, open_text
+from tunegate.data.columns import ColumnMapping, find_parts
+from tunegate.data.records import MAX_LINE_CHARACTERS, NumberText, Record, Records, Unusable, lines_of, open_text
 
 MAX_DOCUMENT_CHARACTERS = 512 << 20
 SPACE = re.compile(r"\s*")
-# A list, or an object that goes on past its first line.
+# A file is one document if it starts with a list, or with an object that continues past the first line.
 DOCUMENT = re.compile(r'\s*(\[|\{\s*\n|\{\s*"\w+"\s*:\s*\[\s*\n)')
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError("it has the same key twice")
     return found
@@ -23,29 +23,32 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 # NaN is how pandas writes a missing value.
 DECODER = json.JSONDecoder(
-    parse_int=Number, parse_float=Number, parse_constant=lambda _: None, object_pairs_hook=_object
+    parse_int=NumberText,
+    parse_float=NumberText,
+    parse_constant=lambda _: None,
+    object_pairs_hook=_object_without_repeats,
 )
 
 
-def _cause(error: Exception) -> Unusable:
+def _as_unusable(error: Exception) -> Unusable:
     if isinstance(error, json.JSONDecodeError):
         return Unusable(f"it is not JSON ({error.msg}, column {error.colno})")
     return Unusable("it is nested too deeply" if isinstance(error, RecursionError) else str(error))
 
 
-def read_json(path: Path, mapped: Mapped) -> Records:
+def read_json(path: Path, columns: ColumnMapping) -> Records:
     with open_text(path) as stream:
         start = stream.read(MAX_LINE_CHARACTERS)
     is_one_long_object = len(start) == MAX_LINE_CHARACTERS and start[0] == "{" and "\n" not in start
     for record in _document(path) if DOCUMENT.match(start) or is_one_long_object else _lines(path):
-        yield from _unwrapped(record, mapped)
+        yield from _unwrapped(record, columns)
 
 
-def _unwrapped(record: Record, mapped: Mapped) -> Iterator[Record]:
-    """The rows of {"data": [...]}."""
+def _unwrapped(record: Record, columns: ColumnMapping) -> Iterator[Record]:
+    """Yield the rows inside a wrapper such as {"data": [...]}, or the record itself if it is not a wrapper."""
     values = record.values if isinstance(record.values, dict) else {}
     try:
-        find_parts(tuple(values), mapped)
+        find_parts(tuple(values), columns)
     except ValueError:
         lists = [key for key, value in values.items() if value and isinstance(value, list)]
         if len(lists) == 1 and lists[0] in ("data", "rows", "train", "examples", "items", "records"):
@@ -64,14 +67,14 @@ def _lines(path: Path) -> Iterator[Record]:
                     try:
                         values = DECODER.decode(line)
                     except (ValueError, RecursionError) as error:
-                        values = _cause(error)
+                        values = _as_unusable(error)
                     yield Record(f"line {number}", values)
         except ValueError as error:
-            yield Record(f"line {number + 1}", _cause(error))
+            yield Record(f"line {number + 1}", _as_unusable(error))
 
 
 def _document(path: Path) -> Iterator[Record]:
-    """Row by row, so that each has its line and only one is in memory as objects."""
+    """Parse a JSON document one row at a time, so that each row has a line number and only one is held as objects."""
     with open_text(path) as stream:
         text = stream.read(MAX_DOCUMENT_CHARACTERS + 1)
     if len(text) > MAX_DOCUMENT_CHARACTERS:
@@ -81,13 +84,18 @@ def _document(path: Path) -> Iterator[Record]:
     def after_space(start: int) -> int:
         return SPACE.match(text, start).end()  # type: ignore[union-attr]
 
-    position, line, counted, in_list = after_space(0), 1, 0, False
+    position = after_space(0)
+    line = 1
+    counted = 0  # Line breaks have been counted up to this position.
+    in_list = False
     try:
         while position < len(text):
-            if text[position] == "[]"[in_list]:
-                position, in_list = after_space(position + 1), not in_list
+            if text[position] == ("]" if in_list else "["):
+                position = after_space(position + 1)
+                in_list = not in_list
                 continue
-            line, counted = line + text.count("\n", counted, position), position
+            line += text.count("\n", counted, position)
+            counted = position
             values, end = DECODER.raw_decode(text, position)
             yield Record(f"line {line}", values)
             position = after_space(end)
@@ -96,4 +104,4 @@ def _document(path: Path) -> Iterator[Record]:
         if in_list:
             raise ValueError("the file ends before its list does")
     except (ValueError, RecursionError) as error:
-        yield Record(f"line {getattr(error, 'lineno', line)}", _cause(error))
+        yield Record(f"line {getattr(error, 'lineno', line)}", _as_unusable(error))

@@ -1,4 +1,4 @@
-"""What is measured about each row. The data suite judges these as tables, so their field names are public."""
+"""Measurements of each row. The data suite judges them as tables, so the names of their fields are public."""
 
 from typing import NamedTuple
 

@@ -1,9 +1,9 @@
-"""Reads a data file into rows. None is dropped: each is returned, or named with its cause."""
+"""Reads a data file into rows. No row is dropped silently: one that cannot be used is reported with the cause."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunegate.data.columns import Mapped, unused_keys
+from tunegate.data.columns import ColumnMapping, unused_keys
 from tunegate.data.forms import to_row
 from tunegate.data.json_files import read_json
 from tunegate.data.measurements import Unreadable
@@ -14,22 +14,22 @@ from tunegate.data.separated_files import read_separated
 from tunegate.data.sources import SUFFIXES, suffix_of
 from tunegate.data.workbooks import read_workbook
 
-OTHER_KINDS = (".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".zip", ".pdf", ".docx", ".pkl")
+UNSUPPORTED_SUFFIXES = (".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".zip", ".pdf", ".docx", ".pkl")
 
 
-def _records(path: Path, suffix: str, mapped: Mapped, *, held_out: bool) -> Records:
+def _records(path: Path, suffix: str, columns: ColumnMapping, *, held_out: bool) -> Records:
     try:
-        if suffix in OTHER_KINDS:
+        if suffix in UNSUPPORTED_SUFFIXES:
             yield Record("", Unusable(f"{suffix} files are not read: save it as one of {', '.join(SUFFIXES)}"))
         elif suffix == ".parquet":
-            yield from read_parquet(path, mapped)
+            yield from read_parquet(path, columns)
         elif suffix in (".xlsx", ".xlsm"):
-            yield from read_workbook(path, mapped, held_out=held_out)
+            yield from read_workbook(path, columns, held_out=held_out)
         elif suffix in (".csv", ".tsv") or (suffix == ".txt" and not _starts_as_json(path)):
-            yield from read_separated(path, mapped)
+            yield from read_separated(path, columns)
         else:
-            yield from read_json(path, mapped)
-    except Exception as error:  # each library has errors of its own for a damaged file
+            yield from read_json(path, columns)
+    except Exception as error:  # Each library raises its own errors for a damaged file.
         cause = getattr(error, "strerror", None) or " ".join(str(error).split())[:200]
         yield Record("", Unusable(f"it cannot be read as {suffix or 'JSON'} ({cause})"))
 
@@ -40,17 +40,17 @@ def _starts_as_json(path: Path) -> bool:
 
 
 def read_rows(
-    path: Path, label: str, mapped: Mapped = (), *, held_out: bool = False
+    path: Path, label: str, columns: ColumnMapping = (), *, held_out: bool = False
 ) -> Iterator[Row | Unreadable | Skipped]:
     unused: set[str] = set()
-    for record in _records(path, suffix_of(label), mapped, held_out=held_out):
+    for record in _records(path, suffix_of(label), columns, held_out=held_out):
         if isinstance(record, Skipped):
             yield Skipped(f"{label}, {record.what}")
             continue
         place = f"{label}, {record.place}" if record.place else label
         try:
-            yield to_row(place, record.values, mapped)
-            for key in unused_keys(tuple(record.values), mapped):
+            yield to_row(place, record.values, columns)
+            for key in unused_keys(tuple(record.values), columns):
                 if key not in unused:
                     unused.add(key)
                     yield Skipped(f"{label}, column {key}")

@@ -1,4 +1,4 @@
-"""What the readers of every file format give."""
+"""The records that the reader of every file format yields, and helpers for reading text files."""
 
 import gzip
 import io
@@ -12,25 +12,25 @@ MAX_LINE_CHARACTERS = 16 << 20
 TOO_LONG = f"it is longer than {MAX_LINE_CHARACTERS:,} characters"
 
 
-class Number(str):
-    """A number as it was written: 1.10 is an answer, and not the same one as 1.1."""
+class NumberText(str):
+    """A number kept as the text that was written, because the answer 1.10 is not the answer 1.1."""
 
 
 @dataclass(frozen=True)
 class Unusable:
-    """Stands for a record, or for one value of it, which matters only if that value is used."""
+    """A placeholder for a record or a value that cannot be read. Such a value is an error only if it is used."""
 
     cause: str
 
 
 class Record(NamedTuple):
     place: str
-    """Within its file, as "line 3". Empty for the whole file."""
+    """Where the record is in its file, such as "line 3". An empty string stands for the whole file."""
     values: Any
 
 
 class Skipped(NamedTuple):
-    """What is no row, and is passed over aloud."""
+    """A part of a file that is not a row, such as a title or an unused column. It is reported to the user."""
 
     what: str
 
@@ -39,7 +39,10 @@ Records = Iterator[Record | Skipped]
 
 
 def open_text(path: Path) -> TextIO:
-    """Bytes that are no text become lone surrogates, for which their own row is refused."""
+    """Open a text file that may be gzipped, detecting its encoding.
+
+    Invalid bytes become lone surrogates, so that only the rows that contain them are refused.
+    """
     with path.open("rb") as raw:
         is_compressed = raw.read(2) == b"\x1f\x8b"
     stream = io.BufferedReader(gzip.open(path) if is_compressed else io.FileIO(path))  # noqa: SIM115
@@ -47,8 +50,8 @@ def open_text(path: Path) -> TextIO:
 
 
 def lines_of(stream: TextIO) -> Iterator[str]:
-    """Raises ValueError at one that is too long."""
+    """Yield each line of the stream, and raise ValueError at a line that is too long."""
     while line := stream.readline(MAX_LINE_CHARACTERS):
         if len(line) == MAX_LINE_CHARACTERS:
             raise ValueError(TOO_LONG)
-        yield line.removeprefix("\ufeff")  # files that were joined keep each one's mark
+        yield line.removeprefix("\ufeff")  # Concatenated files keep the byte-order mark of each part.

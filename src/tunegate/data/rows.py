@@ -1,4 +1,4 @@
-"""A training row, whatever file and form it came in."""
+"""A training row, independent of the file format and the form that it was read from."""
 
 import json
 from collections.abc import Sequence
@@ -14,12 +14,12 @@ OPENING_WORDS = 12
 class Row:
     place: str
     messages: Sequence[Message]
-    """Ends with an assistant's turn. Plain text is that turn alone."""
+    """The turns, of which the last is the assistant's. A row of plain text has only that turn."""
     form: Form = "prompt and completion"
     tools: Sequence[Any] | None = None
     untrained_turns: Sequence[int] = ()
     disorder: str = ""
-    """What is wrong with the order of its roles."""
+    """A description of what is wrong with the order of the roles, or an empty string."""
 
     @property
     def is_text(self) -> bool:
@@ -40,12 +40,12 @@ class Row:
 
     @property
     def prompt_key(self) -> str:
-        """The same for rows that ask the same thing."""
+        """A key that is equal for rows with the same prompt."""
         return json.dumps([(turn["role"], turn["content"]) for turn in self.messages[:-1] or self.messages])
 
     @property
     def content_key(self) -> str:
-        """The same for rows that train the same thing."""
+        """A key that is equal for rows with the same turns, tools and trained answers."""
         return json.dumps([self.messages, self.tools, self.untrained_turns])
 
     @property
@@ -55,7 +55,10 @@ class Row:
 
     @property
     def question(self) -> list[Message]:
-        """What any endpoint can be asked about this row: text only, with no tools."""
+        """The row's prompt in a form that any endpoint accepts: text only, with no tools.
+
+        For a row of plain text, this is its opening words.
+        """
         if self.is_text:
             words = self.messages[0]["content"].split()
             return [{"role": "user", "content": " ".join(words[: min(OPENING_WORDS, (len(words) + 1) // 2)])}]

@@ -1,21 +1,22 @@
-"""CSV and TSV. Cells stay text."""
+"""Reads CSV and TSV files. Every cell is kept as text."""
 
 import csv
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from tunegate.data.columns import Ambiguous, Mapped
-from tunegate.data.header import HEADER_ROWS, Line, find_header, under_header
+from tunegate.data.columns import AmbiguousColumns, ColumnMapping
+from tunegate.data.header import HEADER_ROWS, Line, find_header, records_below_header
 from tunegate.data.records import MAX_LINE_CHARACTERS, Record, Records, Unusable, lines_of, open_text
 
 SEPARATORS = ",;\t|"
 
 
-def _separated(path: Path, separator: str, *, spaced: bool) -> Iterator[Line]:
+def _parse_lines(path: Path, separator: str, *, skip_spaces: bool) -> Iterator[Line]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     with open_text(path) as stream:
-        reader, number = csv.reader(lines_of(stream), delimiter=separator, skipinitialspace=spaced, strict=True), 1
+        reader = csv.reader(lines_of(stream), delimiter=separator, skipinitialspace=skip_spaces, strict=True)
+        number = 1
         while True:
             try:
                 yield number, next(reader)
@@ -29,24 +30,27 @@ def _separated(path: Path, separator: str, *, spaced: bool) -> Iterator[Line]:
             number = reader.line_num + 1
 
 
-def read_separated(path: Path, mapped: Mapped) -> Records:
-    """The separator is the one under which there is a header, and the fewest rows fail to fit it."""
-    readings, refusals = [], []
+def read_separated(path: Path, columns: ColumnMapping) -> Records:
+    """Read a file with the separator that gives the widest usable header, and then the fewest malformed rows."""
+    candidates = []
+    refusals = []
     for separator in SEPARATORS:
-        start = list(islice(_separated(path, separator, spaced=True), HEADER_ROWS))
+        start = list(islice(_parse_lines(path, separator, skip_spaces=True), HEADER_ROWS))
         try:
-            number, header = find_header(start, mapped)
+            number, header = find_header(start, columns)
         except ValueError as error:
             width = max((len(cells) for _, cells in start[:5] if not isinstance(cells, Unusable)), default=0)
-            refusals.append((isinstance(error, Ambiguous), width, str(error)))
+            refusals.append((isinstance(error, AmbiguousColumns), width, str(error)))
             continue
-        records = under_header(start, number, header, "line")
-        misfits = sum(isinstance(record, Record) and isinstance(record.values, Unusable) for record in records)
-        readings.append((-len(header), misfits, SEPARATORS.index(separator), number, header))
-    if not readings:
+        records = records_below_header(start, number, header, "line")
+        malformed_rows = sum(isinstance(record, Record) and isinstance(record.values, Unusable) for record in records)
+        candidates.append((-len(header), malformed_rows, SEPARATORS.index(separator), number, header))
+    if not candidates:
         yield Record("", Unusable(f"it has no header that can be used: {max(refusals)[2]}"))
         return
-    *_, choice, number, header = min(readings)
+    *_, choice, number, header = min(candidates)
     # Spaces after a separator belong to the cell, unless the header has them too.
-    spaced = (number, header) not in islice(_separated(path, SEPARATORS[choice], spaced=False), HEADER_ROWS)
-    yield from under_header(_separated(path, SEPARATORS[choice], spaced=spaced), number, header, "line")
+    skip_spaces = (number, header) not in islice(_parse_lines(path, SEPARATORS[choice], skip_spaces=False), HEADER_ROWS)
+    yield from records_below_header(
+        _parse_lines(path, SEPARATORS[choice], skip_spaces=skip_spaces), number, header, "line"
+    )

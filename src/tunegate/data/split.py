@@ -1,4 +1,4 @@
-"""One side of the data. Of each row it keeps a few numbers, and whole rows only as samples."""
+"""The training or the held-out split of the data. It keeps a few numbers for each row, and only some rows whole."""
 
 import hashlib
 import heapq
@@ -13,8 +13,11 @@ from tunegate.data.rows import Row
 FIRST_ROWS = 200
 
 
-def draw(key: str) -> int:
-    """Below 2**64. A row's side follows from that of its prompt, so it stays there as the data grows."""
+def stable_hash(key: str) -> int:
+    """Hash a key to a number below 2**64.
+
+    The hash of a row's prompt decides its split, so a row stays in the same split as the data grows.
+    """
     return int.from_bytes(hashlib.sha256(key.encode()).digest()[:8])
 
 
@@ -22,9 +25,12 @@ def draw(key: str) -> int:
 class Split:
     most_sampled: int = 0
     prompts: "array[int]" = field(default_factory=lambda: array("Q"))
+    """The hash of each row's prompt."""
     contents: "array[int]" = field(default_factory=lambda: array("Q"))
+    """The hash of each row's whole content."""
     places: list[str] = field(default_factory=list)
     first: list[EncodedRow] = field(default_factory=list)
+    """The first rows, up to FIRST_ROWS of them."""
     examples: int = 0
     tokens: int = 0
     longest_example_tokens: int = 0
@@ -35,14 +41,15 @@ class Split:
         return len(self.prompts)
 
     def add(self, encoded: EncodedRow, prompt: int) -> None:
-        content = draw(encoded.row.content_key)
+        content = stable_hash(encoded.row.content_key)
         self.prompts.append(prompt)
         self.contents.append(content)
         self.places.append(encoded.row.place)
         if len(self.first) < FIRST_ROWS:
             self.first.append(encoded)
         lengths = [len(example.input_ids) for example in encoded.examples if example.trained_tokens]
-        self.examples, self.tokens = self.examples + len(lengths), self.tokens + sum(lengths)
+        self.examples += len(lengths)
+        self.tokens += sum(lengths)
         self.longest_example_tokens = max([self.longest_example_tokens, *lengths])
         self.longest_answer_tokens = max(self.longest_answer_tokens, encoded.answer_tokens)
         if self.most_sampled:
@@ -51,14 +58,15 @@ class Split:
 
     @property
     def sample(self) -> list[Row]:
-        """Drawn by hash, so that a sorted file gives a fair one."""
+        """Up to `most_sampled` rows, in file order. They are chosen by hash, so a sorted file gives a fair sample."""
         return [row for *_, row in sorted(self._sampled, key=lambda entry: entry[1])]
 
     def repeats(self) -> tuple[int, str]:
-        """How many rows repeat an earlier one, and the place of the first."""
+        """Return the number of rows that repeat an earlier row, and the place of the first of them."""
         is_repeat = np.ones(len(self), bool)
         is_repeat[np.unique(self.contents, return_index=True)[1]] = False
         return int(is_repeat.sum()), self.places[is_repeat.argmax()] if is_repeat.any() else ""
 
     def rows_also_in(self, other: "Split") -> int:
+        """Count the rows whose prompt is also in the other split."""
         return int(np.isin(self.prompts, other.prompts).sum())

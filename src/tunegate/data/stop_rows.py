@@ -1,4 +1,4 @@
-"""Whether the base was ever trained to write the tokens that end the answers, from a few rows of its head."""
+"""Measures, from a few rows of its output head, whether the base model ever learned the tokens that end the answers."""
 
 from collections.abc import Collection, Mapping
 
@@ -14,8 +14,10 @@ BLOCK_ROWS = 64
 
 
 def _read(files: ModelFiles, head: Tensor, start: int) -> dict[int, NDArray[np.float32]]:
+    """Read a block of the head's rows from about `start` on, keyed by token id."""
     rows, columns = head.shape
-    start, width = max(0, min(start, rows - BLOCK_ROWS)), DTYPE_BYTES[head.dtype]
+    start = max(0, min(start, rows - BLOCK_ROWS))
+    width = DTYPE_BYTES[head.dtype]
     block = bytearray(min(BLOCK_ROWS, rows) * columns * width)
     files.read_at(head.file, head.offset_bytes + start * columns * width, memoryview(block))
     values = as_floats(np.frombuffer(block, f"<u{width}"), head.dtype).astype(np.float32)
@@ -23,7 +25,11 @@ def _read(files: ModelFiles, head: Tensor, start: int) -> dict[int, NDArray[np.f
 
 
 def measure_stop_rows(base: Checkpoint, tokens: Collection[int], names: Mapping[int, str]) -> list[TokenRow] | None:
-    """Untrained rows are zero, or twins of the unused ones beside them and at the end. None if there is no head."""
+    """Measure how far each token's row is from zero or from the nearest other row, relative to a typical row's norm.
+
+    The row of an untrained token is zero, or nearly equal to other unused rows, which lie next to it or at the end of
+    the head. Return None if the head cannot be read.
+    """
     layout = base.layout
     name = layout and (layout.embedding if layout.tied else layout.head)
     copies = layout and (base.tensors.get(str(name)) or base.tensors.get(str(name).removeprefix(layout.prefix)))
@@ -38,6 +44,7 @@ def measure_stop_rows(base: Checkpoint, tokens: Collection[int], names: Mapping[
         return None
     with np.errstate(all="ignore"):
         typical = float(np.median([np.linalg.norm(row) for row in ordinary.values()]))
+        # The token's own row is multiplied by 0, which gives its distance from zero.
         nearest = {
             token: min(float(np.linalg.norm(rows[token] - row * (other != token))) for other, row in rows.items())
             for token in sorted(tokens)

@@ -1,4 +1,4 @@
-"""xlsx workbooks. A cell is read as the text that it shows."""
+"""Reads xlsx workbooks. Each cell is read as the text that a spreadsheet displays for it."""
 
 import datetime
 import re
@@ -11,8 +11,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tunegate.data.columns import Ambiguous, Mapped
-from tunegate.data.header import HEADER_ROWS, Line, find_header, under_header
+from tunegate.data.columns import AmbiguousColumns, ColumnMapping
+from tunegate.data.header import HEADER_ROWS, Line, find_header, records_below_header
 from tunegate.data.records import Record, Records, Skipped, Unusable
 from tunegate.data.sources import of_split
 
@@ -20,13 +20,16 @@ MAX_WORKBOOK_BYTES = 2 << 30
 MAX_COLUMNS = 1000
 
 
-def _shown(cell: Any, written: Any) -> str | Unusable:
-    """What the spreadsheet shows, where that is the same in every country."""
-    value, pattern = cell.value, cell.number_format
+def _displayed_text(cell: Any, formula_cell: Any) -> str | Unusable:
+    """Return the text that a spreadsheet displays for a cell, or Unusable if that depends on the locale."""
+    value = cell.value
+    pattern = cell.number_format
     if cell.data_type == "e":
         return Unusable(f"cell {cell.coordinate} holds the error {value}")
-    if value is None and cell.data_type == "n" and written.data_type == "f":
-        return Unusable(f"cell {written.coordinate} is a formula without a result: open and save it in a spreadsheet")
+    if value is None and cell.data_type == "n" and formula_cell.data_type == "f":
+        return Unusable(
+            f"cell {formula_cell.coordinate} is a formula without a result: open and save it in a spreadsheet"
+        )
     if value is None or isinstance(value, str):
         return re.sub(r"(_x000D_|\r)\n", "\n", value or "")
     if isinstance(value, bool):
@@ -43,15 +46,16 @@ def _shown(cell: Any, written: Any) -> str | Unusable:
 
 
 def _sheet_lines(sheet: Any, formulas: Any) -> Iterator[Line]:
-    """`formulas` is the workbook as it was written, and `sheet` holds the results."""
+    """Yield the rows of `sheet`, which holds computed values. `formulas` is the same workbook with its formulas."""
     both = (sheet, formulas[sheet.title])
     for reading in both:
-        reading.reset_dimensions()  # some programs store wrong ones, which would hide rows
-    for number, (cells, written) in enumerate(zip(*(reading.iter_rows() for reading in both), strict=True), start=1):
-        yield number, list(map(_shown, cells[:MAX_COLUMNS], written))
+        reading.reset_dimensions()  # Some programs store wrong dimensions, which would hide rows.
+    rows = zip(*(reading.iter_rows() for reading in both), strict=True)
+    for number, (cells, formula_cells) in enumerate(rows, start=1):
+        yield number, list(map(_displayed_text, cells[:MAX_COLUMNS], formula_cells))
 
 
-def read_workbook(path: Path, mapped: Mapped, *, held_out: bool) -> Records:
+def read_workbook(path: Path, columns: ColumnMapping, *, held_out: bool) -> Records:
     from openpyxl import load_workbook
 
     with zipfile.ZipFile(path) as archive:
@@ -59,15 +63,16 @@ def read_workbook(path: Path, mapped: Mapped, *, held_out: bool) -> Records:
             raise ValueError("it unpacks to more than 2 GiB")
     with (
         path.open("rb") as stream,
-        warnings.catch_warnings(action="ignore"),  # of styles, which do not matter
+        warnings.catch_warnings(action="ignore"),  # openpyxl warns about styles, which do not matter here.
         closing(load_workbook(stream, read_only=True, data_only=True)) as book,
         closing(load_workbook(stream, read_only=True)) as formulas,
     ):
-        headers, refusals = {}, []
+        headers = {}
+        refusals = []
         for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
             try:
-                headers[sheet.title] = find_header(list(islice(_sheet_lines(sheet, formulas), HEADER_ROWS)), mapped)
-            except Ambiguous as error:
+                headers[sheet.title] = find_header(list(islice(_sheet_lines(sheet, formulas), HEADER_ROWS)), columns)
+            except AmbiguousColumns as error:
                 yield Record(f"sheet {sheet.title}", Unusable(str(error)))
                 return
             except ValueError as error:
@@ -78,7 +83,7 @@ def read_workbook(path: Path, mapped: Mapped, *, held_out: bool) -> Records:
         chosen = of_split(headers, held_out=held_out)
         for sheet in book.worksheets:
             if sheet.title in chosen:
-                yield from under_header(
+                yield from records_below_header(
                     _sheet_lines(sheet, formulas), *headers[sheet.title], f"sheet {sheet.title}, row"
                 )
             else:
