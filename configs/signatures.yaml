@@ -1,6 +1,8 @@
-# Failures, as their logs show them. `tunegate diagnose` and a failed job or endpoint look for these.
-# Patterns are regular expressions in which a space stands for any white space. Their named groups fill cause and fix.
-# Where two fit one line, the earlier explains it. A symptom is reported only where no cause is found.
+# Known failures, and how to recognise each in a log. tunegate looks for them when a job or an endpoint fails, and in
+# `tunegate diagnose`.
+# A pattern is a regular expression in which a space matches any white space. Its named groups are filled into `cause`
+# and `fix`. If two signatures match one line, the earlier one wins. A signature with `symptom: true` is reported only
+# if no other kind matches.
 format: 1
 signatures:
 - rule: diagnose.auto-model-shards
@@ -20,7 +22,7 @@ signatures:
 - rule: diagnose.indivisible
   patterns: ['The cho+sen size (?P<size>\d+) is not compatible with sharding on (?P<shards>\d+) shards']
   cause: A tensor of size {size} does not divide over {shards} shards. An odd size is usually a vocabulary with added tokens.
-  fix: Use a shard count that divides {size}, or a newer image. `tunegate check` lists those that pass.
+  fix: Use a shard count that divides {size}, or a newer image. `tunegate check` lists settings that pass.
   source: TGI's utils/weights.py
 
 - rule: diagnose.heads
@@ -32,8 +34,8 @@ signatures:
 
 - rule: diagnose.fused-attention
   patterns: ['split_with_sizes expects split_sizes to sum exactly to (?P<size>\d+)[^\[]{0,120}\[(?P<parts>[\d,\s]{1,60})\]']
-  cause: config.json implies an attention tensor of the parts {parts}, and the stored one has {size} rows. Its count of key/value heads is wrong, as when Falcon is saved again with num_kv_heads.
-  fix: "`tunegate export` corrects the config. Stray code beside the weights is not the cause."
+  cause: config.json implies a fused attention tensor with parts of {parts} rows, but the stored tensor has {size} rows. The config's number of key/value heads is wrong, which happens when Falcon is saved again with num_kv_heads.
+  fix: "`tunegate export` corrects the config. Python files next to the weights are not the cause."
   source: TGI's custom_modeling/flash_rw_modeling.py
 
 - rule: diagnose.general-container
@@ -44,14 +46,14 @@ signatures:
 
 - rule: diagnose.adapter-at-start
   patterns: ['\bin download_and_unload_peft\b', 'DownloadError in download_and_unload_peft']
-  cause: The folder holds a PEFT adapter. TGI tried to merge it as it started, which writes to a folder that is read-only on SageMaker.
+  cause: The folder holds a PEFT adapter. TGI tried to merge it at start-up, which needs to write to the model's folder. On SageMaker that folder is read-only.
   fix: Merge it beforehand with `tunegate export`, and keep adapter files out of the served folder.
   source: TGI's utils/peft.py
 
 - rule: diagnose.prefill-memory
   patterns: ['Not enough memory to handle (?P<tokens>\d+) prefill tokens']
   cause: The weights loaded, and the warm-up with {tokens} tokens ran out of GPU memory.
-  fix: Lower MAX_BATCH_PREFILL_TOKENS and the input and total limits, quantize, or use more shards. `tunegate check` shows the budget.
+  fix: Lower MAX_BATCH_PREFILL_TOKENS and the input and total limits, quantize, or use more shards. `tunegate check` estimates the memory that is needed.
   source: TGI's models/flash_causal_lm.py
 
 - rule: diagnose.cache-memory
@@ -69,20 +71,20 @@ signatures:
 
 - rule: diagnose.rotary-buffer
   patterns: ['weight (?P<tensor>\S{0,200}inv_freq) does not exist', '(?P<tensor>\S{0,200}inv_freq) weight does not exist']
-  cause: This image loads {tensor}, a buffer that transformers no longer saves. The weights are sound.
+  cause: This image loads {tensor}, a buffer that transformers no longer saves. The weights are not damaged.
   fix: Use a newer image, or `tunegate export --engine` for this version.
   source: TGI's layers/rotary.py
 
 - rule: diagnose.tied-head
   patterns: ['weight lm_head\.weight does not exist']
-  cause: There is no lm_head.weight. Where the model ties its head to the embedding, this image does not know that for its type.
+  cause: There is no lm_head.weight. The model probably ties its head to the embedding, which this image does not support for this model type.
   fix: Use a newer image, or `tunegate export --engine` for this version, which writes the head.
   source: TGI's utils/weights.py
 
 - rule: diagnose.missing-tensor
   patterns: ['weight (?P<tensor>[\w.]{1,200}) does not exist']
-  cause: No weight file holds {tensor}. A file is missing, the names carry a wrapper's prefix, or the quantization is not the one named.
-  fix: "`tunegate check` says which, and `tunegate export` removes prefixes."
+  cause: No weight file holds {tensor}. A file is missing, the names carry a wrapper's prefix, or the weights are not quantized in the way that the settings say.
+  fix: "`tunegate check` says which of these it is, and `tunegate export` removes prefixes."
   source: TGI's utils/weights.py
 
 - rule: diagnose.truncated
@@ -100,31 +102,31 @@ signatures:
 - rule: diagnose.ungathered
   patterns: ['size mismatch[\s\S]{0,250}?torch\.Size\(\[0\]\)']
   cause: A tensor was saved empty, because the state dict was not gathered from the ranks.
-  fix: These files cannot be mended. Export a whole sharded checkpoint, or save again with the state dict gathered.
+  fix: These files cannot be repaired. Export a complete sharded checkpoint, or save again with the state dict gathered.
   source: torch's load_state_dict
 
 - rule: diagnose.vocabulary
   patterns: ['size mismatch for \S{0,200}(embed_tokens|lm_head|wte|word_embeddings|embed_in|embed_out)']
-  cause: The embedding was saved with another number of tokens than the model that loads it has.
-  fix: Merge with `tunegate export`, which grows the base and takes the training tokenizer.
+  cause: The saved embedding and the model that loads it have different vocabulary sizes.
+  fix: Merge with `tunegate export`, which resizes the base model's vocabulary and uses the tokenizer from training.
   source: torch's load_state_dict
 
 - rule: diagnose.no-config
   patterns: ['does not appear to have a file named config\.json', '(?<![\w-])config\.json.{0,3} not found', 'No such file or directory: .{0,200}/config\.json']
-  cause: There is no config.json at the top of the model. It lies in a wrapping folder, or only an adapter or the weights were saved.
+  cause: There is no config.json at the top level of the model. Either it is in a subfolder, or only an adapter or the weights were saved.
   fix: Pack the folder's contents, not the folder. `tunegate export` writes a whole model.
   source: transformers' utils/hub.py
 
 - rule: diagnose.no-template
   patterns: ['Template error: template not found']
   cause: tokenizer_config.json has no chat template. Newer transformers writes it to chat_template.jinja, which this image does not read.
-  fix: "`tunegate export` puts it where the image looks."
+  fix: "`tunegate export` copies the template into tokenizer_config.json."
   source: TGI's router/src/infer
 
 - rule: diagnose.tokenizer-class
   patterns: ['Tokenizer class (?P<name>\w+) does not exist']
   cause: The image's transformers does not know the tokenizer class {name}.
-  fix: "`tunegate export` rewrites the names of transformers 5. For another name, use a newer image."
+  fix: "`tunegate export` replaces the class names that transformers 5 writes. For any other class, use a newer image."
   source: transformers' tokenization_auto.py
 
 - rule: diagnose.special-tokens
@@ -148,7 +150,7 @@ signatures:
 - rule: diagnose.model-type
   patterns: ['Unsupported model type (?P<name>[\w-]+)', 'has model type `(?P<name>[\w-]+)` but Transformers does not recognize']
   cause: The image does not know the model type {name}.
-  fix: Use a newer image. `tunegate check` lists those that know it.
+  fix: Use a newer image. `tunegate check` lists the images that support it.
   source: TGI's models/__init__.py
 
 - rule: diagnose.no-model-id
@@ -196,14 +198,14 @@ signatures:
 
 - rule: diagnose.capacity
   patterns: ['InsufficientInstanceCapacity', 'CapacityError', 'Unable to provision requested ML compute capacity']
-  cause: AWS had no free instance of this type. That is not a quota, and not the model.
+  cause: AWS had no free instance of this type. Neither your quota nor the model is the cause.
   fix: Try again later, or name another instance type or region.
   source: SageMaker's FailureReason
 
 - rule: diagnose.quota
   patterns: ['ResourceLimitExceeded']
   cause: The account's quota for this instance type is used up.
-  fix: Ask for more in Service Quotas. An update needs room for two fleets.
+  fix: Ask for more in Service Quotas. An update needs quota for the old and the new instances at once.
   source: SageMaker's API
 
 - rule: diagnose.volume-size
@@ -214,7 +216,7 @@ signatures:
 
 - rule: diagnose.endpoint-exists
   patterns: ['Cannot create already existing endpoint']
-  cause: An endpoint or a config of this name is there.
+  cause: An endpoint or an endpoint config with this name already exists.
   fix: Make a new model and config, and update the endpoint.
   source: SageMaker's API
 
@@ -248,14 +250,14 @@ signatures:
 - rule: diagnose.list-for-mapping
   patterns: ['''list'' object has no attribute ''keys''']
   symptom: true
-  cause: A list stands where a mapping is expected. While a tokenizer loads, that is extra_special_tokens as transformers 5 saves it.
+  cause: A library got a list where it expects a mapping. If a tokenizer was loading, the list is extra_special_tokens, as transformers 5 saves it.
   fix: "`tunegate export` moves them to additional_special_tokens."
   source: transformers' tokenization_utils_base.py
 
 - rule: diagnose.lost-rank
   patterns: ['(?i)connection (closed|reset) by (remote )?peer[^\n]{0,200}SIGABRT', '(?i)(gloo|nccl)[^\n]{0,300}connection closed by (remote )?peer']
   symptom: true
-  cause: A rank lost the others. They failed first, or left while it was gathering the weights to save them.
+  cause: One rank lost its connection to the others. They failed first, or exited while it was gathering the weights to save them.
   fix: Read the other ranks' logs. Call save on every rank.
   source: torch.distributed
 

@@ -1,4 +1,5 @@
-# A Prefect worker with tunegate. From the checkout: docker build --file infra/Dockerfile --tag tunegate-worker .
+# A Prefect worker with tunegate. Build it in the root of the checkout:
+#   docker build --file infra/Dockerfile --tag tunegate-worker .
 FROM python:3.11-slim-bookworm
 
 COPY pyproject.toml requirements.lock README.md LICENSE /source/

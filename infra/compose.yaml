@@ -19,7 +19,7 @@ services:
       interval: 5s
       retries: 20
 
-  # From the worker's image, so that both have the same version of Prefect.
+  # The server uses the worker's image, so that both have the same version of Prefect.
   server:
     <<: *tunegate
     build: {context: .., dockerfile: infra/Dockerfile}
@@ -28,7 +28,7 @@ services:
     environment:
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://prefect:${POSTGRES_PASSWORD}@postgres:5432/prefect
       PREFECT_SERVER_API_AUTH_STRING: ${PREFECT_API_AUTH_STRING:?choose one, as USER:PASSWORD}
-      # Kept in memory, a restart of the server would cancel the run under way.
+      # If leases were kept in memory, a restart of the server would cancel the run that is under way.
       PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE: prefect.server.concurrency.lease_storage.filesystem
       PREFECT_HOME: /state/prefect
       PREFECT_SERVER_UI_API_URL: /api
@@ -49,7 +49,7 @@ services:
       PREFECT_API_URL: http://server:4200/api
       PREFECT_API_AUTH_STRING: ${PREFECT_API_AUTH_STRING}
       PREFECT_UI_URL: http://127.0.0.1:4200
-      # Passed on where they are set.
+      # Each of these is passed on from your shell, if it is set there.
       HF_TOKEN:
       AWS_REGION:
       AWS_ACCESS_KEY_ID:

@@ -32,7 +32,7 @@ Resources:
     DeletionPolicy: Retain
     UpdateReplacePolicy: Retain
     Properties:
-      # A pipeline file that names no bucket and no role uses these two names.
+      # A pipeline file that names no bucket and no role uses this bucket and this stack's role, by their names.
       BucketName: {"Fn::Sub": "tunegate-${AWS::AccountId}-${AWS::Region}"}
       BucketEncryption:
         ServerSideEncryptionConfiguration:
@@ -138,7 +138,7 @@ Resources:
         - Effect: Allow
           Action: "s3:DeleteObject"
           Resource: {"Fn::Sub": "${Bucket.Arn}/*tunegate/*"}
-        # Only as part of creating, or anything could be tagged and then deleted.
+        # Tags may be added only while creating a resource. Otherwise any resource could be tagged and then deleted.
         - Effect: Allow
           Action: "sagemaker:AddTags"
           Resource: {"Fn::Sub": "arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:*"}
@@ -172,7 +172,7 @@ Resources:
         - Effect: Allow
           Action: ["logs:DescribeLogStreams", "logs:GetLogEvents"]
           Resource: {"Fn::Sub": "arn:${AWS::Partition}:logs:${AWS::Region}:${AWS::AccountId}:log-group:/aws/sagemaker/*"}
-        # Read only. Quota use and `diagnose` look at what is not tunegate's too.
+        # These actions only read. The quota check and `diagnose` also look at resources that tunegate did not create.
         - Effect: Allow
           Action:
           - cloudwatch:DescribeAlarms
@@ -189,7 +189,7 @@ Resources:
           - sagemaker:ListTrainingJobs
           - servicequotas:ListServiceQuotas
           Resource: "*"
-        # Autoscaling makes alarms of its own, and on first use a role.
+        # Autoscaling creates its own alarms, and a service-linked role the first time that it is used.
         - Effect: Allow
           Action:
           - application-autoscaling:DeregisterScalableTarget

@@ -5,7 +5,7 @@ from bitsandbytes import functional
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from tunegate.train.loading import keep_packing
+from tunegate.train.loading import disable_cpu_repacking
 
 IDS = torch.arange(3, 99).unsqueeze(0)
 
@@ -20,7 +20,7 @@ def load(folder, **options):
         folder, attn_implementation="eager", output_loading_info=True, **options
     )
     assert not info["missing_keys"]
-    keep_packing(model)  # or on some CPUs a 4-bit reference would compute in bfloat16
+    disable_cpu_repacking(model)  # or on some CPUs a 4-bit reference would compute in bfloat16
     return model
 
 

@@ -238,7 +238,7 @@ WRONG_USAGE = {
     "a version that could be several": ({"engine": "tgi:2.0"}, "could be 5 versions"),
     "an unknown engine": ({"engine": "sglang:1"}, "vllm:0.29.0"),
     "a misspelt instance": ({"instance": "ml.g5.12xlarg"}, "ml.g5.12xlarge"),
-    "two kinds of hardware": ({"instance": "ml.g5.xlarge", "gpus": 2}, "GPUs of its own"),
+    "two kinds of hardware": ({"instance": "ml.g5.xlarge", "gpus": 2}, "already determines its GPUs"),
     "a size that is none": ({"gpu_memory": "lots"}, "16GiB"),
     "no shard": ({"shards": 0}, "shards"),
     "a revision of a folder": ({"revision": "main"}, "Only a Hub model"),

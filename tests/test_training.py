@@ -59,7 +59,7 @@ def test_a_silent_fallback_to_ddp_is_blocked(planned, tmp_path, monkeypatch):
     """Trains with TRL's own trainer, which is given the same FSDP settings and ignores them on the CPU."""
     (tmp_path / "stock_worker.py").write_text(
         "from trl import SFTTrainer\nfrom tunegate.train import fsdp, loading, worker\n"
-        "loading.loads_once = worker.loads_once = lambda job: False\n"
+        "loading.loads_on_first_rank = worker.loads_on_first_rank = lambda job: False\n"
         "fsdp.ShardingTrainer = SFTTrainer\nworker.main()\n"
     )
     monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}{os.pathsep}{tmp_path}")

@@ -1,4 +1,4 @@
-# Trains an adapter on a gated 70B model over two machines, and updates a scaled endpoint behind a canary.
+# Trains an adapter on a gated 70B model on two machines, and updates an autoscaled endpoint with canary traffic.
 name: analyst
 model: meta-llama/Llama-3.1-70B
 data: {train: s3://my-bucket/reports.jsonl}

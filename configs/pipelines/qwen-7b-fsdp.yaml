@@ -9,7 +9,7 @@ train:
   max_hours: 6
   sft: {learning_rate: 1e-5, num_train_epochs: 2, per_device_train_batch_size: 4, max_length: 2048}
 export:
-  instance: ml.g5.2xlarge  # enough to evaluate a 7B model
+  instance: ml.g5.2xlarge  # large enough to evaluate a 7B model
 serve:
   backend: sagemaker
   instance: ml.g5.12xlarge

@@ -1,4 +1,4 @@
-# Trains nothing. Exports, judges and releases a model or an adapter that is already there.
+# Trains nothing. Exports, judges and releases an existing model or adapter.
 name: coder
 model: Qwen/Qwen2.5-Coder-32B  # or a folder, or s3://my-bucket/job/output/model.tar.gz
 serve:

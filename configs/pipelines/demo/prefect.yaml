@@ -1,13 +1,13 @@
 # Deploys the flow to an existing Prefect server or to Prefect Cloud, on any work pool:
 #   prefect --no-prompt deploy --name default --pool POOL
-# Where the workers have the pipeline file at another path, add --param config=PATH.
+# If the workers have the pipeline file at another path, add --param config=PATH.
 name: tunegate
 
 build:
-- tunegate.flows.deployment.read_pipeline:  # this folder's tunegate.yaml, for its schedule
+- tunegate.flows.deployment.read_pipeline:  # reads the schedule from this folder's tunegate.yaml
     id: pipeline
 
-pull: []  # the flow is installed on the workers, with tunegate
+pull: []  # nothing to pull: the flow is part of tunegate, which the workers have installed
 
 deployments:
 - name: default

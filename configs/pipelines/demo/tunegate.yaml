@@ -1,5 +1,5 @@
 # Teaches a small chat model to turn support messages into strict JSON tickets.
-#   tunegate plan    all that can be known before training
+#   tunegate plan    check all that can be known before training
 #   tunegate run     train, export, validate, evaluate and serve
 #   tunegate down    stop the endpoint
 name: ticket-demo
@@ -14,18 +14,18 @@ data:
 train:
   device: cpu  # remove these two lines to train on all of this machine's GPUs
   ranks: 2
-  sft:  # TRL's SFTConfig, by its own names
+  sft:  # any options of TRL's SFTConfig
     learning_rate: 2e-3
     warmup_steps: 2
     num_train_epochs: 1
     per_device_train_batch_size: 4
     max_length: 128
-  lora:  # PEFT's LoraConfig
+  lora:  # any options of PEFT's LoraConfig
     r: 16
     lora_alpha: 32
 
 serve:
-  engine: tgi:3.3.6  # what the export is judged for
+  engine: tgi:3.3.6  # the engine that the model is exported and checked for
   instance: ml.g5.xlarge
   smoke:
     cases:  # with your own data, replace these or remove them

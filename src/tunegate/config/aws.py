@@ -9,12 +9,14 @@ from tunegate.config import values
 from tunegate.config.problems import refusal
 from tunegate.core.strict import StrictModel
 
-MAX_TAGS = 48  # SageMaker takes 50, and two are tunegate's
+MAX_TAGS = 48  # SageMaker takes 50, and tunegate sets two of its own.
 MAX_JOB_HOURS = 28 * 24
 TAG_TEXT = re.compile(r"[\w .:/=+@-]*")
 
 
-def _like(pattern: str, what: str, example: str) -> AfterValidator:
+def _matching(pattern: str, what: str, example: str) -> AfterValidator:
+    """Return a validator that requires `pattern`. Its error says that the value is not `what`, and shows `example`."""
+
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value.strip(), re.ASCII):
             raise refusal(f"That is not {what}.", f"Write it as {example}.")
@@ -46,31 +48,31 @@ def _as_list(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
-Region = Annotated[str, AfterValidator(str.lower), _like(r"[a-z]{2,4}(-[a-z]+)+-\d+", "a region", "us-east-1")]
+Region = Annotated[str, AfterValidator(str.lower), _matching(r"[a-z]{2,4}(-[a-z]+)+-\d+", "a region", "us-east-1")]
 Image = Annotated[
     str,
-    _like(
+    _matching(
         r"\d{12}\.dkr\.ecr\.[\w.-]+/[\w./-]+[:@][\w.:-]+",
         "an image in ECR",
         "123456789012.dkr.ecr.us-east-1.amazonaws.com/NAME:TAG",
     ),
 ]
 Hours = Annotated[float, Field(ge=0.01, le=MAX_JOB_HOURS)]
-Subnet = Annotated[str, _like(r"subnet-[0-9a-f]{8,17}", "a subnet's id", "subnet-0a1b2c3d")]
-SecurityGroup = Annotated[str, _like(r"sg-[0-9a-f]{8,17}", "a security group's id", "sg-0a1b2c3d")]
+Subnet = Annotated[str, _matching(r"subnet-[0-9a-f]{8,17}", "a subnet's id", "subnet-0a1b2c3d")]
+SecurityGroup = Annotated[str, _matching(r"sg-[0-9a-f]{8,17}", "a security group's id", "sg-0a1b2c3d")]
 Role = Annotated[
     str,
-    _like(
+    _matching(
         r"(arn:aws[a-z-]*:iam::\d{12}:role/([\w+=,.@-]+/)*)?[\w+=,.@-]{1,64}",
         "a role's name or ARN",
         "arn:aws:iam::123456789012:role/NAME",
     ),
 ]
 KmsKey = Annotated[
-    str, _like(r"arn:aws[a-z-]*:kms:[\w:/-]+|alias/[\w/-]+|[0-9a-f-]{36}|mrk-\w+", "a KMS key", "the key's ARN")
+    str, _matching(r"arn:aws[a-z-]*:kms:[\w:/-]+|alias/[\w/-]+|[0-9a-f-]{36}|mrk-\w+", "a KMS key", "the key's ARN")
 ]
 SecretName = Annotated[
-    str, _like(r"(?!hf_[A-Za-z0-9]{30})[\w/+=.@:-]{1,2048}", "a secret's name", "its name in Secrets Manager")
+    str, _matching(r"(?!hf_[A-Za-z0-9]{30})[\w/+=.@:-]{1,2048}", "a secret's name", "its name in Secrets Manager")
 ]
 Alarms = Annotated[list[Annotated[str, Field(min_length=1, max_length=255)]], BeforeValidator(_as_list)]
 
@@ -84,7 +86,7 @@ class AwsSettings(StrictModel):
     region: Region | None = None
     role: Role | None = None
     bucket: Annotated[str, AfterValidator(_bucket)] | None = None
-    """BUCKET, or BUCKET/PREFIX."""
+    """The bucket, as BUCKET or BUCKET/PREFIX."""
     kms_key: KmsKey | None = None
     vpc: Vpc | None = None
     tags: Annotated[dict[str, str], BeforeValidator(values.environment), AfterValidator(_tags)] = Field(
@@ -92,7 +94,7 @@ class AwsSettings(StrictModel):
     )
     hub_token_secret: SecretName | None = None
     secrets: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], SecretName] = Field(default_factory=dict)
-    """For the training job: variables, and the secrets that hold them."""
+    """Environment variables for the training job, each mapped to the secret that holds its value."""
     max_cost_usd: Annotated[float, Field(gt=0)] | None = None
 
     @property
@@ -103,4 +105,4 @@ class AwsSettings(StrictModel):
 class Autoscaling(StrictModel):
     max_count: Annotated[int, Field(ge=1, le=1000)]
     requests_per_minute: Annotated[float, Field(gt=0)] = 60
-    """For one instance."""
+    """The load on each instance that autoscaling aims for."""

@@ -37,7 +37,9 @@ class CheckOptions(StrictModel):
     @model_validator(mode="after")
     def _one_kind_of_hardware(self) -> Self:
         if self.instance and (self.gpus or self.gpu_memory):
-            raise refusal("An instance type has GPUs of its own.", "Give --instance, or --gpus and --gpu-memory.")
+            raise refusal(
+                "An instance type already determines its GPUs.", "Give --instance, or --gpus and --gpu-memory."
+            )
         return self
 
     @property

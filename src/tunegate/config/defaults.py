@@ -2,9 +2,10 @@
 
 from typing import Any
 
-# The examples come with their labels, so TRL has nothing to mask. The last is for loading the model.
+# These keys of train.sft are not passed to TRL. The examples already have labels, so TRL has nothing to mask, and
+# attn_implementation is used to load the model.
 NOT_FOR_TRL = ("assistant_only_loss", "completion_only_loss", "attn_implementation")
-# Where LoRA wants something other than the libraries' defaults. max_length is TRL's own, which plan must know.
+# These differ from the libraries' defaults, except max_length, which repeats TRL's default because `plan` needs it.
 SFT_DEFAULTS: dict[str, Any] = {
     "learning_rate": 2e-4,
     "max_length": 1024,

@@ -1,4 +1,4 @@
-"""Options as older TRL, transformers and their example scripts named them."""
+"""Translates the option names of older versions of TRL and transformers, and of their example scripts."""
 
 from typing import Any
 
@@ -44,23 +44,24 @@ def _is_auto(value: object) -> bool:
 
 
 def modernised(section: str, given: dict[str, Any]) -> tuple[dict[str, Any], list[Problem]]:
+    """Return the options of the `sft` or `lora` section under their current names, and any problems with them."""
     options = {key: value for key, value in given.items() if not (key in ("bf16", "fp16", "tf32") and _is_auto(value))}
     problems = []
 
     def replace(old: str, new: str, value: object) -> None:
         if options.setdefault(new, value) != value:
-            problems.append(Problem(old, f"It is an older way to set {new}, which says otherwise.", "Keep one."))
+            problems.append(Problem(old, f"It is an older way to set {new}, which has another value.", "Keep one."))
 
     for old in list(options):
         if section == "sft" and old in MOVED:
             if options.pop(old) or old == "use_peft":
-                problems.append(Problem(old, "This is not one of the trainer's options here.", MOVED[old]))
+                problems.append(Problem(old, "tunegate does not take this as a training option.", MOVED[old]))
         elif old in RENAMED and old.startswith("lora_") == (section == "lora"):
             replace(old, RENAMED[old], options.pop(old))
     if section != "sft":
         return options, problems
     if ratio := options.pop("warmup_ratio", None):
-        if isinstance(ratio, float) and 0 < ratio < 1:  # below 1, warmup_steps is a share of the steps
+        if isinstance(ratio, float) and 0 < ratio < 1:  # Below 1, warmup_steps is a fraction of all steps.
             if options.get("warmup_steps") == 0:
                 del options["warmup_steps"]
             replace("warmup_ratio", "warmup_steps", ratio)
@@ -73,6 +74,6 @@ def modernised(section: str, given: dict[str, Any]) -> tuple[dict[str, Any], lis
             continue
         if (switch := PRECISIONS.get(str(dtype).lower().removeprefix("torch."))) is None:
             problems.append(Problem(old, "It must be bfloat16, float16, float32 or auto.", "Or set bf16 or fp16."))
-        elif not (options.get("bf16") or options.get("fp16")):  # those choose the arithmetic, whatever was loaded
+        elif not (options.get("bf16") or options.get("fp16")):  # If either is set, it decides the precision.
             options.setdefault(switch or "bf16", bool(switch))
     return options, problems

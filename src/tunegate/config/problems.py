@@ -1,4 +1,4 @@
-"""Words pydantic's errors for people: all at once, each with its key and the nearest valid name."""
+"""Turns pydantic's errors into messages for people: all at once, each with its key and the nearest valid name."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -24,14 +24,15 @@ class Problem(NamedTuple):
 
 
 def refusal(message: str, remedy: str) -> PydanticCustomError:
-    """What a validator raises to give its own cause and fix."""
+    """Return the error that a validator raises to report its own message and remedy."""
     return PydanticCustomError("refused", "{cause}", {"cause": message, "remedy": remedy})
 
 
 def nearest(name: object, known: Iterable[str]) -> str | None:
+    """Return the known name that `name` most likely misspells or abbreviates, or None."""
     by_folded = {candidate.lower(): candidate for candidate in known}
     matches = get_close_matches(str(name).lower(), by_folded, n=1)
-    # Or a short form: batch_size, epochs, lr.
+    # If nothing is spelled alike, try the name as a short form, such as batch_size, epochs or lr.
     matches = matches or [
         folded
         for folded in sorted(by_folded, key=lambda folded: ("train" not in folded, len(folded)))
@@ -41,6 +42,7 @@ def nearest(name: object, known: Iterable[str]) -> str | None:
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
+    """Return a remedy for an unknown name: the nearest known name, or a list of choices."""
     names = sorted(known)
     if match := nearest(name, names):
         return f"Did you mean {match!r}?"
@@ -63,18 +65,21 @@ def raise_problems(source: Path | str, problems: Sequence[Problem]) -> None:
 def validate(
     model: type[Model], raw: object, context: Mapping[str, Any] | None = None, other_keys: Sequence[str] = ()
 ) -> tuple[Model | None, list[Problem]]:
-    """`other_keys` are dotted keys that are valid although `model` does not declare them."""
+    """Return the validated model and no problems, or None and all the problems.
+
+    `other_keys` are dotted keys that are valid although `model` does not declare them.
+    """
     try:
         return model.model_validate(raw, context=context), []
     except ValidationError as error:
         keys = [*_dotted_keys(model), *other_keys]
         problems = [_problem(details, keys) for details in error.errors()]
-        # A union reports once for each of its members.
+        # pydantic reports an error for each member of a union, so keep only the first for each key.
         return None, list({problem.key: problem for problem in reversed(problems)}.values())[::-1]
 
 
 def validate_options(model: type[Model], command: str, given: Mapping[str, Any]) -> Model:
-    """A command's options, with every mistake reported at once. None stands for one that is not given."""
+    """Validate a command's options, and raise ConfigError with every mistake. A value of None counts as not given."""
     options, problems = validate(model, {name: value for name, value in given.items() if value is not None})
     raise_problems(command, [problem._replace(key=problem.key.replace("top level", "options")) for problem in problems])
     assert options is not None
@@ -96,7 +101,8 @@ def _dotted_keys(model: type[BaseModel]) -> Iterator[str]:
 
 
 def _problem(error: ErrorDetails, keys: Sequence[str]) -> Problem:
-    kind, context = error["type"], error.get("ctx", {})
+    kind = error["type"]
+    context = error.get("ctx", {})
     location = list(error["loc"])
     if kind != "extra_forbidden":
         # Below a known key, pydantic adds the names of union members, which mean nothing to the user.
@@ -110,7 +116,7 @@ def _problem(error: ErrorDetails, keys: Sequence[str]) -> Problem:
     if kind == "missing":
         return Problem(key, "This key is required.", "Add it.")
     if kind == "string_type":
-        # Turning it back into text would make 7 of 007.
+        # Converting the value back to text would turn 007 into "7".
         return Problem(key, "It must be text.", "Put it in quotes: YAML reads 007, true and {a: b} as other things.")
     if kind == "string_pattern_mismatch" and context["pattern"] == NOT_BLANK:
         return Problem(key, "It is blank.", "Write something, or remove the key.")

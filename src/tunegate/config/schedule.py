@@ -1,4 +1,4 @@
-"""When a pipeline runs by itself."""
+"""The `schedule` section of the pipeline file."""
 
 from datetime import datetime
 from typing import Annotated, Any
@@ -10,11 +10,11 @@ from pydantic import AfterValidator, model_validator
 from tunegate.config.problems import refusal, suggest
 from tunegate.core.strict import StrictModel
 
-NAMED = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0", "@monthly": "0 0 1 * *"}
+CRON_ALIASES = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0", "@monthly": "0 0 1 * *"}
 
 
 def _cron(text: str) -> str:
-    cron = NAMED.get(text.strip().lower(), " ".join(text.split()))
+    cron = CRON_ALIASES.get(text.strip().lower(), " ".join(text.split()))
     remedy = 'Write minute, hour, day, month and weekday, in quotes: "0 3 * * 1" is Mondays at 03:00.'
     # Programs disagree on whether a sixth field comes first or last.
     if len(cron.split()) != 5:
@@ -29,7 +29,7 @@ def _cron(text: str) -> str:
 def _timezone(name: str) -> str:
     known = {zone.lower(): zone for zone in available_timezones()}
     if (zone := known.get(name.strip().lower().replace(" ", "_"))) is None:
-        raise refusal("That is no time zone's name.", suggest(name, known.values()))
+        raise refusal("That is not the name of a time zone.", suggest(name, known.values()))
     return zone
 
 

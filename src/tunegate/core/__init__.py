@@ -1,1 +1,1 @@
-"""What every layer uses: errors, findings, progress, processes and masking."""
+"""The parts that every layer uses: errors, findings, progress, processes and the masking of secrets."""

@@ -22,7 +22,7 @@ class TunegateError(Exception):
 
 
 class ConfigError(TunegateError):
-    """Wrong usage, or a pipeline or suite file that cannot be used."""
+    """The command was used wrongly, or a pipeline or suite file cannot be used."""
 
     exit_status = 2
 
@@ -35,14 +35,15 @@ class StageFailed(TunegateError):
     """A stage could not do its work."""
 
     def __str__(self) -> str:
-        """With what was found in its log, which may be all that there is to go on."""
+        """Include the `info` findings, because a traceback from the stage's log may be the only clue."""
         return "\n".join(str(finding) for finding in self.report.findings if finding.severity != "warning")
 
 
 class TransientFailure(StageFailed):
-    """The only kind of failure that is worth a retry."""
+    """A failure that may not recur. It is the only kind that is retried."""
 
 
 def unexpected(error: Exception, log: object) -> StageFailed:
+    """Wrap an exception that tunegate did not foresee in an error that points to the log with its traceback."""
     remedy = f"This is a fault in tunegate or in a library. The traceback is in {log}."
     return StageFailed.of("run.unexpected", type(error).__name__, mask(str(error))[:500], remedy)

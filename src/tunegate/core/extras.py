@@ -1,4 +1,4 @@
-"""The heavy libraries are optional. This says how to get them."""
+"""Checks that an optional extra is installed, and says how to install it if it is not."""
 
 import shlex
 import sys

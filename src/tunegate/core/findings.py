@@ -1,4 +1,4 @@
-"""What a gate says."""
+"""Findings, and the report in which a gate returns them."""
 
 from typing import Any, Literal
 
@@ -34,7 +34,7 @@ class Alternative(BaseModel):
 
 
 class MemoryEstimate(BaseModel):
-    """For one GPU."""
+    """An estimate of the memory that serving needs on one GPU."""
 
     model_config = ConfigDict(frozen=True)
 

@@ -14,7 +14,7 @@ ADDRESS = "127.0.0.1"
 
 
 def available_port(port: int = 0) -> int | None:
-    """The port if nothing listens on it, or any free one for 0."""
+    """Return `port` if it is free, and None if it is not. For port 0, return any free port."""
     try:
         with socket.create_server((ADDRESS, port)) as probe:
             return int(probe.getsockname()[1])
@@ -23,6 +23,7 @@ def available_port(port: int = 0) -> int | None:
 
 
 def answers(url: str) -> bool:
+    """Return whether a GET request to the URL succeeds."""
     try:
         return httpx.get(url, timeout=10, trust_env=False).is_success
     except httpx.TransportError:

@@ -1,8 +1,8 @@
-"""Recognises secrets, so that they are reported and never repeated."""
+"""Recognises secrets in text, so that they can be reported without being repeated."""
 
 import re
 
-# Mixed case tells a token from the hf_xxxx of a model card, and AWS's documentation keys hold EXAMPLE.
+# A real token has mixed case, unlike the hf_xxxx in a model card. The keys in AWS's documentation contain EXAMPLE.
 _SECRET = (
     r"\b(hf_|ghp_)(?=\w{0,40}[a-z])(?=\w{0,40}[A-Z])[A-Za-z0-9]{34,40}\b"
     r"|\b(AKIA|ASIA)(?![A-Z0-9]{9}EXAMPLE)[A-Z0-9]{16}\b"
@@ -22,7 +22,7 @@ def _masked(match: re.Match[str]) -> str:
 
 
 def find_secrets(text: str) -> list[str]:
-    """Each by its harmless start only, as in hf_****."""
+    """Return each secret in the text, masked so that only its prefix shows, as in hf_****."""
     return [_masked(match) for match in SECRET.finditer(text)]
 
 

@@ -1,4 +1,4 @@
-"""Child processes: their output goes to a log, and they are stopped together with their own children."""
+"""Starts child processes with their output in a log, and stops them together with their own children."""
 
 import os
 import subprocess
@@ -12,12 +12,12 @@ import psutil
 from tunegate.core.switches import NO_TELEMETRY
 
 POLL_SECONDS = 0.2
-# Marks a child and all that it starts, from their first moment, with the folder that they work for.
+# A child and its descendants inherit this variable. It names the folder of their log, so that orphans can be found.
 OWNER_VARIABLE = "TUNEGATE_STARTED_IN"
 
 
 def start(command: Sequence[str], log: Path, env: Mapping[str, str]) -> "subprocess.Popen[bytes]":
-    """Start in a session of its own, so that Ctrl-C in the terminal reaches only tunegate."""
+    """Start a command in a session of its own, so that Ctrl-C in the terminal reaches only tunegate."""
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("ab") as output:
         return subprocess.Popen(
@@ -33,7 +33,7 @@ def start(command: Sequence[str], log: Path, env: Mapping[str, str]) -> "subproc
 
 
 def run(command: Sequence[str], log: Path, env: Mapping[str, str], on_poll: Callable[[], None] = lambda: None) -> int:
-    """Run to the end and return the exit status. An interrupt stops the child too."""
+    """Run a command to its end and return its exit status. An interrupt stops the child too."""
     child = start(command, log, env)
     try:
         while child.poll() is None:
@@ -47,6 +47,7 @@ def run(command: Sequence[str], log: Path, env: Mapping[str, str], on_poll: Call
 
 
 def stop(pid: int, grace_seconds: float = 15) -> None:
+    """Terminate a process and its descendants, and kill those that outlast the grace period. It may be gone already."""
     try:
         parent = psutil.Process(pid)
         family = [parent, *parent.children(recursive=True)]
@@ -62,7 +63,10 @@ def stop(pid: int, grace_seconds: float = 15) -> None:
 
 
 def stop_orphans(folder: Path, spared: Collection[int]) -> int:
-    """Stops what tunegate started for anything under this folder, except the spared and their children."""
+    """Stop the processes that tunegate started for anything under `folder`, and return how many there were.
+
+    The processes in `spared` and their descendants keep running.
+    """
     orphans = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):

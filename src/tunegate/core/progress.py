@@ -1,4 +1,4 @@
-"""What a run tells whoever is watching: the terminal, Prefect's log, or both."""
+"""The progress events that a run sends to its listeners: the terminal, Prefect's log, or both."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""How a record or a folder is written whole or not at all, and how a record is read."""
+"""Writes records and folders atomically, and reads records back."""
 
 import json
 import os
@@ -17,7 +17,7 @@ Record = TypeVar("Record", bound=BaseModel)
 
 @contextmanager
 def publishing(folder: Path) -> Iterator[Path]:
-    """Yields a staging folder, which takes the name of `folder` only once it is complete."""
+    """Provide a staging folder, and rename it to `folder` if the block ends without an error."""
     staging = folder.with_name(f".{folder.name}.partial")
     staging.mkdir(parents=True)
     try:
@@ -46,6 +46,7 @@ def read_record(path: Path, record_type: type[Record]) -> Record:
 
 
 def parse_record(content: bytes, path: Path | str, record_type: type[Record]) -> Record:
+    """Parse a stored record. Raise StageFailed if it is damaged, or has a newer format than this release reads."""
     known_format = record_type.model_fields["format"].default
     try:
         raw = json.loads(content)

@@ -1,4 +1,4 @@
-"""Finds the line of a log that decides a failure, by the signatures in configs/signatures.yaml."""
+"""Finds the cause of a failure in a log, by matching the signatures in configs/signatures.yaml."""
 
 import re
 from collections.abc import Iterator
@@ -15,18 +15,18 @@ MAX_LINE_CHARACTERS = 400
 TRACEBACK_LINES = 30
 TRACEBACK = "Traceback (most recent call last)"
 
-# As a terminal, JSON, Python's repr and CloudWatch each write an escape.
-COLOUR = re.compile(
+# This matches a colour code as a terminal, JSON, Python's repr or CloudWatch writes it.
+COLOUR_CODE = re.compile(
     r"(?:\x1b|\\+u001[bB]|\\+x1[bB]|\\+033|#033|\^\[|\u241b|\ufffd)\[[0-9;]{0,30}[A-Za-z]|\[[0-9;]{1,12}m"
 )
-BREAK = re.compile(r"\r\n?|\\{1,4}n|#012|#015")
-QUOTE = re.compile(r"\\{1,4}(?=[\"'])")
-PREFIX = re.compile(
+LINE_BREAK = re.compile(r"\r\n?|\\{1,4}n|#012|#015")
+QUOTE_ESCAPE = re.compile(r"\\{1,4}(?=[\"'])")
+LINE_PREFIX = re.compile(
     r"^(?:[ \t,;|\"]|#011|\d{13}\b|\d{4}-\d\d-\d\d[T ][\d:.,]{5,20}(?:Z|[+-]\d\d:?\d\d)?|\[(?:rank|default)\d+\]:"
     r"|\[1,\w{1,30}(?::[\w-]{1,30})?\]<\w+>:|\((?:\w+ ){0,2}pid=\d+\)|[\w.-]{1,60}-\d+ +\||AllTraffic/[\w/-]+){1,200}"
 )
 # Tracebacks quote the source around each frame, with the messages of errors that were never raised.
-SOURCE = re.compile(r"[│╭╰❱]|(?:>\s*)?(?:raise|assert)\s|f[\"']|\)?,? f[\"']")
+QUOTED_SOURCE = re.compile(r"[│╭╰❱]|(?:>\s*)?(?:raise|assert)\s|f[\"']|\)?,? f[\"']")
 
 
 class Signature(StrictModel):
@@ -35,12 +35,12 @@ class Signature(StrictModel):
     cause: str
     fix: str
     symptom: bool = False
-    """It follows from other failures, so it is reported only where none is found."""
+    """Whether this failure usually results from another one. A symptom is reported only if no cause is found."""
     source: str
 
     @cached_property
     def expressions(self) -> list[re.Pattern[str]]:
-        # Terminals wrap long lines.
+        # A space matches any white space, because terminals wrap long lines.
         return [re.compile(pattern.replace(" ", r"\s{1,200}")) for pattern in self.patterns]
 
 
@@ -50,12 +50,15 @@ def signatures() -> list[Signature]:
 
 
 def _lines(log: str) -> list[str]:
-    text = QUOTE.sub("", BREAK.sub("\n", COLOUR.sub("", log[-MAX_SEARCHED_CHARACTERS:])))
-    return [line for raw in text.split("\n") if (line := PREFIX.sub("", raw).rstrip())]
+    """Split a log into lines, without colour codes, escapes, timestamps and rank prefixes."""
+    text = QUOTE_ESCAPE.sub("", LINE_BREAK.sub("\n", COLOUR_CODE.sub("", log[-MAX_SEARCHED_CHARACTERS:])))
+    return [line for raw in text.split("\n") if (line := LINE_PREFIX.sub("", raw).rstrip())]
 
 
-def _decisive_line(match: re.Match[str]) -> str:
-    text, margin = match.string, MAX_LINE_CHARACTERS // 4
+def _matched_line(match: re.Match[str]) -> str:
+    """Return the line around a match, shortened and with secrets masked."""
+    text = match.string
+    margin = MAX_LINE_CHARACTERS // 4
     before = text[max(0, match.start() - margin) : match.start()].rpartition("\n")[2]
     after = text[match.end() : match.end() + MAX_LINE_CHARACTERS].partition("\n")[0]
     return mask(" ".join((before + match[0] + after).split()))[:MAX_LINE_CHARACTERS]
@@ -65,13 +68,13 @@ def _matches(text: str) -> Iterator[tuple[Signature, Finding]]:
     explained: set[int] = set()
     for signature in signatures():
         for match in (match for expression in signature.expressions for match in expression.finditer(text)):
-            # The signatures go from the particular to the general, and the first explains its line.
+            # Signatures are ordered from specific to general, so only the first match on a line counts.
             if (line := text.rfind("\n", 0, match.start())) not in explained:
                 explained.add(line)
                 cause, fix = (words.format_map(match.groupdict()) for words in (signature.cause, signature.fix))
                 yield (
                     signature,
-                    Finding(rule=signature.rule, subject=_decisive_line(match), message=mask(cause), remedy=mask(fix)),
+                    Finding(rule=signature.rule, subject=_matched_line(match), message=mask(cause), remedy=mask(fix)),
                 )
 
 
@@ -86,9 +89,10 @@ def _last_traceback(lines: list[str]) -> str | None:
 
 
 def diagnose(log: str, label: str) -> list[Finding]:
+    """Return a finding for each known cause in the log. Without one, return a symptom or the last traceback."""
     lines = _lines(log)
     found: dict[str, tuple[bool, Finding]] = {}
-    for signature, finding in _matches("\n".join(line for line in lines if not SOURCE.match(line))):
+    for signature, finding in _matches("\n".join(line for line in lines if not QUOTED_SOURCE.match(line))):
         found.setdefault(signature.rule, (signature.symptom, finding))
     if causes := [finding for is_symptom, finding in found.values() if not is_symptom]:
         return causes
@@ -98,14 +102,16 @@ def diagnose(log: str, label: str) -> list[Finding]:
     elif symptoms:
         return symptoms
     else:
-        message = "No known cause and no traceback is in this log." if lines else "The log is empty."
+        message = "This log holds no known cause and no traceback." if lines else "The log is empty."
     remedy = "Read the log around it." if traceback else "Check that this is the log of the container that failed."
     return [*symptoms, Finding(rule="diagnose.unknown", severity="info", subject=label, message=message, remedy=remedy)]
 
 
 def explain_failure(rule: str, name: str, what: str, reason: str, log: str, remedy: str) -> StageFailed:
-    """The causes first, then what SageMaker itself says."""
+    """Return an error that lists the causes found in the log first, and then the `reason` that SageMaker gave."""
     findings = diagnose(f"{log}\n{reason}", name) if log or reason else []
     findings = [finding for finding in findings if finding.severity == "error" or TRACEBACK in log]
-    said = Finding(rule=rule, subject=name, message=f"{what}: {mask(reason).strip().removesuffix('.')}.", remedy=remedy)
-    return StageFailed(Report(findings=sorted([*findings, said], key=lambda finding: finding.severity != "error")))
+    reported = Finding(
+        rule=rule, subject=name, message=f"{what}: {mask(reason).strip().removesuffix('.')}.", remedy=remedy
+    )
+    return StageFailed(Report(findings=sorted([*findings, reported], key=lambda finding: finding.severity != "error")))

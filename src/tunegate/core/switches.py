@@ -1,4 +1,4 @@
-"""Environment switches that keep libraries from reporting home. Child processes inherit them."""
+"""Environment variables that turn off the telemetry of libraries. Child processes inherit them."""
 
 import os
 
@@ -16,5 +16,5 @@ NO_TELEMETRY = {
 
 
 def disable_telemetry() -> None:
-    """Call before importing Prefect or a Hugging Face library: they read these on import."""
+    """Turn telemetry off. Call this before importing Prefect or a Hugging Face library, which read it on import."""
     os.environ.update(NO_TELEMETRY)

@@ -1,6 +1,6 @@
-"""The hand-over to a stage that runs in its own process: a job file in, a result file or a cause of failure out.
+"""Runs a stage in a process of its own, so that its memory, on the GPU too, is freed when the stage ends.
 
-The process gives its memory, on the GPU too, back when the stage ends.
+The process reads a job file, and writes either a result file or the cause of its failure.
 """
 
 import os
@@ -35,6 +35,7 @@ def run_job(
     env: Mapping[str, str] | None = None,
     on_poll: Callable[[], None] = lambda: None,
 ) -> Result:
+    """Run `command` on a job in `folder` and return its result, or raise StageFailed with the cause and `remedy`."""
     write_record(folder / JOB_FILE, job)
     log = folder / LOG_FILE
     status = processes.run([*command, str(folder)], log, {"HF_HUB_DISABLE_PROGRESS_BARS": "1", **(env or {})}, on_poll)
@@ -52,7 +53,10 @@ def run_job(
 
 
 def work(job_type: type[Job], perform: Callable[[Job, Path], BaseModel | None]) -> None:
-    """The other side of `run_job`. Of several ranks, one returns the result and the others None."""
+    """Do the job in the worker process that `run_job` started, and write its result or the cause of its failure.
+
+    With several ranks, `perform` returns the result on one of them and None on the others.
+    """
     folder = Path(sys.argv[1])
     try:
         result = perform(job_type.model_validate_json((folder / JOB_FILE).read_bytes()), folder)

@@ -1,4 +1,4 @@
-"""YAML 1.2, in which `2e-4` is a number and `no` is a word. A repeated key is an error."""
+"""Reads YAML 1.2, in which `2e-4` is a number and `no` is a string. A repeated key is an error."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ MAX_DEPTH = 50
 
 
 class _Constructor(SafeConstructor):
-    """No setting is a date, so what looks like one stays text."""
+    """A constructor that keeps values that look like dates as text, because no setting is a date."""
 
 
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)

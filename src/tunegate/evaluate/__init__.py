@@ -1,1 +1,1 @@
-"""The tuned model against its base."""
+"""Compares the tuned model with its base model and with the live one."""

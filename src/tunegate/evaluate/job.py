@@ -1,4 +1,7 @@
-"""Compares the export with its base, the live release and the trainer's record, in a process of its own."""
+"""The inputs and results of evaluation, which runs in a process of its own.
+
+Evaluation compares the exported model with its base model, with the live release, and with what the trainer recorded.
+"""
 
 import sys
 from pathlib import Path
@@ -7,18 +10,18 @@ from pydantic import Field
 
 from tunegate.core import workers
 from tunegate.data.rows import Message, Row
-from tunegate.train.job import Handover, TrainedProbe
+from tunegate.train.job import TrainedProbe, WorkerMessage
 
 
-class EvaluateJob(Handover):
+class EvaluateJob(WorkerMessage):
     base: Path = Path()
     tuned: Path = Path()
     live: Path | None = None
     adapter: Path | None = None
-    """One that was trained on a quantized base."""
+    """The adapter, if it was trained on a quantized base model."""
     rows: list[Row]
     chat_template: str | None = None
-    """In place of the base's."""
+    """A chat template that replaces the base model's."""
     max_length: int | None
     probes: list[TrainedProbe]
     case_prompts: list[list[Message]]
@@ -26,37 +29,45 @@ class EvaluateJob(Handover):
     is_quantized: bool = False
 
 
-class LiveLoss(Handover):
-    """Over the rows that both models take whole. Both are divided by the export's tokens, as tokenizers differ."""
+class LiveLoss(WorkerMessage):
+    """The losses of the live model and the export, over the rows that both can read without truncation.
+
+    Their tokenizers may differ, so both summed losses are divided by the export's count of tokens.
+    """
 
     rows: int
     live_loss: float
     tuned_loss: float
 
 
-class Reproduction(Handover):
-    """Mean differences of log-probabilities, over the probes' tokens."""
+class Reproduction(WorkerMessage):
+    """How closely the export reproduces the tuned model.
+
+    Each distance is the mean absolute difference in log-probability, over the tokens of the probes' answers.
+    """
 
     drift: float
-    """The export from the trainer's tuned model."""
+    """The distance between the export and the tuned model in the trainer."""
     noise: float
-    """The base here from the base in the trainer, which is all precision, quantization and kernels."""
+    """The distance between the base model here and in the trainer, caused by precision, quantization and kernels."""
     separation: float
-    """The base from the tuned model."""
+    """The distance between the base model and the tuned model."""
     weight_bits: int
 
 
-class ProbeAnswers(Handover):
+class ProbeAnswers(WorkerMessage):
+    """The answers of the base model and the export to one probe, and whether each ended with a stop token."""
+
     base: str
     tuned: str
     base_ended: bool
     tuned_ended: bool
     certain: str
-    """The start of the tuned answer in which each token leads so clearly that no kernel would choose another."""
+    """The start of the tuned answer, as far as the model prefers each token by more than GPU rounding should change."""
     certain_ended: bool
 
 
-class Evaluation(Handover):
+class Evaluation(WorkerMessage):
     rows: int
     tokens: int
     base_loss: float
@@ -64,7 +75,10 @@ class Evaluation(Handover):
     live: LiveLoss | None = None
     reproduction: Reproduction | None = None
     merge: Reproduction | None = None
-    """Against PEFT with the adapter on the original base. Quantization is noisy enough to hide a wrong scale."""
+    """A second comparison for QLoRA, with PEFT running the adapter on the unquantized base model.
+
+    The noise of quantization is large enough to hide a wrong merge scale in `reproduction`.
+    """
     answers: list[ProbeAnswers] = Field(default_factory=list)
     case_answers: list[str] = Field(default_factory=list)
 

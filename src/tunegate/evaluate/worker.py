@@ -1,4 +1,4 @@
-"""The evaluation process: `python -m tunegate.evaluate.worker FOLDER`. It holds one model at a time."""
+"""The evaluation process, started as `python -m tunegate.evaluate.worker FOLDER`. It holds one model at a time."""
 
 import gc
 import math
@@ -14,18 +14,19 @@ from tunegate.data.encode import IGNORED, EncodedRow, encode_rows, load_tokenize
 from tunegate.data.rows import Row
 from tunegate.evaluate.job import EvaluateJob, Evaluation, LiveLoss, ProbeAnswers, Reproduction
 from tunegate.train.job import TrainedProbe
-from tunegate.train.scoring import room_for, score
+from tunegate.train.scoring import new_token_limit, score
 
-CERTAIN_LEAD = 1.0  # in nats
+# A token counts as certain if its log-probability exceeds that of every other token by at least this much.
+CERTAIN_MARGIN = 1.0
 
 Scores = tuple[list[float], list[float]]
-"""Of the base's answers, and of the tuned ones."""
+"""A model's log-probabilities for the tokens of the base model's answers, and for those of the tuned model's."""
 
 
 class RowLoss(NamedTuple):
     total: float
     tokens: int
-    is_whole: bool
+    is_untruncated: bool
 
 
 def _load(folder: Path) -> Any:
@@ -43,7 +44,7 @@ def _adapted(model: Any, adapter: Path) -> Any:
 
 
 def _row_loss(model: Any, row: EncodedRow | ValueError) -> RowLoss:
-    if isinstance(row, ValueError) or any(room_for(model, e.input_ids[1:], 1) < 1 for e in row.examples):
+    if isinstance(row, ValueError) or any(new_token_limit(model, e.input_ids[1:], 1) < 1 for e in row.examples):
         return RowLoss(0, 0, False)
     total = 0.0
     for example in row.examples:
@@ -59,13 +60,14 @@ def _losses(model: Any, tokenizer: Any, rows: Sequence[Row], max_length: int | N
 
 
 def _mean(losses: Sequence[RowLoss], counted: Sequence[RowLoss]) -> float:
+    """Divide the sum of `losses` by the number of tokens in `counted`."""
     tokens = sum(loss.tokens for loss in counted)
     return sum(loss.total for loss in losses) / tokens if tokens else math.nan
 
 
-def _generate(model: Any, prompt: list[int], most_tokens: int) -> list[int]:
-    """With the export's own stop tokens and repetition penalty, as a server would."""
-    if not (limit := room_for(model, prompt, most_tokens)):
+def _generate(model: Any, prompt: list[int], max_tokens: int) -> list[int]:
+    """Generate greedily with the export's own stop tokens and repetition penalty, as a server would."""
+    if not (limit := new_token_limit(model, prompt, max_tokens)):
         return []
     ids = torch.tensor([prompt], device=model.device)
     output = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=limit)
@@ -86,7 +88,11 @@ def _distance(first: Sequence[float], second: Sequence[float]) -> float:
 def _reproductions(
     job: EvaluateJob, base: Scores, export: Scores, adapted: Scores | None
 ) -> tuple[Reproduction, Reproduction | None]:
-    """A tuned model is sure of its own answer at many a wrong scale, so the base's answers are scored as well."""
+    """Compare the export with the trainer's tuned model, and with PEFT's adapted model if there is one.
+
+    A tuned model stays confident in its own answers even when the adapter is merged at a wrong scale, so the base
+    model's answers are scored as well.
+    """
     bits = torch.finfo(AutoConfig.from_pretrained(job.tuned, trust_remote_code=False).dtype or torch.float32).bits
 
     def against(wanted: list[float], noise: float) -> Reproduction:
@@ -101,9 +107,10 @@ def _reproductions(
 
 def _answers(model: Any, tokenizer: Any, probe: TrainedProbe, stops: Sequence[int]) -> ProbeAnswers:
     tuned = probe.tuned.tokens
-    served, leads = _generate(model, probe.prompt, len(tuned)), score(model, probe.prompt, tuned)[1]
+    served = _generate(model, probe.prompt, len(tuned))
+    _, margins = score(model, probe.prompt, tuned)
     agreed = 0
-    while agreed < len(served) and served[agreed] == tuned[agreed] and leads[agreed] >= CERTAIN_LEAD:
+    while agreed < len(served) and served[agreed] == tuned[agreed] and margins[agreed] >= CERTAIN_MARGIN:
         agreed += 1
     fields: dict[str, Any] = {}
     for name, tokens in {"base": probe.base.tokens, "tuned": served, "certain": tuned[:agreed]}.items():
@@ -113,24 +120,36 @@ def _answers(model: Any, tokenizer: Any, probe: TrainedProbe, stops: Sequence[in
 
 
 def _against_live(job: EvaluateJob, folder: Path, tuned: Sequence[RowLoss]) -> LiveLoss:
-    """The live model reads the rows through its own tokenizer and template, as it does when it serves."""
-    rows = [row if loss.is_whole else None for row, loss in zip(job.rows, tuned, strict=True)]
+    """Compare losses with the live model, which reads the rows with its own tokenizer and template, as it does in
+    service.
+    """
+    rows = [row if loss.is_untruncated else None for row, loss in zip(job.rows, tuned, strict=True)]
     live = _losses(_load(folder), load_tokenizer(folder, str(folder)), list(filter(None, rows)), None)
-    pairs = [pair for pair in zip(live, (loss for loss in tuned if loss.is_whole), strict=True) if pair[0].is_whole]
-    theirs, ours = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    return LiveLoss(rows=len(pairs), live_loss=_mean(theirs, ours), tuned_loss=_mean(ours, ours))
+    pairs = [
+        pair
+        for pair in zip(live, (loss for loss in tuned if loss.is_untruncated), strict=True)
+        if pair[0].is_untruncated
+    ]
+    live_losses = [pair[0] for pair in pairs]
+    tuned_losses = [pair[1] for pair in pairs]
+    return LiveLoss(
+        rows=len(pairs), live_loss=_mean(live_losses, tuned_losses), tuned_loss=_mean(tuned_losses, tuned_losses)
+    )
 
 
 @torch.inference_mode()
 def compare(job: EvaluateJob, _folder: Path) -> Evaluation:
+    """Evaluate the base model, the export and the live model, one after another."""
     tokenizer = load_tokenizer(job.base, str(job.base), job.chat_template)
     model = _load(job.base)
-    base_losses, base_scores = _losses(model, tokenizer, job.rows, job.max_length), _scores(model, job.probes)
+    base_losses = _losses(model, tokenizer, job.rows, job.max_length)
+    base_scores = _scores(model, job.probes)
     adapted_scores = _scores(_adapted(model, job.adapter), job.probes) if job.adapter else None
     del model
 
     model = _load(job.tuned)
-    tuned_losses, export_scores = _losses(model, tokenizer, job.rows, job.max_length), _scores(model, job.probes)
+    tuned_losses = _losses(model, tokenizer, job.rows, job.max_length)
+    export_scores = _scores(model, job.probes)
     stops = model.generation_config.eos_token_id
     answers = [_answers(model, tokenizer, probe, stops if isinstance(stops, list) else [stops]) for probe in job.probes]
     cases = [_generate(model, prompt_ids(turns, tokenizer), job.case_tokens) for turns in job.case_prompts]

@@ -1,1 +1,1 @@
-"""What a run tells people afterwards: a page, a Prefect artifact, and a few lines for notifications."""
+"""Reports on a run, as an HTML page, a Prefect artifact, and a few lines for notifications."""

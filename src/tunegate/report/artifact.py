@@ -1,4 +1,4 @@
-"""A run as Markdown, for those who see Prefect's UI and not the worker's disk."""
+"""Renders a run as Markdown, for people who can see Prefect's UI but not the worker's disk."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -18,10 +18,11 @@ def _table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str
     return ["\n".join([f"| {' | '.join(heading)} |", "|---" * len(heading) + "|", *lines])] if lines else []
 
 
-def _curve(losses: Sequence[LossPoint]) -> list[str]:
+def _loss_sparkline(losses: Sequence[LossPoint]) -> list[str]:
     if not (finite := [point.loss for point in losses if math.isfinite(point.loss)]):
         return []
-    top, shown = max(finite) or 1, finite[:: 1 + len(finite) // CURVE_BARS]
+    top = max(finite) or 1
+    shown = finite[:: 1 + len(finite) // CURVE_BARS]
     bars = "".join(BARS[round((len(BARS) - 1) * max(loss, 0) / top)] for loss in shown)
     return [f"Training loss: {finite[0]:.3g} `{bars}` {losses[-1].loss:.3g} at step {losses[-1].step}"]
 
@@ -57,15 +58,15 @@ def approval_markdown(record: RunRecord) -> str:
 def run_markdown(record: RunRecord) -> str:
     stages = ((name, seconds, record.reused_from(name) or "") for name, seconds in record.stage_seconds.items())
     gates = [
-        (name, gate.verdict, said)
+        (name, gate.verdict, text)
         for name, gate in record.gates.items()
-        for said in list(map(str, gate.findings)) or [f"{gate.rules_judged} rules judged"]
+        for text in list(map(str, gate.findings)) or [f"{gate.rules_judged} rules judged"]
     ]
     memory = [(m.device, round(m.required_gib, 2), round(m.available_gib, 2)) for m in [record.report.memory] if m]
     blocks = [
         *_heading(record),
         *_table(("Stage", "Seconds", "Reused from"), stages),
-        *_curve(record.losses),
+        *_loss_sparkline(record.losses),
         *_table(("Gate", "Verdict", "Findings"), gates),
         *_table(("Estimated memory for each", "GiB needed", "GiB available"), memory),
         *_answers(record),

@@ -1,4 +1,4 @@
-"""A run as one HTML page that needs nothing else."""
+"""Renders a run as one self-contained HTML page."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,8 @@ from tunegate.core.shipped import CONFIGS
 from tunegate.report.summary import outcome, verdict
 from tunegate.store.runs import LossPoint, Run
 
-WIDTH, HEIGHT = 600, 160
+WIDTH = 600
+HEIGHT = 160
 
 
 @cache
@@ -27,7 +28,8 @@ def _template() -> jinja2.Template:
 def _curve(losses: Sequence[LossPoint]) -> dict[str, Any] | None:
     if not (finite := [point for point in losses if math.isfinite(point.loss)]):
         return None
-    top, last = max(point.loss for point in finite) or 1, losses[-1].step
+    top = max(point.loss for point in finite) or 1
+    last = losses[-1].step
     points = " ".join(f"{WIDTH * point.step / last:.1f},{HEIGHT * (1 - point.loss / top):.1f}" for point in finite)
     return {"points": points, "top": top, "last": losses[-1], "width": WIDTH, "height": HEIGHT}
 

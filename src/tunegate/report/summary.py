@@ -1,4 +1,4 @@
-"""A run in a few lines."""
+"""Summarizes a run in a few lines."""
 
 from tunegate.core.masking import mask
 from tunegate.store.runs import Run, RunRecord
@@ -7,6 +7,7 @@ LISTED_ERRORS = 5
 
 
 def verdict(record: RunRecord) -> str:
+    """Return the run's state as a short heading, such as "Released" or "Blocked at validate"."""
     if record.state == "running":
         return "Waiting for approval" if record.stage == "approval" else "Running"
     if record.state == "passed":
@@ -15,16 +16,15 @@ def verdict(record: RunRecord) -> str:
 
 
 def outcome(record: RunRecord) -> str:
+    """Say in a sentence or two what the run means for the endpoint."""
     if record.state == "running":
         return "The new model has passed its gates. Resume the run in Prefect to release it or turn it down."
     if record.up_to_date_with:
-        return (
-            f"There was nothing new to release, and that of run {record.up_to_date_with} answers. Nothing needs doing."
-        )
+        return f"There was nothing new to release. The live release, from run {record.up_to_date_with}, is answering."
     if record.state == "passed":
         return f"Serving at {record.endpoint.place}" if record.endpoint else f"The model is in {record.artifact}"
     if any(finding.rule in ("release.left-over", "run.killed") for finding in record.report.findings):
-        return "A half-made release is undone by the next run. `tunegate status` shows what is serving and billing."
+        return "The next run will undo any unfinished release. `tunegate status` shows what is serving and billing."
     return "Nothing was released. What was live before stays live."
 
 

@@ -1,1 +1,1 @@
-"""The smoke test's requests, and the replies of an endpoint."""
+"""Builds the requests of the smoke test, and sends them to an endpoint."""

@@ -14,20 +14,22 @@ from tunegate.train.job import PROBE_TOKENS
 
 GREETING = SmokeCase(prompt="Say hello in one short sentence.")
 TEXT_TO_CONTINUE = SmokeCase(prompt="The capital of France is")
-SAMPLES = 3
-LEAST_NEW_TOKENS = 256
-SPARE_TOKENS = 2  # for those that an engine adds to a prompt
+SAMPLED_QUESTIONS = 3
+MIN_NEW_TOKENS = 256
+SPARE_TOKENS = 2  # An engine may add this many tokens to a prompt.
 
 SmokeTest = Callable[[str, str], None]
-"""Takes the gate's name and the endpoint's URL or name, and raises unless the answers pass."""
+"""A function that takes a gate's name and an endpoint's URL or name, and raises unless the answers pass."""
 
 
 @dataclass(frozen=True)
 class Probe:
+    """One request of the smoke test."""
+
     messages: Sequence[Message]
     case: SmokeCase | None = None
     text: str = ""
-    """For a route that takes no messages."""
+    """The messages rendered as one prompt, for an API that does not accept messages."""
     tokens: int = 0
     most_new_tokens: int | None = None
 
@@ -42,14 +44,15 @@ class SmokePlan:
     max_new_tokens: int
     chat: bool
     taught_to_stop: bool
-    """False for a plain language model that was not tuned: it only continues text."""
+    """Whether answers should end by themselves. An untuned model with no chat template only continues text."""
     taught_answers: Sequence[str] = ()
-    """Some answers that are known to be good."""
+    """Answers that are known to be good, from the training rows and the configured cases."""
     total_tokens: int | None = None
-    """The engine refuses a request that could outgrow this."""
+    """The engine's limit on prompt and answer together. It refuses a request that could exceed this."""
     identifying: Sequence[Probe] = ()
+    """The requests whose answers show whether the endpoint serves the tuned model or the base model."""
     known: Sequence[ProbeAnswers] | None = None
-    """What the tuned and the base model answer to those. None where nothing was trained."""
+    """The answers of the tuned and the base model to the `identifying` requests, or None if nothing was trained."""
 
     @property
     def requests(self) -> list[Probe]:
@@ -60,16 +63,17 @@ class SmokePlan:
         return max(1, min(wanted, self.total_tokens - probe.tokens - SPARE_TOKENS if self.total_tokens else wanted))
 
     def with_identity(self, known: Sequence[tuple[Sequence[Message], ProbeAnswers]], tokenizer: Any) -> "SmokePlan":
+        """Return this plan with requests added that tell the tuned model from the base model."""
         probes = [_rendered(Probe(question, most_new_tokens=PROBE_TOKENS), tokenizer) for question, _ in known]
         return replace(self, identifying=probes, known=[answers for _, answers in known])
 
 
 def answer_limit(smoke: Smoke, model: Checkpoint, trained: Split | None) -> int:
-    """Room for twice the longest answer that was trained, within the model's context."""
+    """Return the token limit for answers: by default twice the longest trained answer, within the model's context."""
     if smoke.max_new_tokens != "auto":
         return smoke.max_new_tokens
     longest = trained.longest_answer_tokens if trained and _answers(trained) else 0
-    limit = max(LEAST_NEW_TOKENS, 2 * longest)
+    limit = max(MIN_NEW_TOKENS, 2 * longest)
     return min(limit, max(model.geometry.positions // 2, longest + 1)) if model.geometry.positions else limit
 
 
@@ -85,9 +89,12 @@ def plan_smoke(
     trained: Split | None,
     total_tokens: int | None = None,
 ) -> SmokePlan:
-    """The configured cases, or else held-out questions, or else one prompt that suits any model."""
-    chat, taught = bool(model.chat_template), _answers(trained) if trained else []
-    probes = [case_probe(case) for case in smoke.cases] or [Probe(turns) for turns in questions[:SAMPLES] if taught]
+    """Plan the requests: the configured cases, or else held-out questions, or else one prompt that suits any model."""
+    chat = bool(model.chat_template)
+    taught = _answers(trained) if trained else []
+    probes = [case_probe(case) for case in smoke.cases] or [
+        Probe(turns) for turns in questions[:SAMPLED_QUESTIONS] if taught
+    ]
     return SmokePlan(
         probes=[
             _rendered(probe, tokenizer) for probe in probes or [case_probe(GREETING if chat else TEXT_TO_CONTINUE)]
@@ -103,7 +110,7 @@ def plan_smoke(
 def _rendered(probe: Probe, tokenizer: Any) -> Probe:
     if tokenizer.chat_template:
         text = render(probe.messages, tokenizer, prompting=True)
-        # A route for plain text adds the start token itself.
+        # An API that takes plain text adds the start token itself.
         adds_start = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         text = text.removeprefix(tokenizer.bos_token) if adds_start else text
     else:

@@ -1,4 +1,4 @@
-"""Real FSDP2 on the CPU too, and the evidence of whether parameters were sharded."""
+"""Makes FSDP2 work on the CPU too, and measures whether the parameters were really sharded."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +17,7 @@ FSDP_CONFIG = {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}
 
 
 class ShardingTrainer(SFTTrainer):  # type: ignore[misc]
-    """accelerate takes up an FSDP plugin only on accelerators. On the CPU it silently trains with DDP instead."""
+    """An SFTTrainer that uses FSDP on the CPU too, where accelerate would silently train with DDP instead."""
 
     def _build_accelerator_args(self, **kwargs: Any) -> Any:
         self._requested_plugin = kwargs.get("fsdp_plugin")
@@ -35,7 +35,7 @@ class ShardingTrainer(SFTTrainer):  # type: ignore[misc]
 
 
 def measure_share(model: torch.nn.Module) -> RankShare:
-    """Call between steps: during one, FSDP holds gathered copies."""
+    """Measure how much of the model this rank holds. Call it between steps: during one, FSDP holds gathered copies."""
     parameters = list(model.parameters())
     sharded = [p for p in parameters if isinstance(p, DTensor) and any(place.is_shard() for place in p.placements)]
     return RankShare(
@@ -48,7 +48,7 @@ def measure_share(model: torch.nn.Module) -> RankShare:
 
 
 def _trainable(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Whole, one at a time. Every rank must go through them, or the others wait for ever."""
+    """Gather and yield each trainable tensor in turn. Every rank must iterate to the end, or the others hang."""
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             whole = parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
@@ -56,7 +56,7 @@ def _trainable(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def sample_trainable(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Enough of each tensor to see whether it changes, without a second copy of a whole model."""
+    """Copy a sample of each trainable tensor: enough to see whether it changes, without copying the model."""
     return {
         name: tensor.flatten()[:: 1 + tensor.numel() // SAMPLED_VALUES].to("cpu", torch.float32, copy=True)
         for name, tensor in _trainable(model)
@@ -65,5 +65,5 @@ def sample_trainable(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def gather_trainable(model: torch.nn.Module, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
-    """Only the first rank keeps them."""
+    """Return the trainable tensors on rank 0, and an empty dict on the other ranks. Every rank must call this."""
     return {name: tensor.to("cpu", dtype, copy=True) for name, tensor in _trainable(model) if dist.get_rank() == 0}

@@ -1,4 +1,4 @@
-"""What passes between the flow and the training processes."""
+"""The inputs and results that the flow and the training processes exchange."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -10,12 +10,14 @@ LOSS_MARK = "tunegate-loss "
 PROBE_TOKENS = 32
 
 
-class Handover(BaseModel):
-    # A loss of NaN must arrive as NaN.
+class WorkerMessage(BaseModel):
+    """The base class of everything that is passed as JSON to or from a worker process."""
+
+    # By default pydantic would write a loss of NaN as null.
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
 
-class TrainJob(Handover):
+class TrainJob(WorkerMessage):
     model: Path
     method: Literal["lora", "qlora", "full"] = "lora"
     examples: Path
@@ -27,20 +29,22 @@ class TrainJob(Handover):
     env: dict[str, str] = Field(default_factory=dict)
     checkpoints: Path
     rendezvous_file: Path | None = None
-    """Without one, the ranks meet where torchrun tells them to."""
+    """The file through which the ranks find each other. Without one, they use the address from torchrun."""
 
     @property
     def saved_folder(self) -> str:
         return "model" if self.method == "full" else "adapter"
 
 
-class LoggedLoss(Handover):
+class LoggedLoss(WorkerMessage):
     step: int
     total_steps: int
     loss: float
 
 
-class RankShare(Handover):
+class RankShare(WorkerMessage):
+    """How much of the model one rank held during training."""
+
     rank: int
     parameters: int
     unsharded_parameters: int
@@ -48,27 +52,29 @@ class RankShare(Handover):
     total_elements: int
 
 
-class Answer(Handover):
+class Answer(WorkerMessage):
     tokens: list[int]
     log_probabilities: list[float]
 
 
-class TrainedProbe(Handover):
+class TrainedProbe(WorkerMessage):
+    """A prompt with the model's answers before and after training, which the export must later reproduce."""
+
     prompt: list[int]
     base: Answer
     tuned: Answer
     tuned_on_base: list[float]
-    """The tuned model's log-probabilities of the base's answer."""
+    """The log-probabilities that the tuned model gives to the tokens of the base model's answer."""
 
 
-class TrainResult(Handover):
+class TrainResult(WorkerMessage):
     losses: list[LoggedLoss]
     ranks: list[RankShare]
     trained_tensors: int
     largest_change: float
-    """Among a sample of each tensor's values."""
+    """The largest absolute change of a weight in training, among a sample of each tensor's values."""
     nonfinite_values: int = 0
     resumed_step: int = 0
     probes: list[TrainedProbe] = Field(default_factory=list)
     step_seconds: float = 0
-    """From the start of the first step to the end of the last."""
+    """The time from the start of the first step to the end of the last."""

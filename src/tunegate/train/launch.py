@@ -16,6 +16,7 @@ WORKER_MODULE = "tunegate.train.worker"
 
 
 def forward_losses(lines: list[str]) -> None:
+    """Emit a progress event for each line of the trainer's output that reports a loss."""
     for line in lines:
         with suppress(ValueError):
             logged = LoggedLoss.model_validate_json(line.partition(LOSS_MARK)[2])
@@ -24,7 +25,7 @@ def forward_losses(lines: list[str]) -> None:
 
 def train_locally(job: TrainJob, hardware: Hardware, folder: Path) -> TrainResult:
     job = job.model_copy(update={"rendezvous_file": folder / "ranks.rendezvous"})
-    # torchrun's usual store listens on every interface. Ranks on one machine can meet through a file instead.
+    # torchrun's TCP store listens on every network interface. Ranks on one machine can rendezvous through a file.
     command = [
         *(sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={hardware.ranks}"),
         *("--rdzv-backend=c10d", "--rdzv-endpoint=torchrun.rendezvous", "--rdzv-conf=store_type=file"),

@@ -12,7 +12,7 @@ from tunegate.train.job import TrainJob
 
 
 def has_flash_attention(job: TrainJob, *, bf16: bool) -> bool:
-    """Otherwise transformers takes torch's own fused attention."""
+    """Return whether the model will use flash attention. If not, transformers uses torch's fused attention."""
     if named := job.sft.get("attn_implementation"):
         return "flash" in named
     is_possible = job.device == "cuda" and bf16 and is_flash_attn_2_available()
@@ -20,7 +20,7 @@ def has_flash_attention(job: TrainJob, *, bf16: bool) -> bool:
 
 
 def base_config(job: TrainJob) -> Any:
-    """Read anew each time, as building a model changes it."""
+    """Read the base model's config. It is not cached, because building a model changes it."""
     return AutoConfig.from_pretrained(job.model, trust_remote_code=False)
 
 
@@ -28,25 +28,26 @@ def _model_class(job: TrainJob) -> Any:
     return AutoModelForCausalLM._model_mapping[type(base_config(job))]
 
 
-def loads_once(job: TrainJob) -> bool:
-    """Whether the first rank alone reads the weights, and sends each rank its share.
+def loads_on_first_rank(job: TrainJob) -> bool:
+    """Return whether rank 0 alone can read the weights and send each other rank its shard.
 
-    accelerate cannot send 4-bit weights. And where loading keeps some in float32, the ranks would expect other sizes.
+    It cannot in QLoRA, because accelerate cannot send 4-bit weights. Nor can it for a model that keeps some modules in
+    float32, because the other ranks would expect tensors of another size.
     """
     model_class = _model_class(job)
-    kept_wide = (model_class._keep_in_fp32_modules, model_class._keep_in_fp32_modules_strict)
-    return dist.get_world_size() > 1 and job.method != "qlora" and not any(kept_wide)
+    float32_modules = (model_class._keep_in_fp32_modules, model_class._keep_in_fp32_modules_strict)
+    return dist.get_world_size() > 1 and job.method != "qlora" and not any(float32_modules)
 
 
 def load_base(job: TrainJob, config: Any) -> Any:
     # Full training keeps float32 weights, in which small updates are not rounded away.
     dtype = torch.bfloat16 if config.bf16 and job.method != "full" else torch.float32
-    if config.fp16 and job.method == "qlora":  # FSDP would otherwise cast the packed bytes
+    if config.fp16 and job.method == "qlora":  # FSDP would otherwise cast the packed bytes.
         dtype = torch.float16
     attention = "flash_attention_2" if has_flash_attention(job, bf16=config.bf16) else None
     options: dict[str, Any] = {"attn_implementation": job.sft.get("attn_implementation") or attention}
     if job.method == "qlora":
-        # FSDP shards only float tensors, so the packed bytes are stored as such.
+        # FSDP shards only float tensors, so the packed bytes are stored in a float dtype.
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
@@ -55,21 +56,24 @@ def load_base(job: TrainJob, config: Any) -> Any:
             bnb_4bit_quant_storage=dtype,
         )
     options |= {"dtype": dtype, "trust_remote_code": False}
-    if dist.get_rank() and loads_once(job):
+    if dist.get_rank() and loads_on_first_rank(job):
         with init_empty_weights(include_buffers=False):
             model = AutoModelForCausalLM.from_config(base_config(job), **options)
         model.tie_weights()
     else:
         model = AutoModelForCausalLM.from_pretrained(job.model, use_safetensors=True, **options)
-    keep_packing(model)
+    disable_cpu_repacking(model)
     if job.lora.get("modules_to_save"):
         # PEFT trains a copy and keeps the frozen original, which FSDP would then find in two of its groups.
         _untie_head(model)
     return model
 
 
-def keep_packing(model: Any) -> None:
-    """With AVX512-BF16, bitsandbytes repacks a 4-bit layer at its first inference, for a kernel without gradients."""
+def disable_cpu_repacking(model: Any) -> None:
+    """Keep bitsandbytes from repacking 4-bit layers, so that gradients still flow through them.
+
+    On a CPU with AVX512-BF16, it repacks a layer at its first inference, for a kernel that has no backward pass.
+    """
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False

@@ -1,4 +1,4 @@
-"""An estimate of what training needs on one device. docs/aws.md gives its method."""
+"""Estimates the memory that training needs on one device. docs/aws.md describes the method."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.engines.instances import GIB
 
-# A float32 weight, its gradient and Adam's two moments.
+# A trained parameter needs four float32 values: the weight, its gradient and Adam's two moments.
 TRAINED_BYTES = 16
 NF4_BYTES = 0.52
 OVERHEAD_BYTES = 1.5 * GIB
-LOGIT_ROWS = 1024  # TRL computes the loss in chunks, and never holds all the logits
+LOGIT_ROWS = 1024  # TRL computes the loss in chunks, and never holds all the logits.
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class TrainingMemory:
     optimizer_bytes: float
     activations_bytes: float
     loading_bytes: float = 0
-    """Each GPU quantizes the whole base before it keeps its share."""
+    """The peak while loading for QLoRA, when each GPU quantizes the whole base model before it is sharded."""
     overhead_bytes: float = OVERHEAD_BYTES
 
     @property
@@ -31,13 +31,15 @@ class TrainingMemory:
 def estimate_training(
     base: Checkpoint, method: str, trained: int, sft: dict[str, Any], longest_tokens: int, ranks: int, value_bytes: int
 ) -> TrainingMemory:
-    """`trained` counts the parameters that change."""
-    model, counts = base.geometry, base.parameter_counts
+    """Estimate the memory of one of `ranks` devices. `trained` is the number of trainable parameters."""
+    model = base.geometry
+    counts = base.parameter_counts
     layer = counts.in_layers / max(1, model.layers)
     packed_bytes = NF4_BYTES if method == "qlora" else value_bytes
     frozen = 0 if method == "full" else counts.in_layers * packed_bytes + counts.others * value_bytes
     # FSDP holds the embeddings and two layers whole, and in full training their gradients too.
-    gathered = (counts.others * value_bytes + 2 * layer * packed_bytes) * (1 + (method == "full")) * (ranks > 1)
+    copies = 2 if method == "full" else 1
+    gathered = (counts.others * value_bytes + 2 * layer * packed_bytes) * copies if ranks > 1 else 0
 
     length = sft["max_length"] if sft.get("packing") and sft["max_length"] else longest_tokens
     tokens = sft.get("per_device_train_batch_size", 8) * length

@@ -1,4 +1,4 @@
-"""Records what the model in the trainer answers, before and after training, for the proof of identity."""
+"""Records the model's answers before and after training. They later show that the tuned model is the one served."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,12 +8,12 @@ from typing import Any
 from pydantic import Field
 from torch.distributed.fsdp import FSDPModule
 
-from tunegate.train.job import PROBE_TOKENS, Answer, Handover, TrainedProbe, TrainJob
+from tunegate.train.job import PROBE_TOKENS, Answer, TrainedProbe, TrainJob, WorkerMessage
 from tunegate.train.scoring import greedy, score
 
 
-class BaseAnswers(Handover):
-    """Kept with the checkpoints, as a resumed run no longer has the base."""
+class BaseAnswers(WorkerMessage):
+    """The base model's answers. They are saved with the checkpoints, because a resumed run no longer has that model."""
 
     prompts: list[list[int]]
     answers: list[Answer] = Field(default_factory=list)
@@ -24,12 +24,12 @@ def base_answers_file(job: TrainJob) -> Path:
 
 
 @contextmanager
-def _answering(model: Any) -> Iterator[None]:
+def _eval_mode(model: Any) -> Iterator[None]:
     model.eval()
     yield
     model.train()
     for module in model.modules():
-        if isinstance(module, FSDPModule):  # without a backward pass, some stay gathered
+        if isinstance(module, FSDPModule):  # Without a backward pass, some modules stay gathered.
             module.reshard()
 
 
@@ -39,13 +39,13 @@ def _answer(model: Any, prompt: list[int], job: TrainJob) -> Answer:
 
 
 def probe_base(model: Any, job: TrainJob) -> BaseAnswers:
-    """An adapter that has not been trained changes nothing."""
-    with _answering(model):
+    """Record the base model's answers. Call it before the first step, while an adapter still has no effect."""
+    with _eval_mode(model):
         return BaseAnswers(prompts=job.probes, answers=[_answer(model, prompt, job) for prompt in job.probes])
 
 
 def probe_tuned(model: Any, job: TrainJob, before: BaseAnswers) -> list[TrainedProbe]:
-    with _answering(model):
+    with _eval_mode(model):
         return [
             TrainedProbe(
                 prompt=prompt,

@@ -22,24 +22,24 @@ from tunegate.core.records import publishing, write_record
 from tunegate.data.encode import load_tokenizer
 from tunegate.data.examples import HELD_OUT_FILE, TRAIN_FILE
 from tunegate.train import fsdp
-from tunegate.train.checkpoints import Checkpoints, newest_whole, step_of
+from tunegate.train.checkpoints import CheckpointSaver, newest_complete_checkpoint, step_of
 from tunegate.train.job import LoggedLoss, TrainJob, TrainResult
-from tunegate.train.loading import base_config, has_flash_attention, load_base, loads_once
+from tunegate.train.loading import base_config, has_flash_attention, load_base, loads_on_first_rank
 from tunegate.train.probing import BaseAnswers, base_answers_file, probe_base, probe_tuned
-from tunegate.train.watching import Watcher
+from tunegate.train.watching import LossWatcher
 
 # The other ranks wait while one downloads, loads or saves a large model.
 WAIT_FOR_RANKS = timedelta(hours=2)
 
 
-class AtStart(TrainerCallback):  # type: ignore[misc]
-    """Runs once the model is sharded."""
+class OnTrainBegin(TrainerCallback):  # type: ignore[misc]
+    """A callback that calls a function when training begins, after the model has been sharded."""
 
-    def __init__(self, act: Callable[[], None]) -> None:
-        self._act = act
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self._act()
+        self._action()
 
 
 def sft_config(job: TrainJob, ranks: int) -> Any:
@@ -47,11 +47,15 @@ def sft_config(job: TrainJob, ranks: int) -> Any:
     bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) and not job.sft.get("fp16")
     options: dict[str, Any] = {"bf16": bf16, "dataloader_pin_memory": on_gpu}
     if not on_gpu:
-        options["pad_to_multiple_of"] = None  # TRL pads to 128 for the sake of GPU kernels
+        options["pad_to_multiple_of"] = None  # TRL pads to multiples of 128, which helps only GPU kernels.
     elif has_flash_attention(job, bf16=job.sft.get("bf16", bf16)) and not job.sft.get("packing"):
         options["padding_free"] = True
     # On the CPU all ranks share one memory, so gathering the parameters again for the backward pass only costs time.
-    sharding = {**fsdp.FSDP_CONFIG, "reshard_after_forward": on_gpu, "cpu_ram_efficient_loading": loads_once(job)}
+    sharding = {
+        **fsdp.FSDP_CONFIG,
+        "reshard_after_forward": on_gpu,
+        "cpu_ram_efficient_loading": loads_on_first_rank(job),
+    }
     return SFTConfig(
         **options | {key: value for key, value in job.sft.items() if key not in NOT_FOR_TRL} | {"disable_tqdm": True},
         **({"fsdp": True, "fsdp_config": sharding} if ranks > 1 else {}),
@@ -62,8 +66,9 @@ def sft_config(job: TrainJob, ranks: int) -> Any:
     )
 
 
-def _join(job: TrainJob) -> None:
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+def _join_process_group(job: TrainJob) -> None:
+    rank = int(os.environ["RANK"])
+    ranks = int(os.environ["WORLD_SIZE"])
     if job.device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     store = dist.FileStore(str(job.rendezvous_file), ranks) if job.rendezvous_file else None  # type: ignore[attr-defined]
@@ -73,7 +78,7 @@ def _join(job: TrainJob) -> None:
 
 def _trainer(job: TrainJob) -> Any:
     config = sft_config(job, dist.get_world_size())
-    # Each rank keeps a slice of its own initial adapter, so all must draw the same one.
+    # Each rank initializes the whole adapter and keeps one shard of it, so all ranks need the same seed.
     set_seed(config.seed)
     is_evaluated = config.eval_strategy != "no" or config.eval_on_start
     trainer = fsdp.ShardingTrainer(
@@ -83,17 +88,18 @@ def _trainer(job: TrainJob) -> Any:
         eval_dataset=Dataset.from_file(str(job.examples / HELD_OUT_FILE)) if is_evaluated else None,
         processing_class=load_tokenizer(job.model, str(job.model)),
         peft_config=LoraConfig(**job.lora) if job.method != "full" else None,
-        callbacks=[Checkpoints()],
+        callbacks=[CheckpointSaver()],
     )
     head = trainer.model.get_output_embeddings()
     if isinstance(head, TrainableTokensWrapper):
-        # TRL's loss reads it, and PEFT passes on only the weight. An assignment would register it a second time.
+        # TRL's loss reads the head's bias, but PEFT's wrapper exposes only the weight. A normal assignment would
+        # register the bias as a parameter a second time.
         vars(head)["bias"] = head.original_module.bias
     return trainer
 
 
 def _save(model: Any, job: TrainJob, folder: Path) -> int:
-    """Every rank must call it. Returns the count of values that are not finite."""
+    """Save the trained weights, and return how many of their values are not finite. Every rank must call this."""
     weights = fsdp.gather_trainable(model, base_config(job).dtype if job.method == "full" else None)
     nonfinite = sum(int((~tensor.isfinite()).sum()) for tensor in weights.values())
     if dist.get_rank() == 0:
@@ -106,16 +112,19 @@ def _save(model: Any, job: TrainJob, folder: Path) -> int:
 
 
 def train(job: TrainJob, folder: Path) -> TrainResult | None:
+    """Train on this rank. Rank 0 returns the result, and the other ranks return None."""
     os.environ |= job.env
-    _join(job)
-    os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(folder / "tensorboard"))  # not among the checkpoints
+    _join_process_group(job)
+    # By default TensorBoard's files would go among the checkpoints.
+    os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(folder / "tensorboard"))
     trainer = _trainer(job)
-    watcher, answers_file = Watcher(trainer), base_answers_file(job)
+    watcher = LossWatcher(trainer)
+    answers_file = base_answers_file(job)
     before = fsdp.sample_trainable(trainer.model)
-    checkpoint = newest_whole(job.checkpoints) if answers_file.exists() else None
+    checkpoint = newest_complete_checkpoint(job.checkpoints) if answers_file.exists() else None
 
     def begin() -> None:
-        # A save that cannot work is found now, and not after hours of training.
+        # A trial save finds a problem with saving now, and not after hours of training.
         _save(trainer.model, job, folder / "rehearsal")
         answers = probe_base(trainer.model, job)
         if trainer.is_local_process_zero():
@@ -123,7 +132,7 @@ def train(job: TrainJob, folder: Path) -> TrainResult | None:
             write_record(answers_file, answers)
 
     if not checkpoint:
-        trainer.add_callback(AtStart(begin))
+        trainer.add_callback(OnTrainBegin(begin))
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     after = fsdp.sample_trainable(trainer.model)
     nonfinite = _save(trainer.model, job, folder / job.saved_folder)
@@ -133,7 +142,8 @@ def train(job: TrainJob, folder: Path) -> TrainResult | None:
     if dist.get_rank() != 0:
         return None
 
-    history, total = trainer.state.log_history, trainer.state.max_steps
+    history = trainer.state.log_history
+    total = trainer.state.max_steps
     return TrainResult(
         losses=[LoggedLoss(step=log["step"], total_steps=total, loss=log["loss"]) for log in history if "loss" in log],
         ranks=shares,
@@ -147,7 +157,8 @@ def train(job: TrainJob, folder: Path) -> TrainResult | None:
 
 
 def leave() -> NoReturn:
-    if wandb := sys.modules.get("wandb"):  # which otherwise sends its last values on an orderly exit
+    """Wait for all ranks, then exit the process without tearing down the process group."""
+    if wandb := sys.modules.get("wandb"):  # It sends its last values at a normal exit, which os._exit skips.
         wandb.finish()
     dist.barrier()
     # Tearing down a gloo group can deadlock: it joins its threads while holding the lock that they wait for.
