@@ -64,9 +64,8 @@ class Packed4Bit(Packed):
             state = json.loads(record.raw().tobytes()) if record.tensor.size_bytes <= MAX_STATE_BYTES else {}
             block = int(state["blocksize"])
             shape = tuple(state["shape"])
-            if (
-                self.parts["weight.absmax"].tensor.dtype == "U8"
-            ):  # With double quantization, the scales are quantized too.
+            # With double quantization, the scales are quantized too.
+            if self.parts["weight.absmax"].tensor.dtype == "U8":
                 scales = self.parts["weight.nested_quant_map"].to_array()[self.parts["weight.absmax"].raw(), 0]
                 outer = self.parts["weight.nested_absmax"].to_array()[
                     np.arange(len(scales)) // state["nested_blocksize"], 0
