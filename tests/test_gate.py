@@ -245,7 +245,9 @@ def test_cases_judged_together_get_the_verdicts_that_each_gets_alone(gate_of):
     random = Random(0)
     cases = [steps(*random.choices([1.0, 2.0, 4.0, 9.0], k=random.randint(0, 3)), ranks=1 + n % 2) for n in range(16)]
     alone = [rules(gate_of(*expectations).judge(case), "error") for case in cases]
-    assert gate_of(*expectations).blocking_rules([[case] for case in cases]) == alone
+    gate = gate_of(*expectations)
+    known = {}
+    assert [gate.blocking_rules([case], known) for case in cases] == alone
     assert set().union(*alone) == {"each", "late", "mean", "unique", "mostly"}
     assert set() in alone
 

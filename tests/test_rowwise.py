@@ -151,7 +151,7 @@ def test_anything_else_goes_to_great_expectations(asked, declined, losses):
 
 def test_the_pipelines_gate_is_judged_by_great_expectations_but_its_searches_are_not(asked, tmp_path):
     gate = load_gate(GateSettings(suites=[write_suite(tmp_path, rule())]))
-    assert "mine" in gate.blocking_rules([[steps(9.0)]])[0]
+    assert "mine" in gate.blocking_rules([steps(9.0)])
     assert asked == []
     assert "mine" in {finding.rule for finding in gate.judge(steps(9.0)).errors}
     assert "mine" in asked

@@ -172,7 +172,7 @@ BAD_ARCHIVES = {
     "a bomb as weights": (lambda _: gzip.compress(tar_header("model.safetensors", 1 << 33)) + ZEROS * 512, "100 times"),
     "a bomb as a name": (
         lambda _: gzip.compress(tar_header("x", 1 << 32, tarfile.GNUTYPE_LONGNAME)) + ZEROS * 256,
-        "absurd",
+        "tar header is too long",
     ),
     "endless headers": (lambda _: gzip.compress(tar_header("x", 0, tarfile.XHDTYPE) * 5000), "damaged"),
 }

@@ -51,7 +51,7 @@ def disagreements(runs, scratch):
         measured.append(validation.measure(Candidate(plan)))
     return [
         (case["case"], run, sorted(rules))
-        for (case, run), rules in zip(runs, gate.blocking_rules(measured), strict=True)
+        for (case, run), rules in zip(runs, map(gate.blocking_rules, measured), strict=True)
         if bool(rules) != (run["expect"] == "blocked")
     ]
 

@@ -1,4 +1,4 @@
-"""`tunegate check`: whether a model will serve, and what will."""
+"""Implements `tunegate check`, which says whether a model will serve and, if not, with which settings it would."""
 
 import os
 from dataclasses import dataclass, replace
@@ -16,7 +16,6 @@ from tunegate.engines.catalog import load_engine
 from tunegate.engines.launch import Launch, resolve_plan
 from tunegate.engines.plan import ServingPlan
 from tunegate.engines.variables import split_secrets
-from tunegate.export.plan import forecast_export
 from tunegate.facts.subject import Subject
 from tunegate.gate.judge import Gate
 from tunegate.gate.loading import load_gate
@@ -36,11 +35,12 @@ def _gate(waivers: tuple[Waiver, ...]) -> Gate:
 
 
 def check(model: str | os.PathLike[str], options: CheckOptions) -> Checked:
-    """A model that cannot be reached is a blocked report too. Only wrong usage raises."""
+    """Judge a model. One that cannot be reached gives a blocked report, and only wrong usage raises."""
     gate = _gate(tuple(options.waivers))
     try:
         files = open_source(os.fspath(model), options.revision, read_values=not options.quick)
-        stored, adapter = read_checkpoint(files), None
+        stored = read_checkpoint(files)
+        adapter = None
         if is_only_an_adapter(stored):
             stored, adapter = _with_base(stored, options)
         env, secrets = split_secrets(options.env)
@@ -52,12 +52,15 @@ def check(model: str | os.PathLike[str], options: CheckOptions) -> Checked:
     subject = Subject(stored, "check", "--quick", adapter, secrets=secrets)
 
     def forecast(engine: str) -> Subject:
+        # Export needs NumPy, which most quick checks can do without.
+        from tunegate.export.plan import forecast_export
+
         return replace(
             subject, checkpoint=forecast_export(stored, load_engine(engine), adapter=adapter), is_exported=True
         )
 
     if adapter and not adapter.base_failure:
-        # It must be exported anyway, so only what an export leaves wrong is worth a finding.
+        # An adapter must be exported anyway, so only the faults that remain after the export are reported.
         subject = replace(subject, checkpoint=forecast(plan.engine).checkpoint)
     return Checked(Validation(subject, gate, forecast).report(plan), plan)
 

@@ -1,1 +1,1 @@
-"""A model wherever it lies: files, headers and tensor bytes."""
+"""Reads a model's files, headers and tensor bytes from a folder, an archive, S3 or the Hub."""

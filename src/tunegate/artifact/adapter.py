@@ -1,4 +1,4 @@
-"""A PEFT adapter, and the model that it makes with its base."""
+"""Describes a PEFT adapter, and the model that merging it into its base would give."""
 
 import re
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ class Adapter:
 
     @property
     def unties_head(self) -> bool:
-        """Whether it trains the head or the embedding without the other."""
+        """Return whether the adapter trains the output head or the embedding without keeping the two tied."""
         saved = self.config.get("modules_to_save")
         trained = [
             *(saved if isinstance(saved, list) else []),
@@ -54,7 +54,7 @@ class Adapter:
 
     @property
     def vocabulary(self) -> int | None:
-        """The rows that the embedding had in training, where a tensor shows them."""
+        """Return the number of rows that the embedding had in training, or None if no tensor shows it."""
         for name, tensor in self.tensors.items():
             module, _, part = (
                 re.sub(r"(\.token_adapter)?\.base_layer(?=\.weight$)", "", name)
@@ -75,14 +75,14 @@ def is_only_an_adapter(checkpoint: Checkpoint) -> bool:
 
 
 def with_tokenizer_of(base: Checkpoint, own: Checkpoint) -> Checkpoint:
-    """The base with the tokenizer, the settings and the model card that were saved beside an adapter."""
+    """Give the base the tokenizer, the settings and the model card that were saved beside an adapter."""
     taken = [name for name in own.files.sizes if file_kind(name) in ("vocabulary", "settings", "notice")]
     dropped = [TEMPLATE_JINJA, TEMPLATE_JSON] if own.chat_template else []
     has_vocabulary = any(file_kind(name) == "vocabulary" for name in taken)
-    if has_vocabulary:  # the base's would describe other tokens
+    if has_vocabulary:  # The base's vocabulary files would describe other tokens.
         dropped += [name for name in base.files.sizes if file_kind(name) == "vocabulary"] + list(VOCABULARY_PARTS)
     if "README.md" in taken and b"library_name: peft" in own.files.read("README.md")[:4096]:
-        taken.remove("README.md")  # PEFT's blank form, which would call the merged model an adapter
+        taken.remove("README.md")  # PEFT's stock card would call the merged model an adapter.
     documents = {name: document for name, document in base.documents.items() if name not in dropped}
     template = None if own.chat_template else base.jinja_template or base.tokenizer_config.get("chat_template")
     return replace(
@@ -95,8 +95,9 @@ def with_tokenizer_of(base: Checkpoint, own: Checkpoint) -> Checkpoint:
 
 
 def as_merged(base: Checkpoint, adapter: Adapter) -> Checkpoint:
-    """With the adapter's vocabulary size. Merging changes no other header."""
-    rows, old = adapter.vocabulary, base.layout
+    """Resize the base's headers to the adapter's vocabulary. Merging changes nothing else in them."""
+    rows = adapter.vocabulary
+    old = base.layout
     if not rows or not old or rows == old.geometry.vocabulary or "vocab_size" not in base.config:
         return base
     ends = (old.embedding, old.head, old.head.replace(".weight", ".bias"), *old.embedding_copies)
@@ -117,8 +118,9 @@ def as_merged(base: Checkpoint, adapter: Adapter) -> Checkpoint:
 
 
 def _targets(adapter: Adapter, layout: Layout) -> Iterator[str]:
-    """Those that the config names plainly. A pattern is a stranger's program, and is never run."""
-    config, targets = adapter.config, adapter.config.get("target_modules")
+    """Yield the target modules that the config lists by name. A regular expression is untrusted, and is not run."""
+    config = adapter.config
+    targets = adapter.config.get("target_modules")
     if config.get("layers_to_transform") is not None or config.get("exclude_modules") or not layout.formulas:
         return
     saved_whole = [name for name in config.get("modules_to_save") or [] if isinstance(name, str)]
@@ -130,8 +132,9 @@ def _targets(adapter: Adapter, layout: Layout) -> Iterator[str]:
 
 
 def expected_adapter_shapes(adapter: Adapter, layout: Layout) -> dict[str, Shape | None]:
-    """For each tensor that should be there, or is. None for one that fits nothing in the base."""
-    config, stored = adapter.config, adapter.tensors
+    """Map each expected or stored adapter tensor to its right shape, or to None if it fits nothing in the base."""
+    config = adapter.config
+    stored = adapter.tensors
     ends = (layout.geometry.vocabulary, layout.geometry.hidden)
     whole = {**layout.shapes, "lm_head.weight": ends, layout.head: ends, **dict.fromkeys(layout.embedding_copies, ends)}
     parts = {name: LORA_PART.fullmatch(name.removeprefix(PEFT_PREFIX)) for name in stored}
@@ -146,7 +149,8 @@ def expected_adapter_shapes(adapter: Adapter, layout: Layout) -> dict[str, Shape
         is_embedding = any(f"{name}.lora_embedding_{half}" in stored for half in "AB")
         first, second = ("lora_embedding_A", "lora_embedding_B") if is_embedding else ("lora_A.weight", "lora_B.weight")
         outputs, inputs = sizes[::-1] if is_embedding else sizes
-        rank, found = config.get("r", 8), stored.get(f"{name}.{first}")
+        rank = config.get("r", 8)
+        found = stored.get(f"{name}.{first}")
         if config.get("rank_pattern") and found and len(found.shape) == 2 and found.size_bytes:
             rank = found.shape[0]
         expected |= {f"{name}.{first}": (rank, inputs), f"{name}.{second}": (outputs, rank)}
@@ -156,7 +160,7 @@ def expected_adapter_shapes(adapter: Adapter, layout: Layout) -> dict[str, Shape
             magnitude = f"{name}.lora_magnitude_vector"
             expected[f"{magnitude}.weight" if f"{magnitude}.weight" in stored else magnitude] = (outputs,)
     for name in stored:
-        # transformers 5 names experts otherwise in memory than on disk, and so do the types without a layout here.
+        # Names in memory can differ from those on disk for experts, and for model types that have no layout file.
         may_differ = not layout.formulas or re.search(r"\.experts\.|\.mlp\.gate\.|trainable_tokens", name)
         if name not in expected and not may_differ:
             expected[name] = whole.get(

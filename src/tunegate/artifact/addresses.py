@@ -1,4 +1,4 @@
-"""The forms in which a model or a data set can be named."""
+"""Recognises the Hub names and URIs by which a user names a model or a data set."""
 
 import re
 

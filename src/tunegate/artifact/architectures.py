@@ -1,4 +1,4 @@
-"""Layouts kept as data, in configs/architectures/."""
+"""Builds a model's layout from the file for its type in configs/architectures/."""
 
 import itertools
 import math
@@ -69,11 +69,14 @@ def _values(architecture: Architecture, config: Mapping[str, Any], stored: Colle
         if key in NOT_IN_SHAPES or (value is None and (default is None or key in MAY_BE_NULL)):
             continue
         if isinstance(default, bool):
-            fits, wanted = value in (True, False, None), "true or false"
+            fits = value in (True, False, None)
+            wanted = "true or false"
         elif isinstance(default, str):
-            fits, wanted = isinstance(value, str), "text"
+            fits = isinstance(value, str)
+            wanted = "text"
         else:
-            fits, wanted = type(value) is int and 0 < value <= MAX_SIZE, f"a whole number from 1 to {MAX_SIZE:,}"
+            fits = type(value) is int and 0 < value <= MAX_SIZE
+            wanted = f"a whole number from 1 to {MAX_SIZE:,}"
         if not fits:
             raise ValueError(f"{key} is {value!r:.40}, and must be {wanted}")
     for key, formula in architecture.derived.items():
@@ -82,7 +85,7 @@ def _values(architecture: Architecture, config: Mapping[str, Any], stored: Colle
 
 
 def layout_from_data(config: Mapping[str, Any], stored: Collection[str]) -> Layout:
-    """`stored` are the names of the checkpoint's tensors. Raises ValueError for a bad config."""
+    """`stored` holds the names of the checkpoint's tensors. A bad config raises ValueError."""
     architecture = _architecture(config["model_type"])
     values = _values(architecture, config, stored)
     unused = ("text_config", "multi_query", *architecture.other_names)
@@ -98,20 +101,25 @@ def layout_from_data(config: Mapping[str, Any], stored: Collection[str]) -> Layo
         raise ValueError(f"it implies more than {MAX_TENSORS:,} tensors")
 
     shapes: dict[str, Shape] = {}
-    linears, formulas = {}, {}
+    linears = {}
+    formulas = {}
     for pattern, module in modules.items():
         sizes = tuple(compute(formula, values) for formula in module.shape)
         is_linear = module.kind == "layer" and len(sizes) == 2
         order = -1 if is_linear and architecture.transposed else 1
-        has_bias, counters = compute(module.bias, values), COUNTER.findall(pattern)
+        has_bias = compute(module.bias, values)
+        counters = COUNTER.findall(pattern)
         for numbers in itertools.product(*(range(counts[counter]) for counter in counters)):
             name = pattern.format(**dict(zip(counters, numbers, strict=True)))
-            shapes[f"{name}.weight"], formulas[f"{name}.weight"] = sizes[::order], ", ".join(module.shape[::order])
+            shapes[f"{name}.weight"] = sizes[::order]
+            formulas[f"{name}.weight"] = ", ".join(module.shape[::order])
             if has_bias:
-                shapes[f"{name}.bias"], formulas[f"{name}.bias"] = sizes[:1], module.shape[0]
+                shapes[f"{name}.bias"] = sizes[:1]
+                formulas[f"{name}.bias"] = module.shape[0]
             if is_linear:
                 linears[name] = (sizes[0], sizes[1])
-    head, tied = f"{architecture.head}.weight", bool(values["tie_word_embeddings"])
+    head = f"{architecture.head}.weight"
+    tied = bool(values["tie_word_embeddings"])
     if tied:
         del shapes[head]
     return Layout(

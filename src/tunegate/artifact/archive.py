@@ -1,4 +1,4 @@
-"""A model in a .tar.gz. It is read as a stream: nothing is written, and no weight is kept."""
+"""Reads a model in a .tar.gz as a stream, without unpacking it to disk or keeping its weights in memory."""
 
 import gzip
 import io
@@ -27,9 +27,10 @@ from tunegate.artifact.values import EMBEDDING_OR_HEAD, Scan, scan_values
 CHUNK_BYTES = 4 << 20
 MAX_KEPT_BYTES = 256 << 20
 MAX_NAME_BYTES = 4096
-DEFLATE_RATIO = 1100  # beyond what the format can reach
-# Weights shrink by a third at best. Only what no safetensors header accounts for is held to this.
-BOMB_RATIO, BOMB_FLOOR_BYTES = 100, 256 << 20
+DEFLATE_RATIO = 1100  # gzip cannot compress by more than this factor.
+# These limits stop decompression bombs. They count only the bytes that no safetensors header accounts for.
+BOMB_RATIO = 100
+BOMB_FLOOR_BYTES = 256 << 20
 KEPT_KINDS = ("config", "vocabulary", "settings", "index", "adapter")
 TOO_LARGE = f"it unpacks to more than {BOMB_RATIO} times its size, which no model does"
 
@@ -43,7 +44,7 @@ class _ForwardOnly:
 
     def read(self, size: int) -> bytes:
         if not 0 <= size <= self.read_limit_bytes:
-            raise ValueError("a member's tar header is absurdly long")
+            raise ValueError("a member's tar header is too long to be valid")
         return self._stream.read(size)
 
     def tell(self) -> int:
@@ -61,7 +62,8 @@ class _ForwardOnly:
 
 class _Reader:
     def __init__(self, archive_bytes: int, read_values: bool) -> None:
-        self.archive_bytes, self.read_values = archive_bytes, read_values
+        self.archive_bytes = archive_bytes
+        self.read_values = read_values
         self.sizes: dict[str, int] = {}
         self.offsets: dict[str, int] = {}
         self.kept: dict[str, bytes] = {}
@@ -77,9 +79,9 @@ class _Reader:
                 if number >= MAX_FILES:
                     raise ValueError(too_many_files(label).detail)
                 if len(member.name) + len(member.linkname) > MAX_NAME_BYTES or member.size < 0:
-                    raise ValueError("a member has an absurd name or size")
+                    raise ValueError("a member has an overlong name or a negative size")
                 self._spend(member.offset_data - member.offset)
-                member.pax_headers = {}  # tarfile keeps every member
+                member.pax_headers = {}  # tarfile keeps every member in memory, so its headers are dropped.
                 unpacked.read_limit_bytes = MAX_KEPT_BYTES
                 self._member(archive, member)
                 unpacked.read_limit_bytes = CHUNK_BYTES
@@ -106,7 +108,7 @@ class _Reader:
             self.storage_problems.append(StorageProblem(member.name, "escaping-path", ""))
         elif member.issym() or member.islnk():
             self.storage_problems.append(StorageProblem(name, "link", member.linkname))
-            if member.islnk():  # its content is there, so nothing is missing besides
+            if member.islnk():  # A hard link's content is in the archive, so the file is not also reported as missing.
                 target = posixpath.normpath(member.linkname)
                 for known in (self.sizes, self.offsets, self.scans):
                     known.update({name: known[target]} if target in known else {})  # type: ignore[dict-item]
@@ -122,7 +124,8 @@ class _Reader:
     def _file(self, name: str, member: tarfile.TarInfo, stream: BinaryIO) -> None:
         if member.size > DEFLATE_RATIO * self.archive_bytes and (self.read_values or not member.issparse()):
             raise ValueError(f"{name} claims {member.size:,} bytes, more than an archive of this size can hold")
-        base_name, may_be_served = posixpath.basename(name), file_kind(name) != "checkpoint"
+        base_name = posixpath.basename(name)
+        may_be_served = file_kind(name) != "checkpoint"
         if name.endswith(".safetensors") and may_be_served:
             self._weights(name, member.size, stream)
             return
@@ -140,7 +143,7 @@ class _Reader:
         start += stream.read(length if length <= MAX_HEADER_BYTES else 1024)
         self._keep(name, start)
         header = None
-        with suppress(ValueError):  # reported when the kept bytes are read as a checkpoint
+        with suppress(ValueError):  # `read_checkpoint` reports a bad header later.
             header = read_header(name, io.BytesIO(start))
         self._spend(max(0, size_bytes - (header.required_bytes if header else 0)))
         if header and self.read_values and header.required_bytes <= size_bytes:
@@ -149,9 +152,9 @@ class _Reader:
 
 
 def open_archive(stream: BinaryIO, read: ReadRange, size_bytes: int, label: str, *, read_values: bool) -> ModelFiles:
-    """Never raises for a bad archive: it then has no files, and an problem that names the cause.
+    """List an archive's files. A bad archive does not raise: it has no files, and a storage problem says why.
 
-    `stream` is read to its end. `read` is for whoever comes back for a file that was not kept.
+    `stream` is read to its end. `read` is used later, to fetch parts of files that were not kept in memory.
     """
     reader = _Reader(size_bytes, read_values)
     try:

@@ -18,8 +18,9 @@ def own_adapter(own: Checkpoint) -> Adapter:
 def with_base(
     adapter: Adapter, given: str | None, prepare: Callable[[ModelFiles], ModelFiles] = lambda files: files
 ) -> tuple[Checkpoint | None, Adapter]:
-    """Where there is no base, the adapter's `base_failure` says why."""
-    named, revision = adapter.config.get("base_model_name_or_path"), adapter.config.get("revision")
+    """Read the adapter's base model. If that fails, return None and an adapter whose `base_failure` says why."""
+    named = adapter.config.get("base_model_name_or_path")
+    revision = adapter.config.get("revision")
     name = given or (_beside(adapter.own, named) if isinstance(named, str) else "")
     if not name:
         return None, replace(adapter, base_failure="it names no base model")
@@ -35,7 +36,7 @@ def with_base(
 
 
 def _beside(own: Checkpoint, name: str) -> str:
-    """A relative path was meant from where training ran, which is often the folder above the adapter."""
+    """Look for a relative base path in the adapter's folder and in the one above, where training often ran."""
     folder = own.files.local_folder
     if folder and own.files.source == "folder" and name and not os.path.exists(name):  # noqa: PTH110
         for parent in (folder, folder.absolute().parent):

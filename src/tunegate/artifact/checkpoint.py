@@ -1,4 +1,4 @@
-"""Everything that is read of a model: its settings, its headers and, on request, a summary of its values."""
+"""Reads a model's settings, its tensor headers and, on request, a summary of its values."""
 
 import math
 import re
@@ -21,7 +21,7 @@ from tunegate.artifact.files import (
 from tunegate.artifact.geometry import Geometry, read_geometry
 from tunegate.artifact.headers import INDEX_FILE, Header, Tensor, parse_index, read_header, select_weight_files
 from tunegate.artifact.layout import MAX_TENSORS, OTHER_TOWER, Layout, language_part
-from tunegate.artifact.packing import Packing, packed_parts, read_packing
+from tunegate.artifact.packing import Packing, packed_parts, read_packing, tensor_traits
 from tunegate.artifact.tokenizer import TokenizerFile, parse_tokenizer
 from tunegate.artifact.values import EMBEDDING_OR_HEAD, Scan, ValueSummary, scan_values
 
@@ -49,7 +49,7 @@ class Failure(NamedTuple):
 
 class ParameterCounts(NamedTuple):
     in_layers: int
-    """In the matrices that quantizers pack."""
+    """These parameters are in the linear layers, which quantization shrinks."""
     others: int
 
 
@@ -60,16 +60,18 @@ class Checkpoint:
     jinja_template: str | None
     tokenizer: TokenizerFile | None
     index: Mapping[str, str] | None
-    """Tensor name to file name."""
+    """The index file maps each tensor's name to the file that holds it."""
     all_headers: Mapping[str, Header]
     weight_files: Sequence[str]
-    """Those that make up the model. Engines differ in which they take."""
+    """These files make up the model. Engines differ in which safetensors files they load."""
     layout: Layout | None
-    """None where the config does not tell what tensors there should be."""
+    """This is None if the config does not tell which tensors the model should have."""
     failures: Mapping[str, str]
-    """Why each file could not be read."""
+    """This maps each unreadable file to the cause."""
     contents: Mapping[str, Content] = field(default_factory=dict)
     scans: Mapping[str, Scan] | None = None
+    weight_cache: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The results of `remember_for_weights`. Copies made by `dataclasses.replace` share them."""
 
     @property
     def config(self) -> Document:
@@ -106,7 +108,10 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> dict[str, list[Tensor]]:
-        """Every stored copy of each tensor."""
+        """Map each tensor's name to its stored copies. A sound model has one of each."""
+        return self._remember_shared(("tensors", *self.headers), self._group_tensors)
+
+    def _group_tensors(self) -> dict[str, list[Tensor]]:
         by_name: dict[str, list[Tensor]] = {}
         for header in self.headers:
             for tensor in header.tensors:
@@ -116,13 +121,22 @@ class Checkpoint:
     @cached_property
     def packing(self) -> Packing:
         try:
-            return _packing(self)
-        except ValueError:  # among the failures already
+            return self.checked_packing()
+        except ValueError:  # `read_checkpoint` has listed the cause in `failures`.
             return Packing()
+
+    def checked_packing(self) -> Packing:
+        """Like `packing`, but raise ValueError if the quantization settings are invalid."""
+        side_file = next((self.documents[name] for name in QUANTIZER_FILES if name in self.documents), {})
+        traits = self._remember_shared(("traits", *self.headers), lambda: tensor_traits(self.tensors))
+        return read_packing(self.config, side_file, traits)
 
     @cached_property
     def packed_kinds(self) -> dict[str, tuple[int, int]]:
-        """The outputs and inputs of each kind of packed layer, such as down_proj."""
+        """Map each kind of quantized layer, such as down_proj, to its numbers of outputs and inputs."""
+        return self.remember_for_weights("packed kinds", self._find_packed_kinds)
+
+    def _find_packed_kinds(self) -> dict[str, tuple[int, int]]:
         kinds: dict[str, tuple[int, int]] = {}
         for module, sizes in (self.layout.linears if self.layout else {}).items():
             if packed_parts(module, *sizes, self.packing, self.tensors):
@@ -132,7 +146,10 @@ class Checkpoint:
 
     @cached_property
     def parameter_counts(self) -> ParameterCounts:
-        """From the config where it tells, so that packed and pickled weights count in full."""
+        """Count the parameters from the config if possible, so that quantized and pickled weights count in full."""
+        return self.remember_for_weights("parameter counts", self._count_parameters)
+
+    def _count_parameters(self) -> ParameterCounts:
         if self.layout:
             shapes = self.layout.shapes
             in_layers = sum(math.prod(sizes) for sizes in self.layout.linears.values())
@@ -153,13 +170,25 @@ class Checkpoint:
         return {}
 
     def remember(self, key: object, work: Callable[[], Result]) -> Result:
-        """For what is asked again under each of hundreds of candidate plans."""
+        """Call `work` once for this key and this checkpoint. A search asks the same for hundreds of plans."""
         if key not in self._remembered:
             self._remembered[key] = work()
         return cast(Result, self._remembered[key])
 
+    def remember_for_weights(self, key: object, work: Callable[[], Result]) -> Result:
+        """Like `remember`, but share the result with every copy that has the same headers, layout and packing.
+
+        This is for work that goes through all tensors. Whatever else the result depends on must be in the key.
+        """
+        return self._remember_shared((key, self.layout, self.packing, *self.headers), work)
+
+    def _remember_shared(self, key: object, work: Callable[[], Result]) -> Result:
+        if key not in self.weight_cache:
+            self.weight_cache[key] = work()
+        return cast(Result, self.weight_cache[key])
+
     def reading(self, weight_files: Sequence[str]) -> "Checkpoint":
-        """The same files, of which these are taken as the weights."""
+        """Return the same model with these files taken as its weights."""
         return self.remember(tuple(weight_files), lambda: replace(self, weight_files=weight_files))
 
     @property
@@ -168,7 +197,7 @@ class Checkpoint:
 
     @property
     def chat_template(self) -> Any:
-        """The one that transformers 5, and so training, uses."""
+        """Return the chat template that transformers 5, and therefore training, would use."""
         return self.jinja_template or self.tokenizer_config.get("chat_template")
 
     @property
@@ -181,17 +210,12 @@ class Checkpoint:
 
     @property
     def stop_token_ids(self) -> list[int]:
-        """Where transformers stops generating."""
+        """Return the tokens at which transformers stops generating."""
         declared = self.documents.get(GENERATION_CONFIG, self.config).get("eos_token_id")
         return [token for token in (declared if isinstance(declared, list) else [declared]) if isinstance(token, int)]
 
     def summary(self, tensor: Tensor) -> ValueSummary | None:
         return (self.scans or {}).get(tensor.file, {}).get(tensor.offset_bytes) if tensor.size_bytes else None
-
-
-def _packing(checkpoint: Checkpoint) -> Packing:
-    side_file = next((checkpoint.documents[name] for name in QUANTIZER_FILES if name in checkpoint.documents), {})
-    return read_packing(checkpoint.config, side_file, checkpoint.tensors)
 
 
 def _read_each(names: Sequence[str], read: Callable[[str], Result], failures: dict[str, str]) -> dict[str, Result]:
@@ -213,7 +237,7 @@ def _read_each(names: Sequence[str], read: Callable[[str], Result], failures: di
 
 
 def read_checkpoint(files: ModelFiles) -> Checkpoint:
-    """The model as transformers would take it. Never raises for a bad file: `failures` names it and the cause."""
+    """Read the model as transformers would. A bad file does not raise: `failures` names it and the cause."""
     failures: dict[str, str] = {}
     parsers: dict[str, Callable[[str], Any]] = dict.fromkeys((*DOCUMENTS, *QUANTIZER_FILES), parse_object)
     parsers |= {TEMPLATE_JINJA: str, TOKENIZER: parse_tokenizer, INDEX_FILE: parse_index}
@@ -253,7 +277,7 @@ def read_checkpoint(files: ModelFiles) -> Checkpoint:
     )
     try:
         check_usual_keys(checkpoint.config)
-        _packing(checkpoint)
+        checkpoint.checked_packing()
         return replace(checkpoint, layout=expected_layout(checkpoint))
     except ValueError as error:
         return replace(checkpoint, failures={CONFIG: str(error), **failures})
@@ -264,7 +288,7 @@ def _depth(name: str) -> int:
 
 
 def expected_layout(checkpoint: Checkpoint) -> Layout | None:
-    """Raises ValueError for a bad config."""
+    """Return the tensors that the config implies, or None if they are not known. A bad config raises ValueError."""
     if not checkpoint.is_generative:
         return None
     if checkpoint.model_type in architectures.known_types():
@@ -276,8 +300,9 @@ def expected_layout(checkpoint: Checkpoint) -> Layout | None:
 
 
 def with_values(checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
-    """Reads these weight files once each, several at a time. One that is cut short is left unread."""
-    files, layout = checkpoint.files, checkpoint.layout
+    """Add a summary of the values in these weight files. A truncated file is left unread."""
+    files = checkpoint.files
+    layout = checkpoint.layout
     if files.scans is not None:
         return replace(checkpoint, scans=files.scans)
     compared: tuple[str, ...] = ()
@@ -291,10 +316,11 @@ def with_values(checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
             opened.append(stream)
             return scan_values(stream, read_header(name, stream), lambda tensor: tensor.name.endswith(compared))
 
-    headers, failures = checkpoint.all_headers, dict(checkpoint.failures)
+    headers = checkpoint.all_headers
+    failures = dict(checkpoint.failures)
     whole = [name for name in names if name in headers and files.sizes[name] >= headers[name].required_bytes]
     try:
         return replace(checkpoint, scans=_read_each(whole, scan, failures), failures=failures)
     finally:
-        for stream in opened:  # after Ctrl-C, this is what ends the other threads' reading
+        for stream in opened:  # After Ctrl-C, closing the streams is what stops the other threads.
             stream.close()

@@ -1,4 +1,4 @@
-"""A model's JSON files, read within limits."""
+"""Parses a model's JSON files, with limits on their size and depth."""
 
 import json
 import re
@@ -22,7 +22,7 @@ def size_limit(name: str) -> int:
 
 
 def parse_object(text: str) -> dict[str, Any]:
-    """Raises ValueError, with the cause."""
+    """Parse a JSON object. Any other text raises ValueError, whose message gives the cause."""
     too_deep = ValueError(f"it nests deeper than {MAX_DEPTH} levels")
     try:
         document = json.loads(text)
@@ -43,7 +43,7 @@ def parse_object(text: str) -> dict[str, Any]:
 
 
 def check_usual_keys(config: dict[str, Any]) -> None:
-    """Those that every model type shares. Raises ValueError for one that an engine's transformers would trip over."""
+    """Raise ValueError if a key that all model types share has a value that transformers cannot use."""
     for key, (kinds, wanted) in USUAL_KEYS.items():
         value = config.get(key)
         items = value if key == "eos_token_id" and isinstance(value, list) else [value]
@@ -51,4 +51,4 @@ def check_usual_keys(config: dict[str, Any]) -> None:
             raise ValueError(f"{key} is {value!r:.40}, and must be {wanted}")
     for key in ("dtype", "torch_dtype"):
         if isinstance(value := config.get(key), str) and not TORCH_DTYPE.fullmatch(value):
-            raise ValueError(f"{key} is {value!r:.40}, and must be a name of torch's, such as bfloat16")
+            raise ValueError(f"{key} is {value!r:.40}, and must be the name of a torch dtype, such as bfloat16")

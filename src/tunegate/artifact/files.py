@@ -1,4 +1,4 @@
-"""A model's files, by their names relative to its root, and what kind each is."""
+"""Lists a model's files by their paths from its root, and tells what kind each is."""
 
 import os
 import re
@@ -48,7 +48,7 @@ def file_kind(name: str) -> str:
 
 
 class StorageProblem(NamedTuple):
-    """Something wrong with how the model is stored, rather than with what a file holds."""
+    """Describes a fault in how the model is stored, such as a broken link, rather than in what a file holds."""
 
     place: str
     kind: str
@@ -57,7 +57,7 @@ class StorageProblem(NamedTuple):
 
 class Content(NamedTuple):
     secrets: tuple[str, ...] = ()
-    """Masked."""
+    """Each secret is masked, so that it can be shown in a report."""
     is_lfs_pointer: bool = False
 
 
@@ -66,7 +66,10 @@ def inspect_content(content: bytes) -> Content:
 
 
 def is_searched(name: str, size_bytes: int) -> bool:
-    """Vocabularies are full of strings that look like tokens, so only those as small as a pointer are read."""
+    """Return whether a file is searched for secrets and Git LFS pointers.
+
+    Vocabularies are full of strings that look like keys, so they are read only if small enough to be a pointer.
+    """
     base_name = name.rpartition("/")[2]
     is_bulk = file_kind(base_name) in ("weights", "vocabulary") or base_name.endswith(".safetensors")
     return 0 < size_bytes <= (1024 if is_bulk else MAX_SEARCHED_BYTES)
@@ -81,23 +84,23 @@ class ModelFiles:
     label: str
     sizes: Mapping[str, int]
     open: Callable[[str], BinaryIO]
-    """For reading a whole file from its start."""
+    """This opens a file that will be read whole."""
     local_folder: Path | None = None
-    """Holds at least the small files."""
+    """This folder holds at least the small files. The weights may be remote."""
     commit: str | None = None
     digest: str | None = None
-    """Of the listing, for a model on S3."""
+    """For a model on S3, this is the digest of its listing."""
     source: Source = "folder"
     open_start: Callable[[str], BinaryIO] | None = None
-    """For reading a header, where `open` would fetch more."""
+    """This opens a file of which only the header will be read, for a source where `open` would download more."""
     read_at: Callable[[str, int, memoryview], None] = _no_ranges
-    """Fills a buffer from an offset in a file."""
+    """This fills a buffer from an offset in a file."""
     fetch: Callable[[Sequence[str]], None] = lambda _: None
-    """Called before `read_at`, for a source whose files must first be downloaded."""
+    """This downloads files, if the source needs that, before they are read with `read_at`."""
     storage_problems: Sequence[StorageProblem] = ()
     contents: Mapping[str, Content] | None = None
     scans: "Mapping[str, Scan] | None" = None
-    """Like `contents`, measured in passing by a source that can be read only once."""
+    """An archive is read only once, so it fills `contents` and `scans` while it is listed."""
 
     @property
     def folder(self) -> Path:
@@ -117,7 +120,7 @@ def too_many_files(place: str) -> StorageProblem:
 
 
 def open_folder(folder: Path) -> ModelFiles:
-    """Links to files are followed, as the Hub's cache consists of them."""
+    """List a folder's files. Links to files are followed, because the Hub's cache consists of them."""
     sizes: dict[str, int] = {}
     storage_problems: list[StorageProblem] = []
 
@@ -148,7 +151,7 @@ def _opener(folder: Path) -> Callable[[str], BinaryIO]:
 def with_files_of(
     files: ModelFiles, other: ModelFiles, taken: Sequence[str], dropped: Sequence[str] = ()
 ) -> ModelFiles:
-    """With some small files of another model, in place of any that have the same names."""
+    """Add the `taken` files of another model, replacing any with the same names, and leave out the `dropped` ones."""
     kept = {name: size for name, size in files.sizes.items() if name not in dropped}
     return replace(
         files,
@@ -159,7 +162,7 @@ def with_files_of(
 
 
 def enter_wrapping_folder(files: ModelFiles) -> ModelFiles:
-    """Where the model lies in one subfolder, that folder, so that its other faults are found in the same run."""
+    """If the model lies in one subfolder, record that fault and use the subfolder, so that the check can go on."""
     marks = ("config.json", ADAPTER_CONFIG)
     if any(mark in files.sizes for mark in marks):
         return files

@@ -1,4 +1,4 @@
-"""A model's sizes, under whichever names its config gives them."""
+"""Reads a model's sizes from its config, whichever names its type uses for them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

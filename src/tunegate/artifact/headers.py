@@ -1,4 +1,4 @@
-"""safetensors headers. Parsed here because the library needs a whole local file and only says that it is bad."""
+"""Reads and writes safetensors headers. The library cannot serve here, because it needs the whole file on disk."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from tunegate.artifact.files import LFS_POINTER, ModelFiles, file_kind
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-MAX_HEADER_BYTES = 16 << 20  # about 100,000 tensors in one file
+MAX_HEADER_BYTES = 16 << 20  # This allows about 100,000 tensors in one file.
 MAX_DIMENSIONS = 16
 MAX_NAME_CHARACTERS = 1000
 
@@ -23,27 +23,28 @@ DTYPE_BYTES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Tensor:
     name: str
     file: str
     dtype: str
     shape: tuple[int, ...]
     offset_bytes: int
-    """From the start of the file."""
+    """The offset counts from the start of the file, not from the end of the header."""
     size_bytes: int
 
 
-@dataclass(frozen=True)
+# Headers are compared and hashed by identity, which makes them cheap cache keys.
+@dataclass(frozen=True, eq=False)
 class Header:
     file: str
     tensors: tuple[Tensor, ...]
     required_bytes: int
-    """The size that the file must have."""
+    """The file must have exactly this size."""
 
 
 def read_header(file: str, stream: BinaryIO) -> Header:
-    """Raises ValueError, with the cause, for anything that is not a sound header."""
+    """Read the header at the start of a stream. An invalid one raises ValueError, whose message gives the cause."""
     start = stream.read(8)
     if start == LFS_POINTER[:8]:
         raise ValueError("it is a Git LFS pointer")
@@ -80,19 +81,20 @@ def _tensor(name: str, file: str, entry: Any, data_start: int) -> Tensor:
 
 
 def encode_header(tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> bytes:
-    """For tensors, each a dtype and a shape, whose bytes follow in this order."""
+    """Encode the header of a file that stores these tensors in this order. Each is given as a dtype and a shape."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, (dtype, shape) in tensors.items():
         end = offset + math.prod(shape) * DTYPE_BYTES[dtype]
-        entries[name], offset = {"dtype": dtype, "shape": shape, "data_offsets": [offset, end]}, end
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, end]}
+        offset = end
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
 
 
 def parse_index(text: str) -> dict[str, str]:
-    """Tensor name to file name."""
+    """Map each tensor's name to the file that the index gives for it."""
     weight_map = parse_object(text).get("weight_map")
     if not isinstance(weight_map, dict):
         raise ValueError("it has no weight_map")
@@ -104,8 +106,9 @@ def indexed_files(index: Mapping[str, str] | None) -> set[str]:
 
 
 def select_weight_files(files: ModelFiles, index: Mapping[str, str] | None) -> list[str]:
-    """The files that make up the model for transformers. Where two sets could, both: the gate then says so."""
-    selected, indexed = {SINGLE_FILE} & set(files.sizes), indexed_files(index)
+    """Return the files that transformers would load. If there are two sets, return both, which the gate reports."""
+    selected = {SINGLE_FILE} & set(files.sizes)
+    indexed = indexed_files(index)
     # An index whose files are all gone is a leftover beside model.safetensors.
     if not selected or indexed & set(files.sizes):
         selected |= indexed

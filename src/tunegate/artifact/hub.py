@@ -1,4 +1,4 @@
-"""A model on the Hugging Face Hub. Opening one fetches its small files, and reads headers by ranged requests."""
+"""Opens a model on the Hugging Face Hub. Small files are downloaded, and headers are read by ranged requests."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -41,7 +41,7 @@ def _snapshot(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
 
 
 def needs_token(files: ModelFiles) -> bool | None:
-    """Asks for the largest file as a job with no token would. None where the Hub does not say."""
+    """Return whether downloading the model needs a token, or None if the Hub cannot be reached."""
     if not files.sizes:
         return None
     address = hf_hub_url(files.label, max(files.sizes, key=files.sizes.__getitem__), revision=files.commit)
@@ -59,14 +59,15 @@ def open_hub(name: str, revision: str | None) -> ModelFiles:
     with explained(name):
         folder = _snapshot(name, revision, SMALL_FILES)
     cached = open_folder(folder)
-    hub, root = HfFileSystem(), f"{name}@{folder.name}"
+    hub = HfFileSystem()
+    root = f"{name}@{folder.name}"
     try:
         with explained(name):
             entries = [entry for entry in hub.ls(root, detail=True) if isinstance(entry, dict)]
     except TransientFailure:
         if not any(file_kind(file) == "weights" for file in cached.sizes):
             raise
-        entries = []  # offline, with the model in the cache
+        entries = []  # The Hub cannot be reached, but the model is in the cache.
     remote = {entry["name"].rpartition("/")[2]: int(entry["size"]) for entry in entries if entry["type"] == "file"}
 
     def opener(block_size: int, file: str) -> BinaryIO:
@@ -89,7 +90,7 @@ def open_hub(name: str, revision: str | None) -> ModelFiles:
     return ModelFiles(
         label=name,
         sizes={file: size for file, size in remote.items() if file_kind(file) != "notice"} | dict(cached.sizes),
-        open=partial(opener, 0),  # one request, and nothing stored
+        open=partial(opener, 0),  # A block size of 0 streams the file in one request.
         open_start=partial(opener, HEADER_BLOCK_BYTES),
         read_at=read_at,
         fetch=fetch,

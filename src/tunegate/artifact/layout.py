@@ -1,4 +1,4 @@
-"""The tensors that a config implies."""
+"""Describes the tensors that a model's config implies."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -13,32 +13,33 @@ OTHER_TOWER = re.compile(r"vision|visual|audio|multi_modal|projector|connector")
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
+# Layouts are compared and hashed by identity, which makes them cheap cache keys.
+@dataclass(frozen=True, eq=False)
 class Layout:
     shapes: Mapping[str, Shape]
-    """By the names that checkpoints use. A tied head is left out."""
+    """The keys are the tensor names that checkpoints use. A tied head is left out."""
     linears: Mapping[str, tuple[int, int]]
-    """The outputs and inputs of each module that quantizers pack."""
+    """This maps each linear layer that can be quantized to its numbers of outputs and inputs."""
     prefix: str
-    """`model.` or `transformer.`: what the names lack in a checkpoint of the model without its head."""
+    """Names lack this prefix, such as `model.` or `transformer.`, if the model was saved without its head."""
     embedding: str
     head: str
     tied: bool
     geometry: Geometry
     architecture: str
-    """The model's class in transformers."""
+    """This is the name of the model's class in transformers."""
     transposed: bool = False
-    """Whether linear layers are stored inputs first."""
+    """If true, linear layers are stored as inputs by outputs, as in GPT-2."""
     embedding_copies: tuple[str, ...] = ()
-    """Other names under which the embedding may be stored."""
+    """The embedding may also be stored under these names."""
     is_partial: bool = False
-    """Whether it leaves out a vision tower, whose names change between releases of transformers."""
+    """If true, a vision tower is left out, because its names change between releases of transformers."""
     formulas: Mapping[str, str] = field(default_factory=dict)
-    """How each shape follows from the config, where the layout is kept as data."""
+    """These say how each shape follows from the config. A layout that transformers supplied has none."""
 
 
 def language_part(layout: Layout, stored: Collection[str]) -> Layout | None:
-    """Of a model that also sees. None where the checkpoint names even that part otherwise."""
+    """Keep only the language part of a multimodal model. Return None if the checkpoint names that part differently."""
     outer = next((start for start in ("", "language_model.") if start + layout.embedding in stored), None)
     if outer is None and stored:
         return None

@@ -1,4 +1,4 @@
-"""transformers reads only from a disk. This brings a pipeline's model there: its small files at once, weights later."""
+"""Copies a pipeline's model to disk for transformers. Small files are copied at once, and weights on request."""
 
 import shutil
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ SMALL_KINDS = ("config", "vocabulary", "settings", "index")
 
 def download(files: ModelFiles, names: Iterable[str], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(f".{folder.name}.lock")):  # a job's ranks all come here
+    with FileLock(folder.with_name(f".{folder.name}.lock")):  # All ranks of a job download at the same time.
         for name in names:
             if "/" not in name and not (folder / name).exists():
                 partial = folder / f".{name}.partial"
@@ -27,7 +27,7 @@ def download(files: ModelFiles, names: Iterable[str], folder: Path) -> None:
 
 
 def open_model(source: str, revision: str | None, *, loaded: bool) -> ModelFiles:
-    """`source` is an absolute path, an S3 address or a Hub name. Only a model that is `loaded` has weights copied."""
+    """Open an absolute path, an S3 address or a Hub name. Weights on S3 are copied only if `loaded` is true."""
     if not source.startswith("s3://"):
         return open_folder(Path(source)) if Path(source).is_absolute() else open_hub(source, revision)
     files = open_source(source)

@@ -1,4 +1,4 @@
-"""What an adapter_config.json means for a merge. An option that could change the sums, and is not known, is refused."""
+"""Reads the options in adapter_config.json for a merge. An unknown option is refused, as it may change the result."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ WITHOUT_EFFECT = (
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "lora_dropout", "eva_config"),
     *("megatron_core", "qalora_group_size", "ensure_weight_tying", "runtime_config", "merge_weights"),
 )
-# The other ways to start also change the base weights, which the adapter does not hold.
+# The other initialisations also change the base weights, which the adapter does not hold.
 PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 PATTERN_SECONDS = 1
 
@@ -26,7 +26,7 @@ def _is_positive(value: object) -> bool:
 
 
 def unmergeable_option(config: Mapping[str, Any]) -> str | None:
-    """The cause, by the option's name."""
+    """Return why the adapter cannot be merged, naming the option, or None if it can."""
     if (kind := str(config.get("peft_type", "LORA")).upper()) != "LORA":
         return f"its peft_type is {kind}, and only LORA is merged"
     if (start := config.get("init_lora_weights")) not in PLAIN_STARTS:
@@ -53,9 +53,7 @@ def _for_module(config: Mapping[str, Any], key: str, pattern_key: str, module: s
 
 
 def rank_and_scale(config: Mapping[str, Any], module: str) -> tuple[int, float]:
-    """Raises ValueError for a bad pattern."""
-    rank, alpha = (
-        _for_module(config, "r", "rank_pattern", module),
-        _for_module(config, "lora_alpha", "alpha_pattern", module),
-    )
+    """Return a module's LoRA rank and scale. An invalid pattern in the config raises ValueError."""
+    rank = _for_module(config, "r", "rank_pattern", module)
+    alpha = _for_module(config, "lora_alpha", "alpha_pattern", module)
     return int(rank), alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)

@@ -1,4 +1,4 @@
-"""Layouts asked of transformers' own model class, on the meta device. For the types that are not kept as data."""
+"""Gets the layout of a model type that has no layout file, by building it with transformers on the meta device."""
 
 import copy
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ def has_transformers() -> bool:
 
 
 def _check_size(document: Mapping[str, Any]) -> None:
-    """Before transformers sees the config, which makes lists of this length."""
+    """Refuse huge numbers of layers or experts before transformers tries to build them."""
     layers = [n for key, n in document.items() if key.endswith(("layers", "_layer", "depth")) and isinstance(n, int)]
     experts = [n for key in EXPERT_COUNTS if isinstance(n := document.get(key), int)]
     if max(layers, default=0) > MAX_LAYERS:
@@ -29,7 +29,7 @@ def _check_size(document: Mapping[str, Any]) -> None:
 
 
 def meta_model(document: Mapping[str, Any]) -> Any:
-    """A model without weights, or None for a type that transformers does not have as a language model."""
+    """Build the model without weights. Return None if transformers has no language model of this type."""
     import torch
     from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
@@ -45,7 +45,7 @@ def meta_model(document: Mapping[str, Any]) -> Any:
 
 
 def layout_from_transformers(document: Mapping[str, Any]) -> Layout | None:
-    """None where there is no `meta_model`. Raises ValueError for a bad config."""
+    """Return None if transformers has no language model of this type. A bad config raises ValueError."""
     _check_size(document)
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -53,7 +53,8 @@ def layout_from_transformers(document: Mapping[str, Any]) -> Layout | None:
         model = meta_model(document)
         if model is None:
             return None
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        embedding = model.get_input_embeddings()
+        head = model.get_output_embeddings()
         names = {module: f"{name}.weight" for name, module in model.named_modules()}
         tied = head.weight is embedding.weight
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The wrappers that training leaves in tensor names."""
+"""Removes the parts that training wrappers, such as PEFT and FSDP, add to tensor names."""
 
 import re
 
@@ -13,7 +13,7 @@ _ANY = re.compile("|".join(f"({pattern})" for pattern in WRAPPERS.values()))
 
 
 def unwrap(name: str) -> tuple[str, list[str]]:
-    """The name without its wrappers, and what left them."""
+    """Return the name without those parts, and the names of the wrappers that added them."""
     found = []
     while match := _ANY.search(name):
         found.append(list(WRAPPERS)[(match.lastindex or 1) - 1])

@@ -1,4 +1,4 @@
-"""The Python files that a model brings for transformers to run. tunegate only lists them."""
+"""Lists the Python files that a model brings for transformers to run. tunegate never runs them."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from tunegate.artifact.checkpoint import Checkpoint
 
 
 def code_files(checkpoint: Checkpoint) -> set[str]:
-    """Those that its settings name. One from another repository has `--` in its name."""
+    """Return the model's Python files that `auto_map` names. A reference with `--` is to another repository."""
     references: list[Any] = []
     for document in (checkpoint.config, checkpoint.tokenizer_config):
         auto_map = document.get("auto_map")

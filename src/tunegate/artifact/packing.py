@@ -1,4 +1,4 @@
-"""How a quantizer stored a model's linear layers, told from the tensors, and what its config claims."""
+"""Tells from the tensors how a quantizer stored ("packed") the linear layers, and reads what the config claims."""
 
 import math
 import re
@@ -10,7 +10,9 @@ from tunegate.artifact.headers import DTYPE_BYTES, Tensor
 from tunegate.artifact.layout import Shape
 from tunegate.artifact.values import FLOAT_DTYPES
 
-FLOAT, BNB_4BIT, BNB_8BIT = "float", "bitsandbytes-4bit", "bitsandbytes-8bit"
+FLOAT = "float"
+BNB_4BIT = "bitsandbytes-4bit"
+BNB_8BIT = "bitsandbytes-8bit"
 CHECKED_FORMATS = (FLOAT, BNB_4BIT, BNB_8BIT, "gptq", "awq", "fp8")
 FP8_DTYPES = ("F8_E4M3", "F8_E5M2")
 BNB_BLOCK_SIZES = (64, 32, 128, 256, 512, 1024, 2048, 4096)
@@ -23,9 +25,9 @@ Tensors = Mapping[str, Sequence[Tensor]]
 class Packing:
     stored: str = FLOAT
     declared: str | None = None
-    """The quant_method of config.json."""
+    """This is the `quant_method` of config.json, which may not be how the tensors are stored."""
     described: bool = False
-    """Whether config.json or a quantizer's own file gives the settings."""
+    """This is true if config.json or a quantizer's own file gives the settings."""
     bits: int = 4
     group_size: int = -1
     desc_act: bool = False
@@ -36,22 +38,41 @@ class Packing:
 
 class Part(NamedTuple):
     shape: Shape | None
-    """None for any."""
+    """None accepts any shape."""
     dtypes: tuple[str, ...] = FLOAT_DTYPES
     optional: bool = False
 
 
-def read_packing(config: Mapping[str, Any], side_file: Mapping[str, Any], tensors: Tensors) -> Packing:
-    """`side_file` is the settings file that older GPTQ and AWQ tools wrote. Raises ValueError for bad settings."""
+class TensorTraits(NamedTuple):
+    """Holds what the stored tensors show of their format, so that they are gone through only once."""
+
+    name_endings: set[str]
+    dtypes: set[str]
+    matrix_dtypes: set[str]
+    byte_column_dtypes: set[str]
+
+
+def tensor_traits(tensors: Tensors) -> TensorTraits:
+    firsts = [copies[0] for copies in tensors.values()]
+    return TensorTraits(
+        name_endings={name.rpartition(".")[2] for name in tensors},
+        dtypes={tensor.dtype for tensor in firsts},
+        matrix_dtypes={tensor.dtype for tensor in firsts if len(tensor.shape) >= 2 and "bias" not in tensor.name},
+        byte_column_dtypes={tensor.dtype for tensor in firsts if is_byte_column(tensor)},
+    )
+
+
+def read_packing(config: Mapping[str, Any], side_file: Mapping[str, Any], traits: TensorTraits) -> Packing:
+    """`side_file` is the settings file that older GPTQ and AWQ tools wrote. Bad settings raise ValueError."""
     claimed = config.get("quantization_config") or config.get("compression_config") or {}
     if not isinstance(claimed, dict):
         raise ValueError("quantization_config is not a JSON object")
     declared = str(claimed.get("quant_method", "bitsandbytes")).lower() if claimed else None
     settings = claimed or side_file
-    stored = _stored_format(declared, settings, tensors)
+    stored = _stored_format(declared, settings, traits)
     if stored not in ("gptq", "awq", "fp8"):
         bits = settings.get("bits") if settings.get("bits") in (2, 3, 4, 8) else 4
-        has_fp8 = any(copies[0].dtype in FP8_DTYPES for copies in tensors.values())
+        has_fp8 = not traits.dtypes.isdisjoint(FP8_DTYPES)
         return Packing(stored, declared, bool(settings), int(bits or 4), has_fp8=has_fp8)
 
     bits = settings.get("bits", settings.get("w_bit", 4))
@@ -61,7 +82,8 @@ def read_packing(config: Mapping[str, Any], side_file: Mapping[str, Any], tensor
         raise ValueError("its quantization settings need bits of 2, 3, 4 or 8, and a group_size that is -1 or positive")
     if block is not None and not (isinstance(block, list) and [type(n) is int and n > 0 for n in block] == [True] * 2):
         raise ValueError("weight_block_size is not two whole numbers")
-    desc_act, symmetric = bool(settings.get("desc_act")), bool(settings.get("sym"))
+    desc_act = bool(settings.get("desc_act"))
+    symmetric = bool(settings.get("sym"))
     return Packing(
         stored,
         declared,
@@ -79,16 +101,15 @@ def is_byte_column(tensor: Tensor) -> bool:
     return tensor.name.endswith(".weight") and len(tensor.shape) == 2 and tensor.shape[0] > tensor.shape[1] == 1
 
 
-def _stored_format(declared: str | None, settings: Mapping[str, Any], tensors: Tensors) -> str:
-    if not tensors:  # pickles, which are never opened
+def _stored_format(declared: str | None, settings: Mapping[str, Any], traits: TensorTraits) -> str:
+    if not traits.dtypes:  # The weights may be pickles, which are never opened, so the config is believed.
         by_bits = BNB_8BIT if settings.get("load_in_8bit") else BNB_4BIT
         return {None: FLOAT, "bitsandbytes": by_bits, "fbgemm_fp8": "fp8"}.get(declared, str(declared))
-    endings = {name.rpartition(".")[2] for name in tensors}
-    firsts = [copies[0] for copies in tensors.values()]
-    columns = [tensor for tensor in firsts if is_byte_column(tensor)]
-    if "absmax" in endings or any(declared == "bitsandbytes" or tensor.dtype == "U8" for tensor in columns):
+    endings = traits.name_endings
+    dtypes = traits.matrix_dtypes
+    columns = traits.byte_column_dtypes
+    if "absmax" in endings or "U8" in columns or (columns and declared == "bitsandbytes"):
         return BNB_4BIT
-    dtypes = {tensor.dtype for tensor in firsts if len(tensor.shape) >= 2 and "bias" not in tensor.name}
     if "SCB" in endings or (declared == "bitsandbytes" and "I8" in dtypes):
         return BNB_8BIT
     if "qweight" in endings and declared in (None, "gptq", "awq", "bitsandbytes"):
@@ -102,7 +123,7 @@ def _stored_format(declared: str | None, settings: Mapping[str, Any], tensors: T
 
 
 def packed_parts(module: str, outputs: int, inputs: int, packing: Packing, tensors: Tensors) -> dict[str, Part] | None:
-    """The tensors that stand for this module's weight, by their endings. None where it was left as floats."""
+    """Return the tensors that replace a module's weight, by the ends of their names, or None if it is not quantized."""
 
     def stored(ending: str) -> Tensor | None:
         return next(iter(tensors.get(f"{module}.{ending}", ())), None)
@@ -139,7 +160,7 @@ def packed_parts(module: str, outputs: int, inputs: int, packing: Packing, tenso
         "qzeros": Part((groups, packed_outputs), ("I32",)),
         "scales": Part((groups, outputs)),
         "g_idx": Part((inputs,), ("I32", "I64"), optional=not is_gptq),
-        "bias": Part((outputs,), optional=True),  # AutoGPTQ wrote zeros where the model has none
+        "bias": Part((outputs,), optional=True),  # AutoGPTQ wrote zeros where the model has no bias.
     }
 
 

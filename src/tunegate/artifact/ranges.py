@@ -1,4 +1,4 @@
-"""Reading any part of a file, wherever it lies."""
+"""Reads any range of bytes from a local, remote or gzip-compressed file."""
 
 import bisect
 import io
@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 ReadRange = Callable[[int, memoryview], None]
-"""Fills the buffer from this offset. Raises EOFError if the file ends first."""
+"""Such a function fills the buffer from the offset, and raises EOFError if the file ends first."""
 
 INPUT_BYTES = 4 << 20
 STEP_BYTES = 1 << 20
-MOST_MARKS, LEAST_MARK_BYTES = 1000, 16 << 20
+MOST_MARKS = 1000
+LEAST_MARK_BYTES = 16 << 20
 CURSORS = 4
 
 
@@ -25,14 +26,18 @@ def read_local(path: Path, offset: int, buffer: memoryview) -> None:
         while buffer:
             if not (count := os.preadv(descriptor, [buffer], offset)):
                 raise EOFError(f"{path} ends early")
-            offset, buffer = offset + count, buffer[count:]
+            offset = offset + count
+            buffer = buffer[count:]
     finally:
         os.close(descriptor)
 
 
 class _Window(io.RawIOBase):
     def __init__(self, read: ReadRange, start: int, size_bytes: int) -> None:
-        self._read, self._start, self._size_bytes, self._position = read, start, size_bytes, 0
+        self._read = read
+        self._start = start
+        self._size_bytes = size_bytes
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -62,14 +67,15 @@ class _Cursor:
     position: int = 0
     input_position: int = 0
     pending: bytes | memoryview = b""
-    """Read from the file, and not yet inflated."""
+    """These bytes were read from the file and are not yet decompressed."""
 
 
 class GzipRanges:
-    """gzip cannot seek. This goes on from where an earlier read stopped, or from a mark that one left on its way."""
+    """Reads ranges of a gzip file, which cannot seek, by resuming from decompressor states that earlier reads saved."""
 
     def __init__(self, read: ReadRange, size_bytes: int) -> None:
-        self._read, self._size_bytes = read, size_bytes
+        self._read = read
+        self._size_bytes = size_bytes
         self._mark_bytes = max(LEAST_MARK_BYTES, size_bytes // MOST_MARKS)
         self._marks = [_Cursor(zlib.decompressobj(wbits=31))]
         self._cursors: list[_Cursor] = []
@@ -98,13 +104,14 @@ class GzipRanges:
         if not cursor.pending and cursor.input_position < self._size_bytes:
             content = bytearray(min(INPUT_BYTES, self._size_bytes - cursor.input_position))
             self._read(cursor.input_position, memoryview(content))
-            cursor.pending, cursor.input_position = memoryview(content), cursor.input_position + len(content)
-        # A little at a time, as zlib copies whatever it leaves unread.
+            cursor.pending = memoryview(content)
+            cursor.input_position = cursor.input_position + len(content)
+        # The input is fed a little at a time, because zlib copies whatever it leaves unread.
         fed = cursor.pending[: 1 << 16]
         inflated = cursor.inflater.decompress(fed, min(most_bytes, STEP_BYTES))
         unread = cursor.inflater.unused_data if cursor.inflater.eof else cursor.inflater.unconsumed_tail
         cursor.pending = cursor.pending[len(fed) - len(unread) :]
-        if cursor.inflater.eof:  # another gzip member may follow
+        if cursor.inflater.eof:  # Another gzip member may follow.
             cursor.inflater = zlib.decompressobj(wbits=31)
         elif not fed and not inflated:
             raise EOFError("the archive ends early")

@@ -1,4 +1,4 @@
-"""A stream over the network, whose failures are worded for the user at whichever read they happen."""
+"""Wraps a network stream, so that a failure in any read becomes a finding that the user can act on."""
 
 import io
 from collections.abc import Callable
@@ -12,7 +12,8 @@ Explained = Callable[[], AbstractContextManager[None]]
 
 class _Remote(io.RawIOBase):
     def __init__(self, body: Any, explained: Explained) -> None:
-        self._body, self._explained = body, explained
+        self._body = body
+        self._explained = explained
 
     def readable(self) -> bool:
         return True
@@ -29,6 +30,6 @@ class _Remote(io.RawIOBase):
 
 
 def remote_stream(connect: Callable[[], Any], explained: Explained) -> BinaryIO:
-    """`connect` gives something with `read(size)` and `close()`."""
+    """`connect` returns an object with `read(size)` and `close()`. Every call on the network runs in `explained`."""
     with explained():
         return cast(BinaryIO, io.BufferedReader(_Remote(connect(), explained), HEADER_BLOCK_BYTES))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-# Where a model type had its own names before.
+# Some model types had names of their own for these keys in transformers 4.
 OLD_NAMES = {"gpt_neox": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}}
 
 
@@ -12,12 +12,12 @@ def scaling_type(scaling: object) -> str:
 
 
 def old_rope_keys(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The top-level keys that say to transformers 4 what this config says to transformers 5."""
+    """Return the top-level keys that give transformers 4 the RoPE settings that this config gives transformers 5."""
     parameters = config.get("rope_parameters")
     if not isinstance(parameters, dict):
         return {}
     keys: dict[str, Any] = {}
-    if isinstance(parameters.get("full_attention"), dict):  # one set for each kind of layer, as in Gemma 3
+    if isinstance(parameters.get("full_attention"), dict):  # Gemma 3 has one set for each kind of layer.
         local = parameters.get("sliding_attention")
         if local_theta := isinstance(local, dict) and local.get("rope_theta"):
             keys["rope_local_base_freq"] = local_theta
@@ -34,7 +34,7 @@ def old_rope_keys(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def meant_rope_scaling(config: Mapping[str, Any]) -> dict[str, Any]:
-    """In either form of config. Empty for none."""
+    """Return the RoPE scaling of an old or a new config, or an empty dict if it has none."""
     scaling = config.get("rope_scaling") or old_rope_keys(config).get("rope_scaling")
     return scaling if isinstance(scaling, dict) else {}
 

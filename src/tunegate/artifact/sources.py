@@ -20,7 +20,7 @@ FORMS = "Name a folder, a .tar.gz, s3://BUCKET/PREFIX or a Hub model such as Qwe
 
 
 def open_source(address: str, revision: str | None = None, *, read_values: bool = False) -> ModelFiles:
-    """`read_values` matters to an archive, whose weights can be measured only as they pass."""
+    """Open a model. Set `read_values` if its values will be needed, because an archive is read only once."""
     path = Path(address).expanduser() if address.startswith("~/") else Path(address)
     try:
         is_local = bool(address) and path.exists()
@@ -58,7 +58,7 @@ def _open_local(path: Path, read_values: bool) -> ModelFiles:
 
 
 def _open_s3(typed: str, uri: str, read_values: bool) -> ModelFiles:
-    """A mistyped address is a fault of its own. The model that was meant is still checked."""
+    """Report a mistyped address, such as s3:/bucket, as a storage problem, and open the model that was meant."""
     if typed == uri:
         return open_s3(uri, read_values=read_values)
     mistyped = StorageProblem(typed, "address", uri)

@@ -1,4 +1,4 @@
-"""Chat templates as transformers reads them, and as TGI does.
+"""Compares how transformers and TGI read a chat template.
 
 transformers drops the line break after a `{% tag %}` and the indent before one, and knows `generation` tags. TGI's
 renderer keeps that white space, so a template of several lines gives the served model prompts that it never saw.
@@ -20,13 +20,14 @@ FEATURES = {
     "strftime_now": re.compile(r"\A(?!.*strftime_now is defined).*strftime_now\(", re.DOTALL),
     "generation tags": TAGS_THAT_TGI_REMOVES,
 }
-# Renders as nothing, and keeps white space from touching a tag.
+# This renders as nothing, and keeps white space from touching a tag.
 SPACER = "{{ '' }}"
 
 
 def _pieces(template: str, environment: Environment) -> list[tuple[bool, str]]:
-    """(whether it is literal text, its source), after the environment's white space rules and without comments."""
-    pieces, tag = [], ""
+    """Split a template into (is literal text, source) pairs, applying the white space rules and dropping comments."""
+    pieces = []
+    tag = ""
     for _, kind, text in environment.lex(template):
         if kind == "data" and not tag:
             # A brace right before a tag would be read as part of it.
@@ -40,8 +41,9 @@ def _pieces(template: str, environment: Environment) -> list[tuple[bool, str]]:
 
 
 def _spelt_out(pieces: list[tuple[bool, str]]) -> str:
-    """Source that renders the same under either rule for white space."""
-    source, text = "", ""
+    """Join the pieces into a template that renders the same under both libraries' white space rules."""
+    source = ""
+    text = ""
     for is_text, piece in [*pieces, (False, "")]:
         if is_text:
             text += piece
@@ -63,7 +65,7 @@ def _reading(template: str, *, as_transformers: bool) -> str:
 
 
 def _each(template: Any, change: Callable[[str], str]) -> Any:
-    """A model has one template, or a list of named ones. Raises ValueError for one that does not parse."""
+    """Apply `change` to a template, or to each in a list of named ones. A syntax error raises ValueError."""
     try:
         if isinstance(template, str):
             return change(template)
@@ -73,17 +75,17 @@ def _each(template: Any, change: Callable[[str], str]) -> Any:
 
 
 def as_trained(template: Any) -> Any:
-    """What the template means to transformers, in a form that means the same to TGI."""
+    """Rewrite a template so that TGI renders it as transformers renders the original."""
     return _each(template, lambda text: _reading(text, as_transformers=True))
 
 
 def as_served(template: Any) -> Any:
-    """What it means to TGI. Equal to `as_trained` where the two render alike."""
+    """Rewrite a template as TGI reads it. The result equals that of `as_trained` if the two render it alike."""
     return _each(template, lambda text: _reading(text, as_transformers=False))
 
 
 def features(template: Any) -> list[str]:
-    """What it needs of a renderer, beyond what the first TGI with a chat route had."""
+    """List the features that the template uses and that the first TGI with a chat route could not render."""
     text = str(template or "")
     return ["a list of templates"] * isinstance(template, list) + [
         name for name, sign in FEATURES.items() if sign.search(text)
@@ -91,9 +93,9 @@ def features(template: Any) -> list[str]:
 
 
 def for_serving(template: Any, rendered: Collection[str] | None = None) -> Any:
-    """The template itself where TGI reads it correctly, or where it is beyond repair.
+    """Repair a template for TGI. It is returned unchanged if TGI reads it correctly or it cannot be parsed.
 
-    `rendered` are the features that the image has, where it lacks some.
+    `rendered` lists the features that the TGI version can render. None stands for all.
     """
     try:
         meant = as_trained(template)

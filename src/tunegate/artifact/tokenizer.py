@@ -1,7 +1,9 @@
-"""What the checks need of a tokenizer.json."""
+"""Reads from a tokenizer.json what the checks need."""
 
 import copy
+import itertools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +11,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 PAIRED_MERGES = "merges as pairs"
-# Forms that the newer tokenizers library writes and the older cannot parse. Quotes inside a token are escaped.
+# Newer releases of tokenizers write these forms and older ones cannot parse them. A token cannot match a pattern,
+# because the quotes inside it are escaped.
 NEWER_FORMS = {
     PAIRED_MERGES: re.compile(r'"merges"\s*:\s*\[\s*\['),
     "a Metaspace step without add_prefix_space": re.compile(
@@ -21,12 +24,12 @@ NEWER_FORMS = {
 @dataclass(frozen=True)
 class TokenizerFile:
     backend: Any
-    """A `tokenizers.Tokenizer`."""
+    """This is a `tokenizers.Tokenizer`."""
     newer_forms: tuple[str, ...]
 
     @cached_property
     def with_joined_merges(self) -> "TokenizerFile":
-        older = copy.copy(self)  # with what is cached
+        older = copy.copy(self)  # Unlike `dataclasses.replace`, this keeps the cached properties.
         object.__setattr__(older, "newer_forms", tuple(form for form in self.newer_forms if form != PAIRED_MERGES))
         return older
 
@@ -37,15 +40,20 @@ class TokenizerFile:
 
     @cached_property
     def ordinary_size(self) -> int:
-        """One past the highest id that is not a special token's."""
-        ids = self.backend.get_vocab().values()
+        """Return one more than the highest id of a token that is not special."""
+        ids: Iterable[int] = range(self.backend.get_vocab_size(with_added_tokens=False))
+        # Ids nearly always count up from 0, and confirming that is much faster than copying the vocabulary.
+        if None in map(self.backend.model.id_to_token, ids):
+            ids = self.backend.get_vocab().values()
+        else:
+            ids = itertools.chain(ids, self.backend.get_added_tokens_decoder())
         return int(max((token_id for token_id in ids if token_id not in self.special_tokens), default=-1)) + 1
 
 
 def parse_tokenizer(text: str) -> TokenizerFile:
     try:
         backend = Tokenizer.from_str(text)
-    except BaseException as error:  # the library raises plain exceptions, and its panics are not even those
+    except BaseException as error:  # A panic in the library's Rust code is not an Exception.
         if isinstance(error, KeyboardInterrupt):
             raise
         raise ValueError(f"it is not a tokenizer ({error})") from None

@@ -1,4 +1,4 @@
-"""Weights that torch saved, as .bin files or a sharded FSDP checkpoint, seen as one safetensors file.
+"""Presents weights that torch saved, as .bin files or a sharded FSDP checkpoint, as one safetensors file.
 
 Only export opens these. Pickles are loaded weights-only and onto the meta device, which tells where each tensor's bytes
 lie without reading them.
@@ -39,7 +39,7 @@ class Span(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    """A tensor, as the spans that hold its rows in order."""
+    """Describes a tensor by the spans of bytes that hold its rows, in order."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -47,7 +47,7 @@ class Pieces(NamedTuple):
 
 
 def with_torch_weights(files: ModelFiles) -> tuple[ModelFiles, str | None]:
-    """With such weights as a safetensors file, and a line for the change. Unchanged if they have safetensors."""
+    """Replace torch's files by one safetensors file and describe the change, unless the model has safetensors."""
     if any(file_kind(name) == "weights" or name == ADAPTER_FILE for name in files.sizes):
         return files, None
     folders = sorted({match[1] for name in files.sizes if (match := SHARDED.fullmatch(name))})
@@ -78,7 +78,7 @@ def _from_memory(content: bytes, offset: int, buffer: memoryview) -> None:
 
 
 def _load(read: ReadRange, start: int, size_bytes: int, name: str) -> Iterator[tuple[Any, Pieces]]:
-    """The tensors of one torch.save, by their keys. A lone tensor has the key None."""
+    """Yield the keys and tensors that one `torch.save` wrote. A tensor that was saved alone has the key None."""
     import torch
 
     def load(device: str) -> dict[Any, Any]:
@@ -103,7 +103,8 @@ def _load(read: ReadRange, start: int, size_bytes: int, name: str) -> Iterator[t
         dtype = DTYPES.get(str(tensor.dtype).removeprefix("torch."))
         if dtype is None or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             raise _unusable(name, f"{key} is a {type(tensor).__name__} of {tensor.dtype}, not a whole plain tensor")
-        width, offset = DTYPE_BYTES[dtype], getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+        width = DTYPE_BYTES[dtype]
+        offset = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
         if offset is not None and tensor.is_contiguous():
             span = Span(read, start + offset + tensor.storage_offset() * width, tensor.numel() * width)
         else:
@@ -174,7 +175,8 @@ def _sharded(files: ModelFiles, folder: str) -> Iterator[tuple[str, Pieces]]:
         ]
         if any(any(corner[1:]) or chunk.shape[1:] != shapes[key][1:] for corner, chunk in chunks):
             raise _unusable(name, f"{key} is split along its columns, as by tensor parallelism")
-        dtype, spans = chunks[0][1].dtype, [span for _, chunk in chunks for span in chunk.spans]
+        dtype = chunks[0][1].dtype
+        spans = [span for _, chunk in chunks for span in chunk.spans]
         if sum(span.size_bytes for span in spans) != math.prod(shapes[key]) * DTYPE_BYTES[dtype]:
             raise lost(f"rows of {key}")
         yield key.removeprefix(outer), Pieces(dtype, shapes[key], spans)
@@ -191,9 +193,11 @@ def _with_file(files: ModelFiles, name: str, tensors: Mapping[str, Pieces], repl
             return files.read_at(file, offset, buffer)
         while buffer:
             number = bisect.bisect_right(ends, offset)
-            span, count = spans[number], min(len(buffer), ends[number] - offset)
+            span = spans[number]
+            count = min(len(buffer), ends[number] - offset)
             span.read(span.offset_bytes + span.size_bytes - (ends[number] - offset), buffer[:count])
-            offset, buffer = offset + count, buffer[count:]
+            offset = offset + count
+            buffer = buffer[count:]
         return None
 
     sizes = {file: size for file, size in files.sizes.items() if file not in (*replaced, INDEX_FILE)}

@@ -1,16 +1,23 @@
-"""Reads tensor bytes in blocks, so that memory does not grow with the model."""
+"""Summarises the values of tensors, reading them in blocks so that memory does not grow with the model.
+
+A quick check uses only the types of this module, so NumPy is imported by the functions that need it.
+"""
+
+from __future__ import annotations
 
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
-import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from tunegate.artifact.headers import DTYPE_BYTES, Header, Tensor
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 BLOCK_BYTES = 2 << 20
 SAMPLED_COLUMNS = 16
@@ -34,18 +41,20 @@ FIRST_NONFINITE = {
 class ValueSummary(NamedTuple):
     nonfinite_values: int
     largest_magnitude: float
-    """Among the finite values."""
+    """Only finite values count."""
     digest: str | None = None
-    """Of the values as float32, so the same in any dtype that holds them."""
+    """The values are hashed as float32, so equal values have the same digest in any dtype."""
     row_starts: NDArray[np.float32] | None = None
-    """The first columns of an embedding or a head: enough to tell its rows apart."""
+    """For an embedding or an output head, these are its first columns, which are enough to tell its rows apart."""
 
 
 Scan = dict[int, ValueSummary]
-"""A file's float tensors, by their offsets."""
+"""A scan maps the offset of each float tensor in a file to its summary."""
 
 
 def save_scans(scans: Mapping[str, Scan], path: Path) -> None:
+    import numpy as np
+
     entries = [(file, offset, summary) for file, scan in scans.items() for offset, summary in scan.items()]
     index = [
         (file, offset, int(s.nonfinite_values), float(s.largest_magnitude), s.digest) for file, offset, s in entries
@@ -55,6 +64,8 @@ def save_scans(scans: Mapping[str, Scan], path: Path) -> None:
 
 
 def load_scans(stream: BinaryIO) -> dict[str, Scan]:
+    import numpy as np
+
     scans: dict[str, Scan] = {}
     with np.load(stream, allow_pickle=False) as stored:
         for number, (file, offset, nonfinite, largest, digest) in enumerate(json.loads(str(stored["index"]))):
@@ -63,7 +74,9 @@ def load_scans(stream: BinaryIO) -> dict[str, Scan]:
 
 
 def as_floats(bits: NDArray[Any], dtype: str) -> NDArray[Any]:
-    """numpy has no bfloat16 and no 8-bit floats. Each is the upper part of a wider type."""
+    """Interpret raw bits as floats. NumPy has no bfloat16 and no 8-bit floats, so those are widened."""
+    import numpy as np
+
     if dtype == "BF16":
         return (bits.astype(np.uint32) << 16).view(np.float32)
     if dtype == "F8_E5M2":
@@ -75,7 +88,7 @@ def as_floats(bits: NDArray[Any], dtype: str) -> NDArray[Any]:
 
 
 def scan_values(stream: BinaryIO, header: Header, wants_digest: Callable[[Tensor], bool]) -> Scan:
-    """One pass over a stream that stands at the end of `header`. Raises EOFError if it ends early."""
+    """Summarise each tensor in a stream that is positioned just after `header`. A short stream raises EOFError."""
     buffer = memoryview(bytearray(BLOCK_BYTES))
     scan: Scan = {}
     samples = 0
@@ -100,15 +113,21 @@ def _fill(stream: Any, buffer: memoryview, size_bytes: int) -> Iterator[memoryvi
 
 
 def _summarise(stream: BinaryIO, buffer: memoryview, tensor: Tensor, digested: bool, sampled: bool) -> ValueSummary:
-    width, first_nonfinite = DTYPE_BYTES[tensor.dtype], FIRST_NONFINITE[tensor.dtype]
+    import numpy as np
+
+    width = DTYPE_BYTES[tensor.dtype]
+    first_nonfinite = FIRST_NONFINITE[tensor.dtype]
     sign = 1 << (8 * width - 1)
     row_bytes = tensor.shape[-1] * width if sampled else 0
     if sampled := 0 < row_bytes <= len(buffer):
         buffer = buffer[: len(buffer) // row_bytes * row_bytes]
-    nonfinite, largest, digest, row_starts = 0, 0, xxhash.xxh3_128(), []
+    nonfinite = 0
+    largest = 0
+    digest = xxhash.xxh3_128()
+    row_starts = []
     for block in _fill(stream, buffer, tensor.size_bytes):
         bits = np.frombuffer(block, f"<u{width}")
-        # Read as signed, the largest is the largest positive float. As unsigned, the largest negative one, if any.
+        # The signed maximum is the largest positive float. The unsigned maximum is the most negative one, if any.
         top = max(int(bits.view(f"<i{width}").max()), int(bits.max()) & (sign - 1))
         if top >= first_nonfinite:
             magnitudes = bits & (sign - 1)

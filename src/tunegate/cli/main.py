@@ -102,13 +102,15 @@ def check(
         )
         options = options.model_copy(update={"env": parse_env(env or [], load_engine(options.engine))})
         with output.console.status("checking"):
-            # Nothing that Great Expectations' import makes is garbage, and looking for some takes a second.
+            # A check makes millions of objects for a large model and hardly any garbage, so collecting is wasted time.
             gc.disable()
-            from tunegate.api import checking
+            try:
+                from tunegate.api import checking
 
-            gc.freeze()
-            gc.enable()
-            checked = checking.check(model, options)
+                checked = checking.check(model, options)
+            finally:
+                gc.freeze()
+                gc.enable()
         if checked.plan:
             output.say(f"Judged for {checked.plan}")
         hardware = {"gpus": gpus, "gpu-memory": gpu_memory}

@@ -1,4 +1,4 @@
-"""The formulas in tunegate's own data files, written as Jinja expressions. No user's text is ever a formula."""
+"""Computes the formulas in tunegate's own data files, which are Jinja expressions. A user's text is never one."""
 
 from collections.abc import Callable, Mapping
 from functools import cache

@@ -1,4 +1,4 @@
-"""Where the data files of the package lie."""
+"""Finds and reads the data files that are installed with tunegate."""
 
 from importlib.resources import files
 from pathlib import Path
@@ -13,5 +13,5 @@ DEMO_PIPELINE = CONFIGS / "pipelines" / "demo" / PIPELINE_FILE_NAME
 
 
 def read_shipped(*parts: str) -> Any:
-    """One of tunegate's own data files, by libyaml. The strict reader for users' files adds a second to a check."""
+    """Parse one of tunegate's own YAML files. libyaml is much faster than the strict reader for users' files."""
     return yaml.load(CONFIGS.joinpath(*parts).read_bytes(), yaml.CSafeLoader)

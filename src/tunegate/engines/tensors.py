@@ -1,7 +1,9 @@
-"""The stored tensors against those that the config implies."""
+"""Compares a model's stored tensors with those that its config implies."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from tunegate.artifact.checkpoint import Checkpoint
@@ -20,7 +22,7 @@ EXTRA_KINDS = {
     "bias": r"\.bias$",
 }
 PREFIXES = ("no prefix", "a prefix")
-"""What is wrong with a name that has no wrapper, by whether the engine wants it bare."""
+"""A name may lack the prefix that the engine expects, or have one where the engine expects none."""
 
 
 class ExpectedTensor(NamedTuple):
@@ -49,29 +51,73 @@ class ExtraTensor(NamedTuple):
 
 
 class Match(NamedTuple):
-    """An expected tensor, and what is stored for it."""
+    """Pairs an expected tensor with what is stored for it."""
 
     wanted_name: str
-    """What the engine looks for."""
+    """The engine looks for this name."""
     part: Part
     copies: list[Tensor]
-    """Under that name, or else under a wrapped one."""
+    """These are stored under the wanted name or, failing that, under a name that a training wrapper changed."""
     wrapper: str
 
 
-def match_tensors(launch: Launch, layout: Layout) -> dict[str, Match]:
-    """By the layout's names, and for a tied head that is stored all the same."""
-    checkpoint, engine, prefix = launch.checkpoint, launch.engine, layout.prefix
-    stored = checkpoint.tensors
-    accepts_bare = checkpoint.model_type in engine.bare_name_types or launch.loader != "native"
-    is_bare = accepts_bare and not any(name.startswith(prefix) for name in stored)
-    is_bare = is_bare or (launch.loader == "native" and checkpoint.model_type in engine.bare_only_types)
-    unwrapped = {unwrap(name)[0].removeprefix(prefix): name for name in stored if ".lora_" not in name}
-    by_plain_name = {spelling: stored[name] for bare, name in unwrapped.items() for spelling in (bare, prefix + bare)}
+@dataclass(frozen=True)
+class TensorComparison:
+    """The stored tensors matched with the expected ones, and the tables that follow from that."""
 
-    stand_ins = list(layout.embedding_copies)
+    checkpoint: Checkpoint
+    layout: Layout
+    matches: Mapping[str, Match]
+    """The keys are the layout's names. A tied head is included if it is stored anyway."""
+
+    @cached_property
+    def expected(self) -> list[ExpectedTensor]:
+        return _expected_rows(self.matches, self.checkpoint)
+
+    @cached_property
+    def absent(self) -> list[str]:
+        """List the expected tensors that are not stored under any name."""
+        return [row.tensor for row in self.expected if row.stored_as == "nothing"]
+
+    @cached_property
+    def shapes(self) -> list[TensorShape]:
+        return _shape_rows(self.matches, self.layout)
+
+    @cached_property
+    def extras(self) -> list[ExtraTensor]:
+        return list(_extra_rows(self.matches, self.checkpoint))
+
+    @cached_property
+    def used_tensors(self) -> list[Tensor]:
+        return [copy for match in self.matches.values() for copy in match.copies]
+
+
+def compare_tensors(launch: Launch) -> TensorComparison:
+    """Look up each expected tensor as this engine would. Engines that look them up alike share one result."""
+    checkpoint = launch.checkpoint
+    engine = launch.engine
+    layout = checkpoint.layout
+    assert layout is not None
+    accepts_bare = checkpoint.model_type in engine.bare_name_types or launch.loader != "native"
+    is_bare = accepts_bare and not any(name.startswith(layout.prefix) for name in checkpoint.tensors)
+    is_bare = is_bare or (launch.loader == "native" and checkpoint.model_type in engine.bare_only_types)
+    stand_ins = layout.embedding_copies
     if layout.tied and (checkpoint.model_type in engine.head_as_embedding_types or launch.loader == "auto-model"):
-        stand_ins.append(layout.head)
+        stand_ins += (layout.head,)
+    return checkpoint.remember_for_weights(
+        ("comparison", is_bare, stand_ins, _prediction_layers(checkpoint)),
+        lambda: TensorComparison(checkpoint, layout, _match_tensors(checkpoint, layout, is_bare, stand_ins)),
+    )
+
+
+def _match_tensors(checkpoint: Checkpoint, layout: Layout, is_bare: bool, stand_ins: Sequence[str]) -> dict[str, Match]:
+    """With `is_bare` the engine looks for names without the prefix. It accepts `stand_ins` for the embedding."""
+    prefix = layout.prefix
+    stored = checkpoint.tensors
+    unwrapped = {unwrap(name)[0].removeprefix(prefix): name for name in stored if ".lora_" not in name}
+    by_plain_name = {}
+    if checkpoint.packing.stored != FLOAT:
+        by_plain_name = {key: stored[name] for bare, name in unwrapped.items() for key in (bare, prefix + bare)}
     matches = {}
     for name, part in _expected_parts(checkpoint, layout, by_plain_name):
         wanted = name.removeprefix(prefix) if is_bare else name
@@ -99,7 +145,7 @@ def _expected_parts(
         if ending == "weight" and is_packable and packing.stored in CHECKED_FORMATS[1:]:
             parts = packed_parts(module, *layout.linears.get(module, (shape[0], shape[-1])), packing, stored)
         elif ending == "weight" and module in packed_modules:
-            continue  # in a format whose tensors are not known
+            continue  # The tensors of this quantization format are not known.
         if parts is not None:
             yield from (
                 (f"{module}.{key}", part)
@@ -117,8 +163,8 @@ def _expected_parts(
         yield from ((name, Part(layout.shapes[layout.embedding], optional=True)) for name in layout.embedding_copies)
 
 
-def expected_rows(matches: Mapping[str, Match], checkpoint: Checkpoint) -> list[ExpectedTensor]:
-    """An engine refuses any tensor that is stored twice, so unexpected ones that are count too."""
+def _expected_rows(matches: Mapping[str, Match], checkpoint: Checkpoint) -> list[ExpectedTensor]:
+    """An engine refuses any tensor that is stored twice, so an unexpected duplicate gets a row too."""
     rows = {
         name: ExpectedTensor(name, len(copies), _files(copies), name, "none")
         for name, copies in checkpoint.tensors.items()
@@ -132,14 +178,14 @@ def expected_rows(matches: Mapping[str, Match], checkpoint: Checkpoint) -> list[
 
 
 def _files(copies: list[Tensor]) -> str:
-    return " and ".join(copy.file for copy in copies)
+    return copies[0].file if len(copies) == 1 else " and ".join(copy.file for copy in copies)
 
 
 def is_ungathered(actual: Shape, expected: Shape) -> bool:
     return 0 in actual or len(actual) == 1 < len(expected)
 
 
-def shape_rows(matches: Mapping[str, Match], layout: Layout) -> list[TensorShape]:
+def _shape_rows(matches: Mapping[str, Match], layout: Layout) -> list[TensorShape]:
     pairs = [
         (name, match.part, copy, copy.shape if match.part.shape is None else match.part.shape)
         for name, match in matches.items()
@@ -160,11 +206,13 @@ def shape_rows(matches: Mapping[str, Match], layout: Layout) -> list[TensorShape
             return "vocabulary"
         return "transposed" if actual == expected[::-1] else "size"
 
+    # A model has few distinct shapes, so the rows share their texts.
+    as_text = cache(lambda shape: str(list(shape)))
     return [
         TensorShape(
             tensor=copy.name,
-            expected_shape=str(list(shape)),
-            actual_shape=str(list(copy.shape)),
+            expected_shape=as_text(shape),
+            actual_shape=as_text(copy.shape),
             dtype=copy.dtype,
             expected_dtype=copy.dtype if copy.dtype in part.dtypes else " or ".join(part.dtypes[:3]),
             difference=difference(name, copy.shape, shape),
@@ -174,19 +222,25 @@ def shape_rows(matches: Mapping[str, Match], layout: Layout) -> list[TensorShape
     ]
 
 
-def extra_rows(matches: Mapping[str, Match], checkpoint: Checkpoint) -> Iterator[ExtraTensor]:
+def _prediction_layers(checkpoint: Checkpoint) -> int:
+    """Count the layers for multi-token prediction, which are stored after those that the config counts."""
+    layers = checkpoint.config.get("num_nextn_predict_layers")
+    return layers if type(layers) is int else 0
+
+
+def _extra_rows(matches: Mapping[str, Match], checkpoint: Checkpoint) -> Iterator[ExtraTensor]:
     used = {copy.name for match in matches.values() for copy in match.copies}
+    unused = {name: copies for name, copies in checkpoint.tensors.items() if name not in used}
+    if not unused:
+        return
     layers: dict[str, int] = {}
     for match in matches.values():
         if number := LAYER_NUMBER.search(name := f".{match.wanted_name}"):
             pattern = LAYER_NUMBER.sub(".N.", name, count=1)
             layers[pattern] = max(layers.get(pattern, 0), int(number[1]) + 1)
     is_known_format = checkpoint.packing.stored in CHECKED_FORMATS
-    # Layers for predicting several tokens are stored after the others, and are not counted.
-    spare = spare if type(spare := checkpoint.config.get("num_nextn_predict_layers")) is int else 0
-    for name, copies in checkpoint.tensors.items():
-        if name in used:
-            continue
+    spare = _prediction_layers(checkpoint)
+    for name, copies in unused.items():
         kind = next((kind for kind, pattern in EXTRA_KINDS.items() if re.search(pattern, name)), "other")
         if checkpoint.layout and checkpoint.layout.is_partial and OTHER_TOWER.search(name):
             yield ExtraTensor(name, copies[0].file, 0, "other tower")
@@ -194,7 +248,8 @@ def extra_rows(matches: Mapping[str, Match], checkpoint: Checkpoint) -> Iterator
         if kind == "lora" and copies[0].file.startswith("adapter_"):
             kind = "other"
         plain = f".{unwrap(name)[0]}"
-        number, counted = LAYER_NUMBER.search(plain), layers.get(LAYER_NUMBER.sub(".N.", plain, count=1))
+        number = LAYER_NUMBER.search(plain)
+        counted = layers.get(LAYER_NUMBER.sub(".N.", plain, count=1))
         beyond = max(0, int(number[1]) + 1 - counted) if number and counted and kind != "buffer" else 0
         if (beyond > spare or (is_known_format and not beyond)) and not (spare and number and not counted):
             yield ExtraTensor(name, copies[0].file, beyond, "layer" if beyond else kind)

@@ -1,13 +1,9 @@
 """Errors for weights that export cannot repair: they are missing, damaged, or do not match their config."""
 
-from collections.abc import Mapping, Sequence
-
 from tunegate.artifact.adapter import Adapter
 from tunegate.artifact.checkpoint import CONFIG, Checkpoint
-from tunegate.artifact.layout import Layout
 from tunegate.core.errors import StageFailed
-from tunegate.engines import tensors as comparison
-from tunegate.engines.tensors import ExtraTensor
+from tunegate.engines.tensors import TensorComparison
 
 
 def first_and_count(names: list[str]) -> str:
@@ -43,11 +39,10 @@ def cannot_dequantize_error(source: Checkpoint, adapter: Adapter | None) -> Stag
     return StageFailed.of("export.quantized", source.files.label, message, remedy)
 
 
-def require_match_with_config(
-    matches: Mapping[str, comparison.Match], layout: Layout, extras: Sequence[ExtraTensor]
-) -> None:
+def require_match_with_config(compared: TensorComparison) -> None:
     """Raise StageFailed unless the stored tensors are the ones that the config implies, with the right shapes."""
-    shapes = comparison.shape_rows(matches, layout)
+    shapes = compared.shapes
+    extras = compared.extras
     if wrong := [row for row in shapes if row.difference != "none" or row.dtype != row.expected_dtype]:
         first = wrong[0]
         subject = first_and_count([row.tensor for row in wrong])
@@ -57,7 +52,7 @@ def require_match_with_config(
             remedy = "The other ranks' pieces are lost. Export the sharded checkpoint, or gather and save again."
             raise StageFailed.of("export.lost-weights", subject, f"{message} It is one rank's slice.", remedy)
         raise StageFailed.of("export.source", subject, message, f"Use the {CONFIG} that was saved with these weights.")
-    if missing := [name for name, match in matches.items() if not match.copies]:
+    if missing := [name for name, match in compared.matches.items() if not match.copies]:
         message = f"{CONFIG} calls for this tensor, but no weight file holds it."
         raise StageFailed.of("export.lost-weights", first_and_count(missing), message, "Save the whole model again.")
     if lora := [extra.tensor for extra in extras if extra.kind == "lora"]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -139,11 +139,13 @@ def plan_weights(
 def _base_recipes(source: Checkpoint, layout: Layout, engine: Engine, weights: Weights) -> dict[str, Recipe]:
     """Return a recipe for each tensor of the source, renamed and dequantized, and record the changes in `weights`."""
     launch = Launch(source, ServingPlan(engine=engine.name), given_files=source.weight_files)
-    matches = comparison.match_tensors(launch, layout)
+    compared = comparison.compare_tensors(launch)
+    matches = dict(compared.matches)
     if layout.tied and not matches[layout.embedding].copies and layout.head in matches:
         matches[layout.embedding] = matches.pop(layout.head)
-    extras = list(comparison.extra_rows(matches, source))
-    require_match_with_config(matches, layout, extras)
+        compared = replace(compared, matches=matches)
+    extras = compared.extras
+    require_match_with_config(compared)
     if wrapped := [match for match in matches.values() if match.wrapper not in ("none", "a prefix")]:
         weights.loads_as_stored = all(match.wrapper in comparison.PREFIXES for match in wrapped)
         weights.changes.append(

@@ -39,19 +39,23 @@ def measure_integrity(launch: Launch, subject: Subject) -> Facts:
     stored_format = packing.declared or ("none" if packing.stored == FLOAT else packing.stored)
     measured |= {"unreadable": unreadable, "model": [tables.ModelSummary(checkpoint.model_type, stored_format)]}
     if sizes:
-        measured |= {"weight_files": sizes, "storage": list(_storage(checkpoint))}
+        measured |= {
+            "weight_files": sizes,
+            "storage": checkpoint.remember("storage", lambda: list(_storage(checkpoint))),
+        }
 
     not_checked, scanned = [], [copies[0] for copies in checkpoint.tensors.values()]
     if layout and checkpoint.headers and (layout.formulas or packing.stored in CHECKED_FORMATS):
-        matches = tensors.match_tensors(launch, layout)
-        measured |= _structure(checkpoint, layout, matches, unreadable)
-        scanned = [copy for match in matches.values() for copy in match.copies]
+        compared = tensors.compare_tensors(launch)
+        measured |= _structure(checkpoint, layout, compared, unreadable)
+        scanned = compared.used_tensors
         not_checked += ["the tensors of the vision tower"] * layout.is_partial
         if packing.stored not in CHECKED_FORMATS:
             not_checked.append(f"the shapes of layers packed by {packing.stored}")
     values = [
         row
         for part in parts
+        if part.scans
         for row in weights.value_rows(
             part, scanned if part is checkpoint else [copies[0] for copies in part.tensors.values()], launch.dtype
         )
@@ -109,11 +113,13 @@ def _absent(file: str) -> Unreadable:
 
 
 def _structure(
-    checkpoint: Checkpoint, layout: Layout, matches: dict[str, tensors.Match], unreadable: list[Unreadable]
+    checkpoint: Checkpoint, layout: Layout, compared: tensors.TensorComparison, unreadable: list[Unreadable]
 ) -> dict[str, Table]:
     """A tensor that is missing with its file is reported as that file, which is added to `unreadable`."""
-    expected, index = tensors.expected_rows(matches, checkpoint), checkpoint.index or {}
-    homes = {index[row.tensor] for row in expected if row.stored_as == "nothing" and row.tensor in index}
+    matches = compared.matches
+    expected = compared.expected
+    index = checkpoint.index or {}
+    homes = {index[name] for name in compared.absent if name in index}
     unreadable += [_absent(file) for file in sorted(homes - set(checkpoint.files.sizes) - set(checkpoint.weight_files))]
     lacks_a_file = any(row.place.endswith(".safetensors") for row in unreadable)
     if lacks_a_file:
@@ -124,9 +130,9 @@ def _structure(
     none_there = NotChecked("shapes (no expected tensor is there)")
     return {
         "expected_tensors": expected or none_there,
-        "shapes": tensors.shape_rows(matches, layout) or none_there,
-        "extra_tensors": list(tensors.extra_rows(matches, checkpoint)),
-        "index": [] if lacks_a_file else list(_index(checkpoint)),
+        "shapes": compared.shapes or none_there,
+        "extra_tensors": compared.extras,
+        "index": [] if lacks_a_file else checkpoint.remember("index", lambda: list(_index(checkpoint))),
         "vocabulary": vocabulary,
         "tied_head": weights.tied_head_rows(checkpoint, layout, matches),
         "token_rows": list(weights.token_rows(checkpoint, layout, matches)),

@@ -27,6 +27,8 @@ class Subject:
     def as_corrected(self) -> "Subject":
         """For an alternative: its variables hold no secret, and the address is taken as it was meant."""
         files = self.checkpoint.files
+        if not self.secrets and all(problem.kind != "address" for problem in files.storage_problems):
+            return self
         files = replace(
             files, storage_problems=[problem for problem in files.storage_problems if problem.kind != "address"]
         )

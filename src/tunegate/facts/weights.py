@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 
-import numpy as np
-
 from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.artifact.headers import Tensor
 from tunegate.artifact.layout import Layout
@@ -18,6 +16,8 @@ MAX_COMPARED_TOKENS = 32
 
 
 def value_rows(checkpoint: Checkpoint, tensors: list[Tensor], dtype: Dtype) -> Iterator[tables.TensorValues]:
+    import numpy as np  # A quick check reads no values, and should not wait for this import.
+
     limit = float(np.finfo(np.float16 if dtype == "float16" else np.float32).max)
     for tensor in tensors:
         # bitsandbytes may keep its packed bytes in a float tensor.
@@ -69,6 +69,8 @@ def token_rows(checkpoint: Checkpoint, layout: Layout, matches: Mapping[str, Mat
     summary = checkpoint.summary(copies[0]) if copies else None
     if not summary or summary.row_starts is None or summary.nonfinite_values or not checkpoint.tokenizer:
         return
+    import numpy as np
+
     rows = summary.row_starts / np.float32(summary.largest_magnitude or 1)
     lengths = np.linalg.norm(rows, axis=1)
     typical, template = float(np.median(lengths)), str(checkpoint.chat_template or "")

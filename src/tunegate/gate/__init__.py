@@ -1,1 +1,1 @@
-"""Suites over tables, giving a report."""
+"""Judges tables of facts by suites of rules, and reports the findings."""

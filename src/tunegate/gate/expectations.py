@@ -62,26 +62,23 @@ class Evaluator:
         self._columns = columns
         self._verdicts: Verdicts = {}
 
-    def outcomes(self, tables: Sequence[Rows]) -> list[Outcome]:
-        """Return one outcome for each table, even if the expectation raises."""
+    def outcome(self, table: Rows) -> Outcome:
         if len(self._verdicts) > MAX_REMEMBERED_ROWS:
             self._verdicts = {}
         known = self._verdicts  # Another thread may replace the attribute.
-        is_small = max(map(len, tables), default=0) <= MAX_REMEMBERED_ROWS
-        if not (is_small and _judges_rows_alone(self._rule) and self._validate_new_rows(tables, known)):
-            return [evaluate(self._rule, self._columns, table) for table in tables]
-        return [
-            Outcome(
-                success=False not in verdicts,
-                matched_rows=[position for position, verdict in enumerate(verdicts) if verdict is not None],
-                failing_rows=[position for position, verdict in enumerate(verdicts) if verdict is False],
-            )
-            for verdicts in ([known[row] for row in table] for table in tables)
-        ]
+        is_small = len(table) <= MAX_REMEMBERED_ROWS
+        if not (is_small and _judges_rows_alone(self._rule) and self._validate_new_rows(table, known)):
+            return evaluate(self._rule, self._columns, table)
+        verdicts = [known[row] for row in table]
+        return Outcome(
+            success=False not in verdicts,
+            matched_rows=[position for position, verdict in enumerate(verdicts) if verdict is not None],
+            failing_rows=[position for position, verdict in enumerate(verdicts) if verdict is False],
+        )
 
-    def _validate_new_rows(self, tables: Sequence[Rows], known: Verdicts) -> bool:
+    def _validate_new_rows(self, table: Rows, known: Verdicts) -> bool:
         """Add the verdicts of new rows to `known`. Return False if the validation gave no verdict for each row."""
-        rows = list(dict.fromkeys(row for table in tables for row in table if row not in known))
+        rows = list(dict.fromkeys(row for row in table if row not in known))
         joint = evaluate(self._rule, self._columns, rows)
         if joint.error or (joint.matched_rows and not joint.success and not joint.failing_rows):
             return False

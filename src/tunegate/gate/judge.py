@@ -1,8 +1,9 @@
 """Turns facts and suites into a report, and fails closed: what could not be judged is never a pass."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, get_args
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
+from typing import get_args
 
 from tunegate.config.pipeline import Waiver
 from tunegate.core.findings import Finding, Report, Severity
@@ -14,14 +15,11 @@ from tunegate.gate.rowwise import compile_rule
 from tunegate.gate.suite import Rule, Suite
 from tunegate.gate.wording import annotated, describe
 
+# Larger tables are recognised by identity, because hashing their rows for each plan would cost as much as judging them.
+MAX_HASHED_ROWS = 100
 
-class _Part(NamedTuple):
-    """One table of one case, with all that decides its verdict."""
-
-    suite: str
-    table: str
-    rows: Rows
-    conditions: tuple[object, ...]
+KnownErrors = dict[object, tuple[Rows, set[str]]]
+"""This maps the key of each table that a search has judged to the table and the rules that it breaks."""
 
 
 class _RuleRunner:
@@ -32,13 +30,9 @@ class _RuleRunner:
         self._rowwise = compile_rule(rule)
         self._great_expectations = Evaluator(rule, columns)
 
-    def outcomes(self, tables: Sequence[Rows], *, use_rowwise: bool) -> list[Outcome]:
-        if not (use_rowwise and self._rowwise):
-            return self._great_expectations.outcomes(tables)
-        answered = [self._rowwise.outcome(self._columns, table) for table in tables]
-        declined = [table for table, outcome in zip(tables, answered, strict=True) if outcome is None]
-        rest = iter(self._great_expectations.outcomes(declined) if declined else ())
-        return [outcome or next(rest) for outcome in answered]
+    def outcome(self, table: Rows, *, use_rowwise: bool) -> Outcome:
+        answer = self._rowwise.outcome(self._columns, table) if use_rowwise and self._rowwise else None
+        return answer or self._great_expectations.outcome(table)
 
 
 class Gate:
@@ -59,6 +53,11 @@ class Gate:
             for name, suite in self.suites.items()
             for rule in suite.expectations
         }
+        self._error_rules: dict[tuple[str, str], list[Rule]] = {}
+        for name, suite in self.suites.items():
+            for rule in suite.expectations:
+                if rule.finding_severity == "error":
+                    self._error_rules.setdefault((name, rule.meta.table), []).append(rule)
 
     def judge(self, *measured: Facts) -> Report:
         report = sum(map(self._judge_suite, measured), Report())
@@ -66,39 +65,31 @@ class Gate:
         findings = sorted(report.findings, key=lambda f: (get_args(Severity).index(f.severity), ranks[f.rule]))
         return report.model_copy(update={"findings": findings})
 
-    def blocking_rules(self, cases: Sequence[Sequence[Facts]]) -> list[set[str]]:
-        """Return, for each case, the rules that `judge` would report as errors.
+    def blocking_rules(self, measured: Iterable[Facts], known: KnownErrors | None = None) -> set[str]:
+        """Return the rules that `judge` would report as errors for the tables that were measured.
 
-        This serves searches over hundreds of serving plans, so simple rules always run in plain Python.
+        This serves searches over many serving plans, so simple rules always run in plain Python. A search passes the
+        same `known` to each call, and a table that several plans share is then judged once.
         """
-        deciding = {
-            name: {condition for rule in suite.expectations for condition in rule.meta.applies_when}
-            for name, suite in self.suites.items()
-        }
-        owners: dict[_Part, Facts] = {}
-        parts_of_cases = []
-        for case in cases:
-            parts = {
-                _Part(facts.suite, name, tuple(table), tuple(map(facts.context.get, deciding[facts.suite]))): facts
-                for facts in case
-                for name, table in facts.tables.items()
-                if not isinstance(table, NotChecked)
-            }
-            owners |= parts
-            parts_of_cases.append(list(parts))
-
-        blocked: dict[_Part, set[str]] = {part: set() for part in owners}
-        for name, suite in self.suites.items():
-            for rule in suite.expectations:
-                of_table = (part for part in owners if (part.suite, part.table) == (name, rule.meta.table))
-                judged = [part for part in of_table if rule.applies(owners[part].context)]
-                if not judged or rule.finding_severity != "error":
+        known = {} if known is None else known
+        blocking: set[str] = set()
+        for facts in measured:
+            for name, table in facts.tables.items():
+                if isinstance(table, NotChecked):
                     continue
-                outcomes = self._runners[rule.name].outcomes([part.rows for part in judged], use_rowwise=True)
-                for part, outcome in zip(judged, outcomes, strict=True):
-                    if any(f.severity == "error" for f in self._findings(rule, outcome, part.rows, owners[part])):
-                        blocked[part].add(rule.name)
-        return [set().union(*(blocked[part] for part in parts)) for parts in parts_of_cases]
+                rules = self._error_rules.get((facts.suite, name), [])
+                rules = [rule for rule in rules if rule.applies(facts.context)]
+                rows = tuple(table) if len(table) <= MAX_HASHED_ROWS else id(table)
+                key = (rows, *(rule.name for rule in rules))
+                if key not in known:
+                    # The table is kept, so that no other object can take over its id.
+                    known[key] = (table, {rule.name for rule in rules if self._blocks(rule, table, facts)})
+                blocking |= known[key][1]
+        return blocking
+
+    def _blocks(self, rule: Rule, table: Rows, facts: Facts) -> bool:
+        outcome = self._runners[rule.name].outcome(table, use_rowwise=True)
+        return any(finding.severity == "error" for finding in self._findings(rule, outcome, table, facts))
 
     def _judge_suite(self, facts: Facts) -> Report:
         suite = self.suites[facts.suite]
@@ -115,7 +106,7 @@ class Gate:
             elif missing := rule.meta.applies_when.keys() - facts.context.keys():
                 findings.append(_unjudged(rule, f"{', '.join(missing)} was not measured"))
             elif rule.applies(facts.context):
-                (outcome,) = self._runners[rule.name].outcomes([table], use_rowwise=self._use_rowwise)
+                outcome = self._runners[rule.name].outcome(table, use_rowwise=self._use_rowwise)
                 findings += self._findings(rule, outcome, table, facts)
                 rules_judged += 1
             else:
@@ -145,6 +136,8 @@ class Gate:
         nonfinite: dict[int, str] = {}
         for column, positions in looked_at:
             index = columns.index(column)
+            if set(map(type, map(itemgetter(index), table))) <= {str, int}:
+                continue  # This spares the loop below for most columns of a large table.
             nonfinite |= {position: column for position in positions if _nonfinite(table[position][index])}
         if nonfinite:
             findings = describe(rule, named(sorted(nonfinite)), len(nonfinite), values)
@@ -156,7 +149,7 @@ class Gate:
         if outcome.success:
             return []
         failing = outcome.failing_rows
-        # An aggregate, such as a mean, fails with no row to blame.
+        # An aggregate, such as a mean, fails without any one row failing.
         findings = describe(rule, named(failing) if failing else [{}], len(failing), values)
         for waiver in self.waivers:
             if waiver.rule == rule.name:

@@ -50,7 +50,7 @@ def load_gate(
 
 @cache
 def _shipped_suite(name: str) -> Suite:
-    """The tests hold these to the checks of `load_suite`."""
+    """Load a shipped suite without the checks of `load_suite`, which the tests run on it instead."""
     return Suite.model_validate(read_shipped("suites", f"{name}.yaml"))
 
 
@@ -131,9 +131,10 @@ def _name_problems(rule: Rule, schema: Schema) -> Iterator[Problem]:
 
 
 def _condition_problems(rule: Rule, schema: Schema) -> Iterator[Problem]:
-    """A condition that can never hold would switch its rule off unnoticed."""
+    """Refuse an `applies_when` that can never hold, because it would switch its rule off unnoticed."""
     for name, wanted in rule.meta.applies_when.items():
-        kind, key = schema.context[name], f"meta.applies_when.{name}"
+        kind = schema.context[name]
+        key = f"meta.applies_when.{name}"
         for value in wanted if isinstance(wanted, list) else [wanted]:
             if isinstance(kind, tuple):
                 if value not in kind:

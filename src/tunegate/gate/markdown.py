@@ -1,4 +1,4 @@
-"""A report as Markdown. File names, data and model output in it stay text."""
+"""Writes a report as Markdown. File names, data and model output are escaped, so they cannot act as markup."""
 
 import html
 import re
@@ -9,7 +9,7 @@ from tunegate.core.findings import Report
 def as_text(value: str) -> str:
     # An underscore inside a word, as in tensor names, is not markup. A colon before // would make a link.
     markup = r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)"
-    line = " ".join(value.replace("\0", "\ufffd").split())  # Postgres stores no NUL
+    line = " ".join(value.replace("\0", "\ufffd").split())  # PostgreSQL cannot store a NUL character.
     return re.sub(markup, r"\\\g<0>", html.escape(line, quote=False))
 
 

@@ -1,4 +1,4 @@
-"""Deploy needs a receipt: proof that these bytes passed these suites under this serving plan."""
+"""Issues and verifies receipts. A receipt proves that a model's bytes passed the suites under one serving plan."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +16,10 @@ REMEDY = "Run the pipeline again, so that the gates judge what is deployed."
 
 
 def issue_receipt(artifact_digest: str, plan: ServingPlan, report: Report, gate: Gate) -> Receipt:
-    """`artifact_digest` is taken before the artifact is measured, so a change at any later moment is noticed."""
+    """Issue a receipt, or raise GateBlocked if the report has errors or lacks a required suite.
+
+    Take `artifact_digest` before the artifact is measured, so that any later change to it is noticed.
+    """
     if report.errors:
         raise GateBlocked(report)
     missing = [suite for suite in REQUIRED_SUITES if suite not in report.suites]
@@ -35,7 +38,10 @@ def issue_receipt(artifact_digest: str, plan: ServingPlan, report: Report, gate:
 def require_receipt(
     path: Path, artifact: Path | str, plan: ServingPlan, gate: Gate, digest: str | None = None
 ) -> Receipt:
-    """`digest` is for an artifact that is not on this disk."""
+    """Return the receipt at `path`, or raise GateBlocked unless it is for this artifact, plan and gate.
+
+    The artifact's folder is hashed, unless the caller passes its `digest`.
+    """
     if not path.exists():
         raise GateBlocked.of("receipt.missing", artifact, "This model has no receipt.", REMEDY)
     receipt = read_record(path, Receipt)
@@ -50,7 +56,7 @@ def require_receipt(
 
 def _mismatches(receipt: Receipt, digest: str, plan: ServingPlan, gate: Gate) -> Iterator[tuple[str, str]]:
     if any(finding.severity == "error" for finding in receipt.findings):
-        yield "receipt.verdict", "The receipt records a blocked gate."
+        yield "receipt.verdict", "The receipt records that the model did not pass its gates."
     if receipt.artifact_digest != digest:
         yield "receipt.artifact", "The model's files changed after they were validated."
     if receipt.plan != plan:

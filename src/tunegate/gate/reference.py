@@ -1,4 +1,4 @@
-"""The reference page of the shipped rules and their tables. `make docs` writes it to docs/rules.md."""
+"""Generates the reference page of the shipped rules and their tables. `make docs` writes it to docs/rules.md."""
 
 import html
 

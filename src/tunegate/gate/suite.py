@@ -1,4 +1,4 @@
-"""A suite file: Great Expectations' own layout, with tunegate's part of each expectation under `meta`."""
+"""Models a suite file. It has Great Expectations' own layout, with tunegate's part of each expectation under `meta`."""
 
 import hashlib
 import json
@@ -23,7 +23,7 @@ Conditions = dict[str, AtLeast | Annotated[list[Scalar], Field(min_length=1)] | 
 
 
 class Wording(StrictModel):
-    """Other words for a failing row whose columns or context values are as `when` says."""
+    """Replaces a rule's message or remedy for a failing row whose columns or context values match `when`."""
 
     when: Annotated[Conditions, Field(min_length=1)]
     message: str | None = None
@@ -36,11 +36,11 @@ class RuleMeta(StrictModel):
     message: Annotated[str, Field(min_length=1)]
     remedy: Annotated[str, Field(min_length=1)]
     subject: str | None = None
-    """A template. By default, the first column of the failing row."""
+    """This template names what a finding is about. By default that is the first column of the failing row."""
     may_be_empty: bool = False
     applies_when: Conditions = Field(default_factory=dict)
     wordings: list[Wording] = Field(default_factory=list)
-    """The first that fits is used."""
+    """The first wording whose `when` matches is used."""
     one_finding_per: list[str] | None = None
     """Failing rows that agree in these columns have one cause, and share a finding."""
     rank: int = 5
@@ -68,7 +68,7 @@ class Rule(StrictModel):
 
     @property
     def conditions(self) -> list[Mapping[str, Any]]:
-        """The comparisons in `row_condition`, out of any `and` and `or` around them."""
+        """List the comparisons in `row_condition`, however they are nested in `and` and `or`."""
         pending = [self.kwargs["row_condition"]] if self.kwargs.get("row_condition") else []
         leaves = []
         while pending:
@@ -86,10 +86,10 @@ class Rule(StrictModel):
         return [condition["column"]["name"] for condition in self.conditions]
 
     def applies(self, context: Mapping[str, Scalar]) -> bool:
-        return _hold(self.meta.applies_when, context)
+        return not self.meta.applies_when or _hold(self.meta.applies_when, context)
 
     def words(self, values: Mapping[str, Any]) -> tuple[str, str]:
-        """The templates of the message and the remedy."""
+        """Return the templates of the message and the remedy for a failing row with these values."""
         meta = self.meta
         for wording in meta.wordings:
             if wording.when.keys() <= values.keys() and _hold(wording.when, values):

@@ -1,38 +1,44 @@
-"""The suites that say whether a model will serve. `check`, the plan and the flow's gate all judge it here."""
+"""Judges whether a model will serve. `check`, the pipeline's plan and its gate on the export all use this."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 
 from tunegate.artifact.checkpoint import read_checkpoint, with_values
 from tunegate.artifact.files import ModelFiles
 from tunegate.core.findings import Alternative, MemoryEstimate, Report
-from tunegate.engines.candidates import Candidate, choose, is_needless, nearby_settings, place_on_hardware, with_shards
+from tunegate.engines.candidates import Candidate, nearby_settings, with_shards
 from tunegate.engines.launch import Launch
 from tunegate.engines.limits import token_limits
 from tunegate.engines.plan import ServingPlan
+from tunegate.engines.search import find_alternatives
 from tunegate.facts.hygiene import measure_hygiene
 from tunegate.facts.integrity import measure_integrity
 from tunegate.facts.memory import measure_memory
 from tunegate.facts.shards import measure_shards
 from tunegate.facts.subject import Subject
 from tunegate.facts.tables import Facts, MemoryBudget, NotChecked
-from tunegate.gate.judge import Gate
+from tunegate.gate.judge import Gate, KnownErrors
 
 SERVING_SUITES = ("integrity", "shards", "memory", "hygiene")
-CANDIDATES_PER_ROUND = 250
 MAX_ALTERNATIVES = 5
 
 Forecast = Callable[[str], Subject]
-"""What an export for this engine would make of the model."""
+"""Given the name of an engine, such a function returns the model as an export for that engine would write it."""
 
 
 class Validation:
+    """Judges one model under any number of serving plans, without measuring or judging the same thing twice."""
+
     def __init__(self, subject: Subject, gate: Gate, forecast: Forecast | None = None) -> None:
-        self._subject, self._gate, self._forecast = subject, gate, forecast
+        self._subject = subject
+        self._gate = gate
+        self._forecast = forecast
         self._forecasts: dict[str, Subject] = {}
-        self._file_facts: dict[object, list[Facts]] = {}
+        self._file_facts: dict[object, tuple[Facts, Facts]] = {}
+        self._known_errors: KnownErrors = {}
 
     def report(self, plan: ServingPlan) -> Report:
+        """Judge the model under this plan. If it is blocked, the report lists other plans that pass."""
         measured = self.measure(Candidate(plan))
         report = self._gate.judge(*measured)
         budget = next(facts for facts in measured if facts.suite == "memory").tables["budget"]
@@ -41,60 +47,55 @@ class Validation:
         return report + Report(alternatives=self._alternatives(plan) if report.errors else [])
 
     def best_shards(self, plan: ServingPlan) -> ServingPlan:
-        """The most shards that pass on the plan's hardware. If none do, those that break the fewest rules."""
-        candidates = [Candidate(with_shards(plan, shards)) for shards in range(plan.hardware.gpus or 1, 0, -1)]
-        blocked = self._blocking_rules(candidates) if len(candidates) > 1 else [set()]
-        return min(zip(candidates, blocked, strict=True), key=lambda pair: len(pair[1]))[0].plan
+        """Return the plan with the most shards that pass on its hardware, or else with the fewest broken rules."""
+        plans = [with_shards(plan, shards) for shards in range(plan.hardware.gpus or 1, 0, -1)]
+        if len(plans) == 1:
+            return plans[0]
+        return min(plans, key=lambda option: len(self._blocking_rules(*self.measure(Candidate(option)))))
 
     def measure(self, candidate: Candidate) -> list[Facts]:
+        """Return the facts for each of the serving suites, in the order of `SERVING_SUITES`."""
+        return sorted(self._measure_lazily(candidate), key=lambda facts: SERVING_SUITES.index(facts.suite))
+
+    def _measure_lazily(self, candidate: Candidate) -> Iterator[Facts]:
+        """Yield the cheapest facts first, because a search drops a plan at the first suite that blocks it."""
         subject = self._subject_of(candidate)
         launch = Launch(subject.checkpoint, candidate.plan)
-        # The files are the slow part to measure, and these are all that their facts depend on.
+        limits = token_limits(launch)
+        yield measure_memory(launch, limits)
+        yield measure_shards(launch, limits, worded=not candidate.is_alternative)
+        # The files are the slow part to measure, and their facts depend on nothing but this key.
         key = (
             *(candidate.plan.engine, candidate.needs_export, candidate.is_alternative),
             *(launch.loader, launch.dtype, launch.trusts_remote_code, launch.fetches_from_hub),
         )
         if key not in self._file_facts:
-            self._file_facts[key] = [measure_integrity(launch, subject), measure_hygiene(launch, subject)]
-        integrity, hygiene = self._file_facts[key]
-        limits = token_limits(launch)
-        return [
-            integrity,
-            measure_shards(launch, limits, worded=not candidate.is_alternative),
-            measure_memory(launch, limits),
-            hygiene,
-        ]
+            self._file_facts[key] = (measure_hygiene(launch, subject), measure_integrity(launch, subject))
+        yield from self._file_facts[key]
 
     def _subject_of(self, candidate: Candidate) -> Subject:
-        engine, subject = candidate.plan.engine, self._subject
+        engine = candidate.plan.engine
+        subject = self._subject
         if candidate.needs_export and self._forecast:
             if engine not in self._forecasts:
                 self._forecasts[engine] = self._forecast(engine)
             subject = self._forecasts[engine]
         return subject.as_corrected if candidate.is_alternative else subject
 
-    def _blocking_rules(self, candidates: Sequence[Candidate]) -> list[set[str]]:
-        return self._gate.blocking_rules([self.measure(candidate) for candidate in candidates])
+    def _blocking_rules(self, *measured: Facts) -> set[str]:
+        return self._gate.blocking_rules(measured, self._known_errors)
 
-    def _passing(self, candidates: Sequence[Candidate]) -> list[Candidate]:
-        return [c for c, rules in zip(candidates, self._blocking_rules(candidates), strict=True) if not rules]
+    def _passes(self, candidate: Candidate) -> bool:
+        return not any(map(self._blocking_rules, self._measure_lazily(candidate)))
 
     def _alternatives(self, plan: ServingPlan) -> list[Alternative]:
-        """What fails on one shard of an unbounded GPU fails on all hardware, so that is judged first."""
-        checkpoint = self._subject.checkpoint
-        settings = self._passing(nearby_settings(plan, checkpoint, may_export=self._forecast is not None))
-        candidates = place_on_hardware(settings, plan)
-        passing: list[Candidate] = []
-        while len(chosen := choose(passing)) < MAX_ALTERNATIVES:
-            wanted = (candidate for candidate in candidates if not is_needless(candidate, chosen))
-            if not (batch := list(itertools.islice(wanted, CANDIDATES_PER_ROUND))):
-                break
-            passing += self._passing(batch)
-        return [candidate.as_alternative() for candidate in chosen[:MAX_ALTERNATIVES]]
+        settings = nearby_settings(plan, self._subject.checkpoint, may_export=self._forecast is not None)
+        passing = find_alternatives(plan, settings, self._passes)
+        return [candidate.as_alternative() for candidate in itertools.islice(passing, MAX_ALTERNATIVES)]
 
 
 def judge_files(files: ModelFiles, plan: ServingPlan, gate: Gate) -> Report:
-    """Reads every weight that the engine would, unless the files come with their scans."""
+    """Judge a model, values included. Every weight is read, unless `files.scans` already summarises them."""
     checkpoint = read_checkpoint(files)
     checkpoint = with_values(checkpoint, Launch(checkpoint, plan).checkpoint.weight_files)
     return Validation(Subject(checkpoint), gate).report(plan)

@@ -1,4 +1,4 @@
-"""Words a rule's failing rows as findings."""
+"""Turns a rule's failing rows into findings."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +15,7 @@ Row = Mapping[str, Any]
 
 
 def describe(rule: Rule, failing: Iterable[Row], count: int, values: Row) -> list[Finding]:
-    """A finding for each of the first causes. Rows that the templates do not tell apart share one."""
+    """Return up to five findings, and count the remaining rows in the last. Rows with the same wording share one."""
     findings: Counter[Finding] = Counter()
     for rows in _by_cause(rule, failing):
         finding = _finding(rule, rows, values)
