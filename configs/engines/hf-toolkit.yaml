@@ -1,4 +1,5 @@
-# SageMaker's general Hugging Face inference container, by its transformers version. tgi.yaml explains the format.
+# This file describes SageMaker's general Hugging Face inference container. Its versions are those of the transformers
+# inside it. tgi.yaml explains the format.
 # Sources are in github.com/aws/sagemaker-huggingface-inference-toolkit, under src/sagemaker_huggingface_inference_toolkit/.
 # The 4.26 and 4.28 images were later rebuilt with a newer toolkit. These facts are those of their first builds.
 format: 1
@@ -10,13 +11,15 @@ facts:
     source: transformers_utils.py, get_pipeline
     4.17.0: [causal types, own code]
 
-  loaded_weights:  # from a folder or an archive
+  # The container loads these forms of weights from a folder or an archive.
+  loaded_weights:
     source: transformers 4.18 reads shards; the images have the safetensors package once transformers requires it
     4.17.0: [pytorch_model.bin]
     4.26.0: {add: [sharded .bin files]}
     4.37.0: {add: [safetensors]}
 
-  fetched_weights:  # by Hub name
+  # The container downloads these forms of weights when it is given a Hub name.
+  fetched_weights:
     source: transformers_utils.py, _load_model_from_hub
     4.17.0: [pytorch_model.bin]
     4.37.0: {add: [safetensors, sharded .bin files]}

@@ -1,4 +1,4 @@
-# The instance types that SageMaker hosts on, from the smallest size of each family up.
+# This file lists the instance types that SageMaker hosts on, from the smallest size of each family up.
 # Source: AWS's descriptions of the EC2 types of the same names, and NVIDIA's list of compute capabilities.
 # A larger size does not always have more GPUs: ml.g5.12xlarge has four and ml.g5.16xlarge has one.
 format: 1
@@ -17,10 +17,11 @@ gpus:
   B300: {memory_mib: 275040, capability: 10.3}
   RTX PRO 4500: {memory_mib: 32768, capability: 12.0}
   RTX PRO Server 6000: {memory_mib: 98304, capability: 12.0}
-# Those that alternatives are drawn from: the smallest size of each set of GPUs that every engine has kernels for.
+# Alternatives are drawn from these types. Each is the smallest with its GPUs, and every engine has kernels for them.
 offered: [ml.g5.xlarge, ml.g5.12xlarge, ml.g5.48xlarge, ml.g6e.xlarge, ml.g6e.12xlarge, ml.g6e.48xlarge, ml.p4d.24xlarge,
           ml.p4de.24xlarge, ml.p5.4xlarge, ml.p5.48xlarge, ml.p5en.48xlarge]
-instances:  # [GPUs, their model, GiB of RAM, GB of local disk]
+# Each entry is [GPUs, their model, GiB of RAM, GB of local disk].
+instances:
   ml.g4dn.xlarge: [1, T4, 16, 125]
   ml.g4dn.2xlarge: [1, T4, 32, 225]
   ml.g4dn.4xlarge: [1, T4, 64, 225]
@@ -74,7 +75,8 @@ instances:  # [GPUs, their model, GiB of RAM, GB of local disk]
   ml.p3.2xlarge: [1, V100, 61, 0]
   ml.p3.8xlarge: [4, V100, 244, 0]
   ml.p3.16xlarge: [8, V100, 488, 0]
-cpu_instances:  # GiB of RAM
+# Each entry is the GiB of RAM.
+cpu_instances:
   {ml.t2.medium: 4, ml.t2.large: 8, ml.t2.xlarge: 16, ml.t2.2xlarge: 32, ml.m4.xlarge: 16, ml.m4.2xlarge: 32,
    ml.m4.4xlarge: 64, ml.m4.10xlarge: 160, ml.m4.16xlarge: 256, ml.m5.large: 8, ml.m5.xlarge: 16, ml.m5.2xlarge: 32,
    ml.m5.4xlarge: 64, ml.m5.12xlarge: 192, ml.m5.24xlarge: 384, ml.m5d.large: 8, ml.m5d.xlarge: 16, ml.m5d.2xlarge: 32,

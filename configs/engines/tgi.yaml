@@ -1,9 +1,14 @@
-# What Text Generation Inference needs in order to start and to answer correctly.
+# This file says what each version of Text Generation Inference needs in order to start and to answer correctly.
 #
-# A fact holds from its version until the next one listed. `add` and `remove` change the value before.
-# A quirk is a setting that the engine reads otherwise than transformers, from `since` and before `until`. Its formulas
-# see the config as c, its first architecture as named_class, the model's sizes as g, its quantization as q, its RoPE
-# scaling as s and that one's type as rope, whether its head is tied, its layout, and its tensors' names as stored.
+# A fact holds from its version until the next one listed. `add` and `remove` change the previous value.
+#
+# A quirk is a config setting that the engine reads differently from transformers, from the version `since` up to but
+# not including `until`. Its formulas `when`, `intended` and `reads` can use these names:
+#   c            the config                    named_class  the first entry of its `architectures`
+#   g            the model's sizes             q            its quantization
+#   s            its RoPE scaling              rope         the type of that scaling
+#   tied         whether its head is tied      layout       its layout, from configs/architectures/
+#   stored       the names of its tensors
 #
 # Sources are in github.com/huggingface/text-generation-inference, compared at every tag. Python paths are under
 # server/text_generation_server/, cm/ is models/custom_modeling/, and the launcher is launcher/src/main.rs.
@@ -12,7 +17,7 @@ default: 3.3.6
 versions: [1.1.0, 1.1.1, 1.2.0, 1.3.0, 1.3.1, 1.3.2, 1.3.3, 1.3.4, 1.4.0, 1.4.1, 1.4.2, 1.4.3, 1.4.4, 1.4.5, 2.0.0,
            2.0.1, 2.0.2, 2.0.3, 2.0.4, 2.1.0, 2.1.1, 2.2.0, 2.3.0, 2.3.1, 2.4.0, 2.4.1, 3.0.0, 3.0.1, 3.0.2, 3.1.0,
            3.1.1, 3.2.0, 3.2.1, 3.2.2, 3.2.3, 3.3.0, 3.3.1, 3.3.2, 3.3.3, 3.3.4, 3.3.5, 3.3.6, 3.3.7]
-# Offered when the default does not pass. SageMaker has images of both.
+# These versions are offered when the default does not pass. SageMaker has images of both.
 older_choices: [3.0.1, 2.0.2]
 facts:
   transformers:
@@ -22,11 +27,11 @@ facts:
     1.4.0: 4.37.1
     1.4.4: 4.39.0
     2.0.1: 4.40.0
-    2.0.3: 4.41.0  # a commit shortly before it
+    2.0.3: 4.41.0  # The image has a commit from shortly before this release.
     2.2.0: 4.43.1
     2.3.1: 4.45.0
     2.4.1: 4.46.0
-    3.0.2: 4.48.0  # not pinned in the image
+    3.0.2: 4.48.0  # The image does not pin this version.
     3.1.1: 4.48.3
     3.2.0: 4.49.0
     3.2.3: 4.51.0
@@ -54,57 +59,67 @@ facts:
     3.1.0: {add: [deepseek_v3]}
     3.1.1: {add: [qwen2_5_vl]}
     3.2.0: {add: [gemma3, gemma3_text]}
-    3.2.3: {add: [llama4]}  # named in 3.2.2, whose transformers lacks it
+    3.2.3: {add: [llama4]}  # 3.2.2 already names it, but its transformers lacks it.
 
-  backend_types:  # served through transformers' own code, and still split over shards
+  # These types are served through transformers' own code, and can still be split over shards.
+  backend_types:
     source: models/__init__.py, _supports_flex_attn and later is_backend_compatible() of the image's transformers
     3.0.2: [aria_text, cohere2, diffllama, emu3, glm, olmo, olmo2, olmoe]
     3.1.1: []
     3.2.0: [cohere2, glm, helium, olmo, olmo2]
     3.2.3: {add: [glm4, llama4_text, phi4_multimodal, qwen3, qwen3_moe]}
 
-  auto_model_for:  # what else AutoModel loads: the other types that transformers has, and a model's own code
+  # AutoModel also loads these: the other causal types that transformers has, and models with their own code.
+  auto_model_for:
     source: models/__init__.py; 3.1.1 calls is_backend_compatible, which its transformers lacks
     1.1.0: [causal types, own code]
     3.0.2: [own code]
     3.1.1: []
     3.2.0: [causal types, own code]
 
-  auto_model_when_set:  # a config key that sends a native type to AutoModel
+  # If this config key is set, the type is loaded by AutoModel and not by TGI's own code.
+  auto_model_when_set:
     source: models/__init__.py, the falcon branch
     1.1.0: {falcon: alibi, RefinedWeb: alibi, RefinedWebModel: alibi}
 
-  loader_of_prefixed:  # what loads these native types when their names start with `transformer.`
+  # This loader takes over for these native types when their tensor names start with `transformer.`.
+  loader_of_prefixed:
     source: models/__init__.py, the gpt2 branch
     2.0.3: {gpt2: none}
     2.0.4: {gpt2: auto-model}
 
-  remote_config_types:  # native, but the image's transformers cannot read their config without the model's code
+  # These types are native, but the image's transformers needs the model's own code to read their config.
+  remote_config_types:
     source: models/flash_llama.py, AutoConfig.from_pretrained
     2.0.2: [baichuan, phi3]
     2.0.3: [baichuan]
 
-  plain_attention_types:  # native, with plain attention and no paged cache
+  # These types are native, but have no fused attention and no paged cache.
+  plain_attention_types:
     source: models/__init__.py, the types built on CausalLM and Seq2SeqLM
     1.1.0: [bloom, idefics, mamba, mpt, opt, t5]
 
+  # On GPUs below this compute capability, the other native types are loaded by AutoModel.
   auto_model_below_capability:
     source: utils/flash_attn.py
     1.1.0: 7.5
     2.2.0: 0
 
-  window_needs_ampere_types:  # with a sliding window, these go to AutoModel on older GPUs
+  # If these types use a sliding window, AutoModel loads them on GPUs older than Ampere.
+  window_needs_ampere_types:
     source: models/__init__.py, HAS_FLASH_ATTN_V2_CUDA
     1.3.4: [mistral, mixtral, qwen2, starcoder2]
     2.1.0: []
 
-  capabilities:  # the least compute capability for each feature
+  # Each feature needs a GPU of at least this compute capability.
+  capabilities:
     source: layers/attention/cuda.py; 2.2.0 takes FlashAttention 2 on any GPU
     1.1.0: {attention kernels: 7.5, bfloat16: 8.0, a sliding window: 8.0}
     2.2.0: {add: {attention kernels: 8.0, logit soft-capping: 8.0}}
     2.3.0: {add: {attention kernels: 7.5}}
 
-  newest_capability:  # PyTorch has no code for newer GPUs before 2.7
+  # Before version 2.7, PyTorch has no code for GPUs newer than this.
+  newest_capability:
     source: Dockerfile, PYTORCH_VERSION
     1.1.0: 9.0
     3.3.1: null
@@ -122,25 +137,30 @@ facts:
     source: models/mamba.py
     1.1.0: [mamba]
 
-  copied_kv_head_types:  # elsewhere key/value heads are split, never copied
+  # For these types, every shard gets a copy of the key/value heads. Other types have theirs split.
+  copied_kv_head_types:
     source: cm/flash_santacoder_modeling.py
     1.1.0: [gpt_bigcode]
 
-  drops_last_tokens:  # an embedding that does not divide over the shards loses its last rows
+  # An embedding that does not divide over the shards loses its last rows.
+  drops_last_tokens:
     source: utils/layers.py, TensorParallelEmbedding
     1.1.0: true
     1.4.0: false
 
-  replicated_attention_types:  # every shard holds all their heads
+  # For these types, every shard holds all the attention heads.
+  replicated_attention_types:
     source: models/transformers_flash_causal_lm.py, REPLICATED_ATTENTION_MODELS
     3.1.1: [olmo2]
 
-  bare_name_types:  # native types whose tensor names may lack `transformer.` or `model.`
+  # For these native types, tensor names may lack the prefix `transformer.` or `model.`.
+  bare_name_types:
     source: cm/flash_gpt2_modeling.py, models/bloom.py, cm/opt_modeling.py
     1.1.0: [bloom, gpt2]
     3.0.2: {add: [opt]}
 
-  bare_only_types:  # and those whose names must lack it
+  # For these native types, tensor names must lack that prefix.
+  bare_only_types:
     source: models/bloom.py, which gave Weights a prefix; cm/opt_modeling.py
     1.1.0: [bloom]
     1.1.1: []
@@ -148,35 +168,42 @@ facts:
     2.3.0: {add: [opt]}
     3.0.2: {remove: [opt]}
 
-  head_as_embedding_types:  # a tied pair may be stored under the head's name alone
+  # For these types, a tied embedding and head may be stored under the head's name alone.
+  head_as_embedding_types:
     source: models/__init__.py, aliases
     1.1.0: [falcon, gpt_bigcode]
 
-  explicit_head_types:  # these read the output head's tensor even where the config ties it
+  # These types read the output head's tensor even if the config ties it to the embedding.
+  explicit_head_types:
     source: cm/flash_{llama,mistral,mixtral,neox,gptj,phi,qwen2}_modeling.py
     1.1.0: [gpt_neox, gptj, llama, mistral, mixtral, phi, phi3, qwen2]
     2.0.3: {remove: [llama, phi3]}
     2.3.0: {remove: [qwen2]}
 
-  stored_buffers:  # what transformers no longer saves
+  # TGI reads these buffers from the weights, but transformers no longer saves them.
+  stored_buffers:
     source: cm/flash_neox_modeling.py, PositionRotaryEmbedding.load
     1.1.0: {gpt_neox: gpt_neox.layers.0.attention.rotary_emb.inv_freq}
     1.4.1: {}
 
-  partial_rotary_types:  # the others rotate the whole head, whatever partial_rotary_factor says
+  # Only these types obey partial_rotary_factor. The others rotate the whole head.
+  partial_rotary_types:
     source: cm/flash_{phi,neox}_modeling.py
     1.1.0: [gpt_neox, phi]
 
-  least_layers:  # the first and the last layer are built apart
+  # These types need this many layers, because TGI builds the first and the last layer separately.
+  least_layers:
     source: cm/flash_llama_modeling.py
     2.2.0: {baichuan: 2, granite: 2, llama: 2, phi3: 2, phimoe: 2}
 
-  config_defaults:  # where TGI's own config class differs from that of transformers
+  # TGI's own config class has these defaults, which differ from those of transformers.
+  config_defaults:
     source: cm/flash_mixtral_modeling.py
     1.3.0: {mixtral: {rope_theta: 10000.0}}
     2.2.0: {}
 
-  rope_scaling_keys:  # the types that are applied, with the keys that each needs
+  # TGI applies these types of RoPE scaling, and each needs the keys listed.
+  rope_scaling_keys:
     source: utils/layers.py, later layers/rotary.py. Yarn is miscomputed before 2.2.0, and linear is dropped from 2.0.3.
     1.1.0: {linear: [factor], dynamic: [factor]}
     2.0.3: {add: {su: [short_factor, long_factor]}, remove: [linear]}
@@ -188,24 +215,28 @@ facts:
     2.4.1: {add: {default: []}}
     3.1.1: {add: {mrope: [mrope_section]}}
 
-  rope_type_keys:  # how rope_scaling must name its type; "*" is for the other model types
+  # This says how rope_scaling must name its type. "*" stands for all other model types.
+  rope_type_keys:
     source: layers/rotary.py, and the config classes of the image's transformers
     1.1.0: {"*": type, phi3: only type}
     2.0.2: {add: {llama: only type}}
     2.2.0: {phi3: only type, llama: not both}
     2.3.1: {phi3: only type}
 
-  skipped_name_parts:  # a weight file is not read if its name holds one of these
+  # A weight file is not read if its name contains one of these.
+  skipped_name_parts:
     source: utils/hub.py, _weight_files_from_dir
     1.3.4: [adapter, args, arguments, training]
     2.3.1: {remove: [adapter]}
 
-  bfloat16_types:  # all others are served in float16, whatever the checkpoint says
+  # These types are served in bfloat16. All others are served in float16, whatever the checkpoint says.
+  bfloat16_types:
     source: models/__init__.py, default_dtype
     1.4.2: [dbrx, deepseek_v2, deepseek_v3, gemma, gemma2, gemma3, gemma3_text, idefics3, llama4, mllama, paligemma,
       qwen2_5_vl, qwen2_vl]
 
-  quantizations:  # `bits` is what float weights are cut to on loading
+  # `takes` lists the stored formats that each accepts. `bits` is the size that it shrinks float weights to.
+  quantizations:
     source: the launcher's Quantization; utils/quantization.py; the Dockerfile for capabilities
     1.1.0:
       bitsandbytes: {takes: [float], bits: 8, with_dtype: false}
@@ -232,7 +263,8 @@ facts:
         fp8: {takes: [float, fp8], bits: 8, capability: 8.0, with_dtype: false}
         compressed-tensors: {takes: [compressed-tensors], capability: 8.0, with_dtype: false}
 
-  detected_quantizations:  # the quant_method of config.json, and what it switches on
+  # Each quant_method in config.json switches on this quantization.
+  detected_quantizations:
     source: models/__init__.py, get_model; from 2.3.0 also the launcher
     2.0.0: {awq: awq, gptq: gptq}
     2.1.0: {add: {exl2: exl2}}
@@ -241,35 +273,42 @@ facts:
     2.3.1: {add: {compressed-tensors: fp8}}
     2.4.1: {add: {compressed-tensors: compressed-tensors}}
 
-  launcher_detects_quantization:  # so that a detected one clashes with DTYPE too
+  # If the launcher detects a quantization, that one conflicts with DTYPE just as a named one does.
+  launcher_detects_quantization:
     source: the launcher, Config.quantize
     2.3.0: true
 
-  marlin_formats:  # on capability 8.0 and up, where the bits and the group size allow
+  # These formats use the Marlin kernel from compute capability 8.0, if their bits and group size allow it.
+  marlin_formats:
     source: layers/marlin/gptq.py, can_use_gptq_marlin
     2.1.1: [gptq]
     2.3.0: [awq, gptq]
 
-  reads_desc_act:  # before, exllama is tried for every 4-bit GPTQ layer
+  # Versions that do not read desc_act try the exllama kernel for every 4-bit GPTQ layer.
+  reads_desc_act:
     source: utils/weights.py, _get_gptq_params
     1.3.4: true
 
+  # The default token limits are fixed numbers, or follow from the model, or follow from the free memory.
   token_defaults:
     source: the launcher, main
     1.1.0: fixed
     2.0.0: model
     2.4.1: memory
 
-  prefill_fits_memory:  # the default prefill shrinks to what the GPU holds
+  # The default prefill shrinks to what fits on the GPU.
+  prefill_fits_memory:
     source: the launcher, vram_maximum
     3.0.0: true
 
-  chunks_prefill:  # whether it does by default; null where it cannot
+  # This says whether long inputs are prefilled in pieces by default. Earlier versions cannot do so at all.
+  chunks_prefill:
     source: models/globals.py, PREFILL_CHUNKING
     2.4.0: false
     3.0.0: true
 
-  template_features:  # what the router's minijinja can render
+  # The router renders chat templates with minijinja, which supports these features.
+  template_features:
     source: router/src/infer.rs, later router/src/infer/chat_template.rs
     1.4.0: [templates]
     2.0.0: {add: [a list of templates, strip()]}
@@ -277,23 +316,27 @@ facts:
     3.1.1: {add: [strftime_now]}
     3.3.0: {add: [generation tags]}
 
-  template_files:  # beside tokenizer_config.json; chat_template.jinja is never read
+  # Chat templates are read from these files and from tokenizer_config.json, never from chat_template.jinja.
+  template_files:
     source: router/src/server.rs
     3.2.0: [chat_template.json]
 
-  stop_list_types:  # generation_config's stop tokens count only as a list, and only for these native types
+  # The stop tokens in generation_config.json count only for these native types, and only if they are a list.
+  stop_list_types:
     source: models/flash_llama.py, later models/flash_causal_lm.py
     2.0.2: [llama, phi3]
     2.2.0: ["*"]
 
-  slow_tokenizer_files:  # with these there, tokenizer.json is not needed
+  # If these files are present, tokenizer.json is not needed.
+  slow_tokenizer_files:
     source: models/flash_llama.py, models/flash_qwen2.py
     1.1.0: {llama: [tokenizer.model]}
     1.4.3: {add: {qwen2: [vocab.json, merges.txt]}}
     2.0.2: {remove: [qwen2]}
     2.0.4: {}
 
-  slow_tokenizer_types:  # and these have no other way
+  # These types need those files, because they cannot use tokenizer.json.
+  slow_tokenizer_types:
     source: models/flash_qwen2.py, Qwen2Tokenizer
     1.4.3: [qwen2]
     2.0.2: []
@@ -302,16 +345,19 @@ facts:
     source: the launcher, find_num_shards
     1.1.0: every GPU
 
-  invocations_chat:  # whether SageMaker's route takes messages; the switch is MESSAGES_API_ENABLED
+  # This says whether SageMaker's /invocations route takes messages. The switch is MESSAGES_API_ENABLED.
+  invocations_chat:
     source: router/src/server.rs, later router/src/sagemaker.rs
     1.1.0: never
     1.4.0: by switch
     2.4.0: always
-  chat_always_samples:  # and so refuses a temperature of 0
+  # The chat route always samples, so it refuses a temperature of 0.
+  chat_always_samples:
     source: router/src/server.rs chat_completions
     1.4.0: true
     2.0.2: false
-  variables:  # of two for one setting, the later wins
+  # If two variables control one setting, the one listed later wins.
+  variables:
     source: the launcher's Args, and sagemaker-entrypoint.sh
     1.1.0:
       MODEL_ID: {setting: model, kind: text}
@@ -352,7 +398,7 @@ facts:
       add:
         KV_CACHE_DTYPE: {setting: cache_dtype, kind: [fp8_e4m3fn, fp8_e5m2]}
         PREFILL_CHUNKING: {setting: chunking, kind: switch}
-        MESSAGES_API_ENABLED: {kind: text}  # no longer needed
+        MESSAGES_API_ENABLED: {kind: text}  # It is accepted, but no longer needed.
 
 quirks:
 - {setting: head_dim, kind: head_dim, types: [cohere, granite, llama, mixtral, phi3, qwen2, starcoder2],

@@ -1,5 +1,5 @@
-# What the transformers release inside an image reads. tgi.yaml explains the format.
-# Sources are in the release's wheel, under transformers/. Only releases that an image ships are told apart.
+# This file says what the transformers release inside an image can read. tgi.yaml explains the format.
+# Sources are in the release's wheel, under transformers/. Only releases that some image ships are listed.
 format: 1
 facts:
   causal_types:
@@ -47,7 +47,8 @@ facts:
     4.17.0: false
     5.0.0: true
 
-  config_defaults:  # what stands in for a key that transformers 5 no longer writes; "*" is for the other types
+  # These values are used for keys that transformers 5 no longer writes. "*" stands for all other model types.
+  config_defaults:
     source: models/*/configuration_*.py
     4.17.0:
       "*": {rope_theta: 10000.0, partial_rotary_factor: 1.0}
@@ -61,7 +62,8 @@ facts:
       phi: {partial_rotary_factor: 0.5}
       stablelm: {partial_rotary_factor: 0.25}
 
-  rope_scaling_keys:  # the types that are applied, with the keys that each needs
+  # These types of RoPE scaling are applied, and each needs the keys listed.
+  rope_scaling_keys:
     source: models/llama/configuration_llama.py, later modeling_rope_utils.py
     4.17.0: {}
     4.33.2: {linear: [factor], dynamic: [factor]}
@@ -74,20 +76,23 @@ facts:
         llama3: [factor, low_freq_factor, high_freq_factor, original_max_position_embeddings]
     4.45.0: {add: {mrope: [mrope_section]}}
 
-  unscaled_rope_types:  # these model types ignore rope_scaling
+  # These model types ignore rope_scaling.
+  unscaled_rope_types:
     source: models/*/modeling_*.py
     4.17.0: [gemma, gemma2, mistral, mixtral, qwen2, starcoder2]
     4.45.0: {remove: [qwen2, starcoder2]}
     4.48.0: []
 
-  derived_head_dim_types:  # these take hidden_size / heads, whatever head_dim says
+  # These model types use hidden_size / heads, whatever head_dim says.
+  derived_head_dim_types:
     source: models/*/modeling_*.py
     4.17.0: [granite, llama, mistral, mixtral, phi, phi3, qwen2, starcoder2]
     4.43.1: {remove: [mistral]}
     4.45.0: {remove: [llama]}
     4.48.0: []
 
-  tokenizer_class_names:  # what transformers 5 writes, and the name that this release knows
+  # This maps each class name that transformers 5 writes to the name that this release knows.
+  tokenizer_class_names:
     source: models/auto/tokenization_auto.py
     4.17.0: {TokenizersBackend: PreTrainedTokenizerFast}
     5.0.0: {}
@@ -104,7 +109,8 @@ facts:
     4.40.0: [merges as pairs]
     4.45.0: []
 
-  tasks:  # the text pipelines, and the kinds of model that each is for
+  # This lists the text pipelines, and the kinds of model that each one runs.
+  tasks:
     source: pipelines/__init__.py, SUPPORTED_TASKS
     4.17.0:
       text-generation: [causal]

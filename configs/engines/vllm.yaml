@@ -1,4 +1,4 @@
-# What vLLM needs, for the versions that SageMaker has images of. tgi.yaml explains the format.
+# This file says what vLLM needs, for the versions that SageMaker has images of. tgi.yaml explains the format.
 # Sources are in each version's source distribution, under vllm/. M/ is model_executor/models/, L/ is
 # model_executor/layers/ and Q/ is L/quantization/. The entry scripts are in github.com/aws/deep-learning-containers.
 format: 1
@@ -107,7 +107,8 @@ facts:
       DeepseekV41ForCausalLM, DeepseekV4ForConditionalGeneration, Glm5NextForCausalLM, Glm5NextForConditionalGeneration,
       K2HorizonForCausalLM, NanbeigeForCausalLM]}
 
-  backend_architectures:  # not registered, but served through transformers' own code
+  # These classes are not in vLLM's registry, but are served through transformers' own code.
+  backend_architectures:
     source: M/registry.py, _try_resolve_transformers
     0.14.0: [AriaTextForCausalLM, BitNetForCausalLM, DogeForCausalLM, Emu3ForCausalLM, GotOcr2ForConditionalGeneration,
       HeliumForCausalLM, MinistralForCausalLM, MllamaForCausalLM, ModernBertDecoderForCausalLM,
@@ -130,7 +131,8 @@ facts:
     0.14.0: {attention kernels: 7.0, bfloat16: 8.0}
     0.21.0: {add: {attention kernels: 7.5}}
 
-  copies_kv_heads:  # fewer key/value heads than shards are copied, if they divide the shards
+  # If there are fewer key/value heads than shards, they are copied. Their number must divide the shards.
+  copies_kv_heads:
     source: L/linear.py, QKVParallelLinear
     0.14.0: true
 
@@ -147,7 +149,8 @@ facts:
     source: L/rotary_embedding/__init__.py, get_rope
     0.14.0: ["*"]
 
-  reads_nested_scaling:  # the scaling in rope_parameters counts, also where transformers 4 then resets rope_theta
+  # vLLM reads the scaling in rope_parameters, even in versions where transformers 4 then resets rope_theta.
+  reads_nested_scaling:
     source: transformers_utils/config.py, patch_rope_parameters
     0.14.0: true
 
@@ -171,7 +174,8 @@ facts:
     0.14.0: true
     0.30.0: false
 
-  bfloat16_types:  # these refuse float16
+  # These types refuse float16.
+  bfloat16_types:
     source: config/model.py, _FLOAT16_NOT_SUPPORTED_MODELS
     0.14.0: [gemma2, gemma3, gemma3_text, glm4]
 
@@ -201,9 +205,10 @@ facts:
         auto_awq: {takes: [awq], capability: 7.5}
         fp8_per_channel: {takes: [float], bits: 8, capability: 7.5}
     0.27.1: {add: {modelopt: {takes: [modelopt], capability: 8.0}}}
-    0.28.0: {remove: [bitsandbytes]}  # now a plugin, which the images lack
+    0.28.0: {remove: [bitsandbytes]}  # It became a plugin, which the images lack.
 
-  obeys_declared_quantization:  # whatever config.json names is used, and the weights must be packed so
+  # vLLM uses whichever quantization config.json names, so the weights must be stored in that format.
+  obeys_declared_quantization:
     source: config/model.py, _verify_quantization
     0.14.0: true
 
@@ -216,7 +221,8 @@ facts:
     source: config/parallel.py
     0.14.0: one GPU
 
-  needs_model_variable:  # without it, the container serves its own example model
+  # Without SM_VLLM_MODEL, the container serves its own example model.
+  needs_model_variable:
     source: sagemaker_entrypoint.sh of the huggingface-vllm images
     0.14.0: true
     0.22.1: false

@@ -1,4 +1,4 @@
-# What can be known about a run on SageMaker before anything is spent. Memory is an estimate: see docs/aws.md.
+# These rules check a run on SageMaker before any money is spent. Memory is an estimate: see docs/aws.md.
 name: aws
 meta: {format: 1}
 expectations:
@@ -16,14 +16,14 @@ expectations:
     - when: {kind: [bucket, role], found: missing}
       remedy: Deploy tunegate's CloudFormation stack in {region}, or name your own in aws.{kind}.
     - when: {kind: bucket, found: closed to the caller}
-      remedy: Give the caller the stack's worker policy. If the bucket is another account's, name your own in aws.bucket.
+      remedy: Give the caller the stack's worker policy. If the bucket belongs to another account, name your own in aws.bucket.
     - when: {kind: bucket}
       message: "This bucket is in {found}, and SageMaker in {region} reads only from its own region."
       remedy: Change aws.bucket or aws.region.
     - when: {kind: role}
       remedy: Name a role of this account whose trust policy lets sagemaker.amazonaws.com assume it.
     - when: {kind: endpoint, found: "another's"}
-      message: An endpoint of this name is there, and lacks this pipeline's tags.
+      message: An endpoint with this name already exists, and lacks this pipeline's tags.
       remedy: Give the pipeline another name.
     - when: {kind: endpoint}
       message: "This endpoint's releases are {found}."
@@ -61,7 +61,7 @@ expectations:
     remedy: Name a larger instance in {stage}.instance.
     wordings:
     - when: {resource: GPU memory}
-      message: "Training needs an estimated {required_gib} GiB on each GPU ({parts}), and those of {instance} have {available_gib}."
+      message: "Training needs an estimated {required_gib} GiB on each GPU ({parts}), and each GPU of {instance} has {available_gib}."
       remedy: Lower per_device_train_batch_size or max_length, use lora or qlora, or name more nodes or a larger instance.
 
 - type: expect_column_values_to_be_between

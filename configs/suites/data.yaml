@@ -1,4 +1,4 @@
-# The rows as the trainer will see them, after the chat template and truncation.
+# These rules judge the rows as the trainer will see them, after the chat template and truncation.
 name: data
 meta: {format: 1}
 expectations:
@@ -31,7 +31,7 @@ expectations:
     rule: data.role-order
     table: disordered
     may_be_empty: true
-    message: "This is no sound conversation: {cause}."
+    message: "This is not a valid conversation: {cause}."
     remedy: After any system message, let the user and the assistant take turns, and end with an answer.
 
 - type: expect_column_values_to_be_null
@@ -51,7 +51,7 @@ expectations:
     rule: data.stop-token-learnable
     table: frozen_stop_rows
     may_be_empty: true
-    message: "Answers end in this token, and its row of {tensor} is nearly zero or the twin of an unused one. LoRA leaves that row frozen, so the model could never stop."
+    message: "Answers end in this token, and its row of {tensor} is nearly zero or nearly the same as an unused token's, so it was never trained. LoRA leaves that row frozen, so the model could never stop."
     remedy: "Set train.lora.modules_to_save to [lm_head, embed_tokens], or use the instruct version, or a data.chat_template that ends turns with a trained token. Where the head must stay tied, as for Gemma on TGI, list the token's id in train.lora.trainable_token_indices and train on one rank."
 
 - type: expect_column_values_to_be_between
@@ -61,8 +61,8 @@ expectations:
     rule: data.no-duplicates
     table: splits
     subject: "{first_repeat}"
-    message: "{repeated_rows} of the {rows} {split} rows repeat an earlier one exactly, and so count twice. This is the first."
-    remedy: Remove them, unless that weight is meant.
+    message: "{repeated_rows} of the {rows} {split} rows repeat an earlier one exactly, so they count more than once. This is the first such row."
+    remedy: Remove them, unless you want them to count more.
 
 - type: expect_column_values_to_be_between
   kwargs: {column: rows, min_value: 1}
@@ -133,5 +133,5 @@ expectations:
   meta:
     rule: data.held-out-unseen
     table: splits
-    message: "{rows_also_in_other_split} of {rows} held-out prompts are trained on too, so the held-out loss flatters the model."
+    message: "{rows_also_in_other_split} of {rows} held-out prompts are also in the training data, so the held-out loss makes the model look better than it is."
     remedy: Remove them from one of the two files.

@@ -1,4 +1,4 @@
-# File hygiene. Only what breaks the endpoint or leaks is an error; the rest is a warning.
+# These rules check the model's files. Only what breaks the endpoint or leaks a secret is an error.
 name: hygiene
 meta: {format: 1}
 expectations:
@@ -21,7 +21,7 @@ expectations:
     table: oddities
     may_be_empty: true
     rank: 1
-    message: The model lies in this subfolder, and the engine looks only at the top.
+    message: The model is in this subfolder, and the engine looks only in the top folder.
     remedy: "Name that folder, or pack its contents: tar -czf model.tar.gz -C FOLDER ."
 
 - type: expect_column_values_to_not_be_in_set
@@ -37,7 +37,7 @@ expectations:
     wordings:
     - when: {kind: unmergeable-adapter}
       message: "tunegate export cannot merge this adapter: {detail}."
-      remedy: If PEFT can, use its merge_and_unload. Prompt tuning and its kin cannot be merged at all.
+      remedy: If PEFT can, use its merge_and_unload. Prompt tuning and similar methods cannot be merged at all.
     - when: {kind: no-adapter-weights}
       message: There is an adapter_config.json, but no adapter weights.
       remedy: Save the adapter again with save_pretrained.
@@ -112,7 +112,7 @@ expectations:
     remedy: Save the model with save_pretrained, which writes model.safetensors. A training job uploads only what it saved under /opt/ml/model.
     wordings:
     - when: {instead: skipped}
-      message: "There are no safetensors weights that {engine} would read: it passes over {names}."
+      message: "There are no safetensors weights that {engine} would read: it skips {names}."
       remedy: Name the weights model.safetensors, or save the model again into an empty folder.
     - when: {instead: pickles}
       message: "There are no safetensors weights, only pickles such as {names}. {engine} cannot load them from a read-only folder, and a check never opens them."
@@ -124,7 +124,7 @@ expectations:
       message: "This is a sharded FSDP checkpoint, not a model: {names}."
       remedy: Run tunegate export on it, with --base for the config and the tokenizer.
     - when: {instead: broken FSDP checkpoint}
-      message: "This is a sharded FSDP checkpoint, not a model, and it is not whole: {names}."
+      message: "This is a sharded FSDP checkpoint, not a model, and it is incomplete: {names}."
       remedy: Gather the files from every node, then run tunegate export on them.
     - when: {instead: ZeRO checkpoint}
       message: "This is a DeepSpeed checkpoint, not a model ({names})."
@@ -180,7 +180,7 @@ expectations:
     rule: hygiene.tokenizer-file
     table: settings
     may_be_empty: true
-    message: "{engine} needs this to load the tokenizer, and it is not there."
+    message: "{engine} needs this file to load the tokenizer, and it is not there."
     remedy: Copy it from the base model, or run tunegate export for this engine.
 
 - type: expect_column_pair_values_to_be_equal
@@ -262,7 +262,7 @@ expectations:
     remedy: Move it out of the model's folder.
     wordings:
     - when: {kind: adapter}
-      message: An adapter lies beside the whole model. TGI's own code ignores it, and transformers may load its base in the model's place.
+      message: The folder holds an adapter as well as a whole model. TGI's own code ignores the adapter, and transformers may load the adapter's base instead of this model.
       remedy: If it is merged already, move it out of the folder. Otherwise merge it.
 
 - type: expect_column_values_to_not_be_in_set
@@ -317,7 +317,7 @@ expectations:
     rule: hygiene.remote-code
     table: settings
     may_be_empty: true
-    message: "The model needs this code of its own to be run, and it is {engine_reads}."
+    message: "The engine must run this custom code of the model, but the code is {engine_reads}."
     remedy: Ship the model's .py files, read them, and set the engine's TRUST_REMOTE_CODE variable to true.
 
 - type: expect_column_pair_values_to_be_equal
@@ -330,8 +330,8 @@ expectations:
     rule: hygiene.own-code
     table: settings
     may_be_empty: true
-    message: "config.json names code of the model's own, which {engine} does not use. Any change in that code is not served."
-    remedy: Remove auto_map if the code is the stock one.
+    message: "config.json names custom code, which {engine} does not use. Any change in that code is not served."
+    remedy: Remove auto_map if the code is the same as in transformers.
     wordings:
     - when: {engine_reads: the model's code}
       message: "{engine} would run the model's own Python files."
@@ -364,7 +364,7 @@ expectations:
     rule: hygiene.template-feature
     table: settings
     may_be_empty: true
-    message: "The chat template uses this, which {engine} cannot render."
+    message: "The chat template uses this feature, which {engine} cannot render."
     remedy: Use a newer image, or rewrite the template without it.
 
 - type: expect_column_pair_values_to_be_equal
@@ -407,8 +407,8 @@ expectations:
     rule: hygiene.stop-tokens
     table: settings
     may_be_empty: true
-    message: "The template ends turns with the tokens {intended}, and {engine} would stop only at {engine_reads}. Answers would run on."
-    remedy: Make it the eos_token in tokenizer_config.json, or write eos_token_id as a list in generation_config.json.
+    message: "The template ends turns with the tokens {intended}, and {engine} would stop only at {engine_reads}. Answers would run on past the end of the turn."
+    remedy: Make the token that ends a turn the eos_token in tokenizer_config.json, or write eos_token_id as a list in generation_config.json.
 
 - type: expect_column_pair_values_to_be_equal
   kwargs:

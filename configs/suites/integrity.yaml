@@ -1,4 +1,4 @@
-# State-dict integrity: the stored tensors against those that config.json implies.
+# These rules compare the stored tensors with those that config.json implies, and check their values.
 name: integrity
 meta: {format: 1}
 expectations:
@@ -63,11 +63,11 @@ expectations:
     table: expected_tensors
     one_finding_per: [wrapper]
     rank: 3
-    message: "It is stored as {stored_as}, a name that {wrapper} left, and the engine looks only for the exact one."
+    message: "It is stored as {stored_as}, because {wrapper} changed its name. The engine looks only for the original name."
     remedy: Run tunegate export, which restores the names.
     wordings:
     - when: {wrapper: none}
-      message: config.json calls for this, and it is not stored.
+      message: config.json calls for this tensor, and it is not stored.
       remedy: Save the whole model again, beside its own config.json.
     - when: {wrapper: no prefix}
       message: "It is stored as {stored_as}, without the prefix that the engine looks for."
@@ -160,7 +160,7 @@ expectations:
     may_be_empty: true
     applies_when: {family: vllm}
     one_finding_per: [file]
-    message: "{file} holds this, which the model has no use for. {engine} refuses such tensors."
+    message: "{file} holds this tensor, which the model does not use. {engine} refuses such tensors."
     remedy: Remove them, or move the file out of the folder.
 
 - type: expect_column_values_to_not_be_in_set
@@ -172,10 +172,10 @@ expectations:
     may_be_empty: true
     applies_when: {family: [tgi, hf-toolkit]}
     one_finding_per: [kind]
-    message: "{file} holds this, which the model has no use for."
+    message: "{file} holds this tensor, which the model does not use."
     remedy: If it was trained, correct config.json so that it is used. Otherwise it only takes space.
 
-# Engines go by the files. What a wrong index makes them miss is reported as missing.
+# This is only a warning. If a wrong index makes the engine miss a tensor, integrity.missing-tensor reports it.
 - type: expect_column_pair_values_to_be_equal
   kwargs: {column_A: indexed_file, column_B: actual_file}
   severity: warning
@@ -184,7 +184,7 @@ expectations:
     table: index
     may_be_empty: true
     one_finding_per: []
-    message: "The index puts this in {indexed_file}, and it is in {actual_file}. {engine} finds what it needs all the same; other tools may not."
+    message: "The index puts this in {indexed_file}, and it is in {actual_file}. {engine} still finds what it needs, but other tools may not."
     remedy: Save the model again into an empty folder.
 
 - type: expect_column_values_to_be_between
@@ -205,7 +205,7 @@ expectations:
     rule: integrity.fits-serving-dtype
     table: values
     one_finding_per: []
-    message: "It holds {largest_magnitude}, and the engine's {serving_dtype} ends at {serving_dtype_limit}."
+    message: "It holds {largest_magnitude}, and the engine computes in {serving_dtype}, whose largest value is {serving_dtype_limit}."
     remedy: Serve in bfloat16. Weights this large often mean that training diverged, so check the answers too.
 
 - type: expect_column_values_to_be_between
@@ -268,7 +268,7 @@ expectations:
     table: token_rows
     may_be_empty: true
     one_finding_per: []
-    message: "The chat format uses this token, but its row of {tensor} is nearly zero or the twin of another. It looks untrained, so answers may not stop."
+    message: "The chat format uses this token, but its row of {tensor} is nearly zero or nearly the same as another token's. It looks untrained, so answers may not stop."
     remedy: Train the embedding and the head too (modules_to_save), or end turns with a token that the base model knows.
 
 # Some layers, such as norms, are often kept in float32 on purpose.
@@ -283,7 +283,7 @@ expectations:
     remedy: "Run tunegate export, which stores them as {declared}."
     wordings:
     - when: {setting: quantization_config}
-      message: "config.json says that the model is quantized with {declared}, and it holds {stored}. The engine may quantize it unasked."
+      message: "config.json says that the model is quantized with {declared}, and it holds {stored}. The engine may quantize it although you did not ask for that."
       remedy: Remove quantization_config from config.json.
 
 - type: expect_column_values_to_be_between
@@ -310,10 +310,10 @@ expectations:
     remedy: Name the base that it was trained on, with --base.
     wordings:
     - when: {difference: missing}
-      message: adapter_config.json calls for this, and it is not stored.
+      message: adapter_config.json calls for this tensor, and it is not stored.
       remedy: Save the adapter again with save_pretrained, from the unwrapped PEFT model.
     - when: {difference: unmatched}
-      message: This fits nothing in the base, so it would be left out of the merge.
+      message: This tensor fits nothing in the base model, so it would be left out of the merge.
       remedy: Name the base that it was trained on, or save the adapter again from the unwrapped PEFT model.
     - when: {difference: ungathered}
       message: "Its shape is {actual_shape}, not {expected_shape}. These are one rank's pieces."

@@ -1,4 +1,4 @@
-# Memory for one GPU. These figures are an estimate; docs/check.md gives its method and how it compares with reports.
+# These rules judge the memory of one GPU. It is an estimate, whose method and accuracy are in docs/check.md.
 name: memory
 meta: {format: 1}
 expectations:
@@ -27,4 +27,4 @@ expectations:
     table: budget
     may_be_empty: true
     message: "An estimate of {required_gib} GiB (weights {weights_gib}, KV cache {cache_gib} for {cached_tokens} tokens, warm-up {warm_up_gib}, overhead {overhead_gib}) is within a tenth of the {available_gib} GiB that the engine can use. It may run out at warm-up or under load."
-    remedy: Lower the token limits, or leave more room.
+    remedy: Lower the token limits, or use more shards or larger GPUs.

@@ -1,4 +1,4 @@
-# Shard feasibility: whether this engine version loads the model over this many shards, and computes what was trained.
+# These rules check that the engine version loads the model over this many shards, and computes what was trained.
 name: shards
 meta: {format: 1}
 expectations:
@@ -17,7 +17,7 @@ expectations:
       message: config.json names no model_type.
       remedy: Add it, from the base model's config.json.
     - when: {own_code: offered}
-      message: "{engine} has no code for the model type {model_type}. The model brings its own, which is not trusted."
+      message: "{engine} has no code for the model type {model_type}. The model has its own code, which is not trusted."
       remedy: Use a newer image, or read that code and set the engine's TRUST_REMOTE_CODE variable to true.
 
 - type: expect_column_pair_values_a_to_be_greater_than_b
@@ -32,7 +32,7 @@ expectations:
     remedy: Use 1 shard.
     wordings:
     - when: {family: tgi, loader: auto-model, model_type: gpt2}
-      message: "{engine} loads this gpt2 model through AutoModel, which cannot be split over {shards} shards. Its own code, from 2.0.3, wants names without transformer. before them."
+      message: "{engine} loads this gpt2 model through AutoModel, which cannot be split over {shards} shards. Its own gpt2 code, added in 2.0.3, needs tensor names without the prefix `transformer.`."
       remedy: Use 1 shard, or run tunegate export for a recent image.
     - when: {family: tgi, loader: auto-model}
       message: "{engine} has no code of its own for this {model_type} model. It falls back to AutoModel, which cannot be split over {shards} shards."
@@ -57,7 +57,7 @@ expectations:
     remedy: "Use an image or engine that has {model_type} code."
     wordings:
     - when: {model_type: gpt2}
-      message: "{engine} loads this gpt2 model through AutoModel, which serves more slowly. Its own code, from 2.0.3, wants names without transformer. before them."
+      message: "{engine} loads this gpt2 model through AutoModel, which serves more slowly. Its own gpt2 code, added in 2.0.3, needs tensor names without the prefix `transformer.`."
       remedy: Run tunegate export for a recent image, which renames the tensors.
 
 - type: expect_column_pair_values_to_be_equal
@@ -71,8 +71,8 @@ expectations:
     table: settings
     may_be_empty: true
     rank: 1
-    message: "This is a {intended}, which generates no text. {engine} is judged for language models only."
-    remedy: Serve it with the general container, or export the language model that you mean.
+    message: "This is a {intended}, which generates no text. tunegate checks {engine} only for language models."
+    remedy: Serve it with the general Hugging Face container (hf-toolkit), or export a language model instead.
 
 - type: expect_column_pair_values_to_be_equal
   kwargs:
@@ -89,13 +89,13 @@ expectations:
     remedy: "Set quantize to {intended} on an engine that has it, or use the model's float16 or bfloat16 version."
     wordings:
     - when: {intended: [bitsandbytes-4bit, bitsandbytes-8bit], family: tgi}
-      message: "The weights were saved packed ({intended}). {engine} quantizes float weights itself, and reads packed ones at no shard count."
+      message: "The weights were saved packed ({intended}). {engine} quantizes float weights itself, and cannot read packed ones with any number of shards."
       remedy: Dequantize the model with tunegate export, then serve it with the quantization bitsandbytes-nf4, or with none.
     - when: {intended: [bitsandbytes-4bit, bitsandbytes-8bit]}
       message: "The weights were saved packed ({intended}), and {engine} would take only {engine_reads}."
       remedy: Dequantize the model with tunegate export.
     - when: {intended: float}
-      message: "The weights are floats. With quantize set to {quantize}, {engine} expects weights that {engine_reads} has packed already."
+      message: "The weights are floats. With quantize set to {quantize}, {engine} expects weights that are already quantized with {engine_reads}."
       remedy: Remove that setting, or a leftover quantization_config. To quantize on loading, use bitsandbytes-nf4, eetq or fp8.
 
 - type: expect_column_pair_values_to_be_equal
@@ -235,11 +235,11 @@ expectations:
     may_be_empty: true
     one_finding_per: []
     subject: quantization_config
-    message: "Over {shards} shards, a size of {size} does not divide as it must: {detail}."
+    message: "Over {shards} shards, a size of {size} does not divide into the units that the kernel needs: {detail}."
     remedy: "Use {working_shards}, or quantize the model with a smaller group."
     wordings:
     - when: {shards: 1}
-      message: "A size of {size} does not divide as it must: {detail}."
+      message: "A size of {size} does not divide into the units that the kernel needs: {detail}."
       remedy: Use the model's float weights, or another engine.
 
 - type: expect_column_values_to_be_between
@@ -278,7 +278,7 @@ expectations:
     rule: shards.rope
     table: settings
     may_be_empty: true
-    message: "{engine} does not read rope_parameters. It would use {engine_reads} for {intended}, and answer wrongly."
+    message: "{engine} does not read rope_parameters. It would use {engine_reads} for {intended}, the model's own value, and give wrong answers."
     remedy: "Set {setting} at the top level of config.json, or run tunegate export."
 
 - type: expect_column_pair_values_to_be_equal
@@ -292,7 +292,7 @@ expectations:
     table: settings
     may_be_empty: true
     message: "The model uses {intended} RoPE scaling, and {engine} would have {engine_reads}."
-    remedy: "Use an image that applies this scaling, and add any key that is lacking. Never remove or replace rope_scaling: that changes the answers."
+    remedy: "Use an image that applies this scaling, and add any missing key. Never remove or replace rope_scaling: that changes the answers."
 
 - type: expect_column_pair_values_to_be_equal
   kwargs:
@@ -347,7 +347,7 @@ expectations:
     rule: shards.model-option
     table: settings
     may_be_empty: true
-    message: "The model has {intended} here. For {model_type}, {engine} only has {engine_reads}, and would fail or answer wrongly."
+    message: "The model sets this to {intended}. For {model_type}, {engine} supports only {engine_reads}, and would fail or answer wrongly."
     remedy: Use another image or engine.
 
 - type: expect_column_pair_values_to_be_equal
@@ -360,7 +360,7 @@ expectations:
     rule: shards.output-head
     table: settings
     may_be_empty: true
-    message: "The model needs this to be {intended}. For {model_type}, {engine} only has {engine_reads}."
+    message: "The model needs this to be {intended}. For {model_type}, {engine} supports only {engine_reads}."
     remedy: Use another engine or base model. If the head was trained, leave lm_head and embed_tokens out of training.
 
 - type: expect_column_pair_values_a_to_be_greater_than_b
@@ -460,7 +460,7 @@ expectations:
     table: token_limits
     may_be_empty: true
     message: "{limit} is {tokens}, and may be at most {ceiling}, which is {most_tokens}. {engine} refuses to start."
-    remedy: Lower the first or raise the second. A default does not follow the limits that you set.
+    remedy: Lower the first limit or raise the second. The engine does not adjust its defaults to the limits that you set.
     wordings:
     - when: {ceiling: [the model's context, one less than the model's positions]}
       remedy: "Lower it to {most_tokens}."
@@ -507,14 +507,14 @@ expectations:
     - when: {expected: no such setting}
       remedy: Remove it, or use the engine or version that it is meant for.
     - when: {kind: overridden}
-      message: "It is {found}, and the model was judged for the {expected} of --shards."
+      message: "It is {found}, but the model was checked with the {expected} of --shards."
       remedy: "Set it to {expected} when you deploy."
     - when: {kind: other-model}
       message: "It names {found}, so the container would download that model and not serve these files."
       remedy: "To serve these files on SageMaker, set it to {expected}."
     - when: {kind: changes-model}
       message: "The model was trained with {expected}, and this makes it {found}, which changes its answers."
-      remedy: Remove it, unless you have tested the model so.
+      remedy: Remove it, unless you have tested the model with it.
 
 - type: expect_column_values_to_not_be_in_set
   kwargs: {column: kind, value_set: [unset]}

@@ -1,4 +1,4 @@
-# Real generations from the endpoint, at temperature 0.
+# These rules judge real answers from the endpoint, at temperature 0.
 name: smoke
 meta: {format: 1}
 expectations:
@@ -68,5 +68,5 @@ expectations:
     rule: smoke.is-tuned
     table: likeness
     rank: 2
-    message: "It does not serve the fine-tune. Of {probes} answers, {like_tuned} follow the tuned model and {like_base} the base. One was: {answer} The tuned model says: {tuned_answer}"
+    message: "The endpoint does not serve the fine-tune. Of {probes} answers, {like_tuned} follow the tuned model and {like_base} the base. One answer was: {answer} The tuned model says: {tuned_answer}"
     remedy: Check that the endpoint loads this release's files, and try without serve.quantize.

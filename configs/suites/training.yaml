@@ -1,8 +1,8 @@
-# Whether training really happened, and in the way that was asked for.
+# These rules check that training really happened, and in the way that was asked for.
 name: training
 meta: {format: 1}
 expectations:
-# NaN and infinity fail every rule; the gate sees to that.
+# The gate fails every rule on NaN or infinity, so any bound catches them.
 - type: expect_column_values_to_be_between
   kwargs: {column: loss, min_value: 0}
   severity: critical
@@ -11,7 +11,7 @@ expectations:
     table: steps
     subject: "step {step}"
     message: "The training loss is {loss}."
-    remedy: Lower train.sft.learning_rate, and do not train in fp16. If it is so from step 1, the base weights are damaged.
+    remedy: Lower train.sft.learning_rate, and do not train in fp16. If this happens from step 1, the base weights are damaged.
 
 - type: expect_column_values_to_be_between
   kwargs:
@@ -84,5 +84,5 @@ expectations:
     table: ranks
     applies_when: {ranks: {at_least: 2}}
     subject: "rank {rank}"
-    message: "This rank held {held_share} of the model's weights, as with DDP."
+    message: "This rank held a share of {held_share} of the model's weights, so they were copied as in DDP and not sharded."
     remedy: Install the versions of accelerate and transformers that the train extra names, or set train.ranks to 1.

@@ -1,4 +1,4 @@
-"""Checks of single values in the pipeline file."""
+"""Validates single values of the pipeline file."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from tunegate.engines.instances import instances
 from tunegate.engines.pasted import as_text
 from tunegate.engines.variables import split_secrets
 
-# SageMaker's names take 63 such characters, and an endpoint's name adds a suffix to the pipeline's.
+# SageMaker allows 63 such characters in a name, and an endpoint's name is the pipeline's with a suffix.
 NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,38}[A-Za-z0-9])?")
 BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
 HUB_DATASETS = "hf://datasets/"
@@ -133,7 +133,7 @@ def count_or_auto(value: object) -> object:
 
 
 def known_engine(engine: str) -> str:
-    """The family alone means its default. Two numbers are enough where one known version starts with them."""
+    """Return an engine's full name. `tgi` means the default version, and `tgi:2.2` the one version that starts so."""
     family, _, version = engine.strip().lower().partition(":")
     if family not in FAMILIES:
         forms = ", ".join(catalog.recommended_engines(family)[0] for family in FAMILIES)
@@ -165,7 +165,7 @@ def known_instance(instance: str) -> str:
 
 
 def quantization(name: str | None) -> str | None:
-    """Whether the engine version has it is for the gate to say."""
+    """Normalize a quantization's name. The gate checks later whether the engine version supports it."""
     return None if name is None or name.strip().lower() in ("", "none") else name.strip().lower()
 
 

@@ -22,15 +22,18 @@ from tunegate.engines.plan import ServingPlan
 from tunegate.engines.readings import config_readings
 
 Edit = tuple[str, str, Any]
-"""File, key and value. None removes the key."""
+"""An edit names a file, a key and its new value. A value of None removes the key."""
 
-OLDER_CLASS_NAMES = {"TokenizersBackend": "PreTrainedTokenizerFast"}  # which every version reads
+OLDER_CLASS_NAMES = {"TokenizersBackend": "PreTrainedTokenizerFast"}  # Every version reads the older name.
 
 
 def repair_documents(
     checkpoint: Checkpoint, engine: Engine, stop_tokens: Sequence[int], config_edits: Mapping[str, Any]
 ) -> tuple[dict[str, Document], list[str]]:
-    """The documents as they should be served, and a line for each change. `config_edits` follow from the weights."""
+    """Return the JSON files as they should be served, and a line that describes each change.
+
+    `config_edits` are the changes to config.json that the exported weights require.
+    """
     documents = copy.deepcopy(dict(checkpoint.documents))
     changes = []
     config = {key: value for _, key, value in _config(checkpoint, engine)} | dict(config_edits)
@@ -58,7 +61,8 @@ def _config(checkpoint: Checkpoint, engine: Engine) -> Iterator[Edit]:
         yield CONFIG, key, value
     if "dtype" in config:
         yield CONFIG, "torch_dtype", config["dtype"]
-    if checkpoint.layout and checkpoint.layout.formulas:  # FSDP renames the class, and a bare model has another
+    # FSDP renames the class, and a model that was saved without its head names another class.
+    if checkpoint.layout and checkpoint.layout.formulas:
         yield CONFIG, "architectures", [checkpoint.layout.architecture]
     if "_sliding_window_pattern" in config:
         yield CONFIG, "sliding_window_pattern", config["_sliding_window_pattern"]
@@ -91,7 +95,7 @@ def served_stop_tokens(checkpoint: Checkpoint) -> list[int]:
 
 
 def _stop_tokens(checkpoint: Checkpoint, trained: Sequence[int]) -> Iterator[Edit]:
-    # transformers stops at generation_config's tokens. TGI stops at the tokenizer's, unless the former is a list.
+    # transformers stops at the tokens in generation_config.json. TGI does so only if they are written as a list.
     stops = list(dict.fromkeys([*served_stop_tokens(checkpoint), *trained]))
     if len(stops) > 1 or stops != checkpoint.stop_token_ids:
         yield GENERATION_CONFIG, "eos_token_id", stops

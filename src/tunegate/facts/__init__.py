@@ -1,1 +1,1 @@
-"""Measurements as tables. Nothing here decides a verdict."""
+"""Measures models, data and answers into tables. The suites in configs/suites/ judge those tables."""

@@ -1,4 +1,4 @@
-"""An adapter's tensors against its base."""
+"""Compares an adapter's tensors with those that its config and its base model imply."""
 
 import re
 
@@ -17,12 +17,14 @@ def adapter_tables(adapter: Adapter | None, layout: Layout | None) -> dict[str, 
         return measured
     if ADAPTER_FILE not in adapter.own.all_headers:
         return dict.fromkeys(TABLES, NotChecked(f"the adapter's tensors (they need a readable {ADAPTER_FILE})"))
-    label, stored = adapter.own.files.label, adapter.tensors
+    label = adapter.own.files.label
+    stored = adapter.tensors
     rows = adapter.base_vocabulary and (adapter.vocabulary or adapter.base_vocabulary)
     measured["adapter"] = [tables.AdapterContents(label, adapter.base_name, len(stored), adapter.base_vocabulary, rows)]
 
-    second_halves = (tensor for name, tensor in stored.items() if re.search(r"lora_B\.|lora_embedding_A", name))
-    if updates := [summary.largest_magnitude for t in second_halves if (summary := adapter.own.summary(t))]:
+    # LoRA starts these matrices at zero, so they show whether anything was trained.
+    start_at_zero = (tensor for name, tensor in stored.items() if re.search(r"lora_B\.|lora_embedding_A", name))
+    if updates := [summary.largest_magnitude for t in start_at_zero if (summary := adapter.own.summary(t))]:
         measured["adapter_update"] = [tables.AdapterUpdate(label, max(updates))]
 
     if str(adapter.config.get("peft_type", "LORA")).upper() != "LORA" or layout is None:

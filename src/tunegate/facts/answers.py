@@ -1,4 +1,4 @@
-"""An answer against what a case expects of it."""
+"""Compares an answer with what a test case expects."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from tunegate.config.pipeline import SmokeCase
 
 
 def compare(case: SmokeCase, answer: str) -> Iterator[tuple[str, list[str]]]:
-    """Each check that the case asks for, with the ways in which the answer misses it."""
+    """Yield the name of each check that the case asks for, with a list of the ways in which the answer fails it."""
     if case.exact is not None:
         yield "exact", [] if answer == case.exact.strip() else [f"it is not {case.exact!r}"]
     if case.contains is not None:

@@ -1,4 +1,4 @@
-"""The rows as the trainer will see them."""
+"""Measures the rows as the trainer will see them, after the chat template and truncation."""
 
 from tunegate.data.prepare import PreparedData
 from tunegate.facts import tables

@@ -1,4 +1,4 @@
-"""File hygiene: what lies beside the weights, and how the model is packaged."""
+"""Measures the files that lie beside the weights, and how the model is packaged."""
 
 import re
 from collections import Counter
@@ -26,13 +26,13 @@ WEIGHT_SETS = {
 
 
 def measure_hygiene(launch: Launch, subject: Subject) -> Facts:
-    checkpoint, adapter = launch.checkpoint, subject.adapter
+    checkpoint = launch.checkpoint
+    adapter = subject.adapter
     shown = adapter.own if adapter and not subject.is_exported else checkpoint
     files = shown.files
-    rows = list(
-        _files(shown, launch, is_adapter=shown is not checkpoint or subject.checkpoint is (adapter and adapter.own))
-    )
-    storage_problems = [*_oddities(shown), *(_adapter_oddities(subject) if adapter else ())]
+    shows_adapter = shown is not checkpoint or subject.checkpoint is (adapter and adapter.own)
+    rows = list(_files(shown, launch, is_adapter=shows_adapter))
+    storage_problems = [*_storage_problems(shown), *(_adapter_problems(subject) if adapter else ())]
     is_readable = not (adapter and adapter.base_failure) and (files.sizes or not files.storage_problems)
     measured: dict[str, Table] = {
         "files": rows or NotChecked("files (there are none)"),
@@ -58,7 +58,8 @@ def _files(checkpoint: Checkpoint, launch: Launch, *, is_adapter: bool) -> Itera
     runs_code = launch.family.traits.runs_code_folder
     has_own_code = bool(code_files(checkpoint))
     for name, size in checkpoint.files.sizes.items():
-        kind, content = file_kind(name), checkpoint.contents.get(name, Content())
+        kind = file_kind(name)
+        content = checkpoint.contents.get(name, Content())
         if kind == "weights" and name not in checkpoint.weight_files:
             kind = "skipped-weights"
         elif name in launch.pickled_weights:
@@ -70,20 +71,20 @@ def _files(checkpoint: Checkpoint, launch: Launch, *, is_adapter: bool) -> Itera
         yield ModelFile(name, kind, size, len(content.secrets), ", ".join(dict.fromkeys(content.secrets)))
 
 
-def _oddities(checkpoint: Checkpoint) -> Iterator[StorageProblem]:
+def _storage_problems(checkpoint: Checkpoint) -> Iterator[StorageProblem]:
     for problem in checkpoint.files.storage_problems:
         if problem.kind == "broken-link" and file_kind(problem.place) not in NEEDED_KINDS:
             yield problem._replace(kind="spare-broken-link")
         elif problem.kind != "unreadable":
             yield problem
     for name, content in checkpoint.contents.items():
-        # One that the checks read is reported as unreadable.
+        # A pointer in place of a file that the checks read is already reported as unreadable.
         if content.is_lfs_pointer and name not in checkpoint.failures:
             needed = file_kind(name) in NEEDED_KINDS or (PICKLED_WEIGHTS.fullmatch(name) and not checkpoint.headers)
             yield StorageProblem(name, "lfs-pointer" if needed else "spare-lfs-pointer", "")
 
 
-def _adapter_oddities(subject: Subject) -> Iterator[StorageProblem]:
+def _adapter_problems(subject: Subject) -> Iterator[StorageProblem]:
     assert subject.adapter is not None
     files = subject.adapter.own.files
     if not subject.is_exported:
@@ -102,21 +103,24 @@ def _counts(launch: Launch) -> Iterator[FileCount]:
     instead, shown = _in_place_of_weights(checkpoint)
     yield FileCount("weights", weights, instead, shown)
     if not weights and instead in ("subfolder", "archive", "gguf"):
-        return  # the model is elsewhere, with all its files
+        return  # The model is somewhere else, so its other files are not expected here.
     yield FileCount(
-        "config", kinds["config"], "misnamed" if _misspelt(checkpoint) else "nothing", _misspelt(checkpoint)
+        "config",
+        kinds["config"],
+        "misnamed" if _misnamed_config(checkpoint) else "nothing",
+        _misnamed_config(checkpoint),
     )
     yield FileCount("vocabulary", kinds["vocabulary"])
     sets = [label for label, pattern in WEIGHT_SETS.items() if any(re.fullmatch(pattern, name) for name in names)]
     yield FileCount("weight sets", len(sets), names=" and ".join(sets))
 
 
-def _misspelt(checkpoint: Checkpoint) -> str:
+def _misnamed_config(checkpoint: Checkpoint) -> str:
     return next((name for name in checkpoint.files.sizes if re.fullmatch(r"(?i)config.{0,6}\.json(\.txt)?", name)), "")
 
 
 def _in_place_of_weights(checkpoint: Checkpoint) -> tuple[str, str]:
-    """What is there instead, and the names that show it."""
+    """Return what kind of thing lies where the weights should be, and a description that names its files."""
     names = list(checkpoint.files.sizes)
     if ranks := [match for name in names if (match := RANK_FILE.fullmatch(name)) and "optimizer" not in name]:
         folder = ranks[-1][1] or ""
@@ -125,7 +129,7 @@ def _in_place_of_weights(checkpoint: Checkpoint) -> tuple[str, str]:
         lacking += [".metadata"] * (f"{folder}.metadata" not in names)
         state = f"lacks {' and '.join(lacking)}" if lacking else f"has the files of {len(numbers)} ranks"
         return "broken FSDP checkpoint" if lacking else "FSDP checkpoint", f"{folder or './'} {state}"
-    stand_ins = {
+    patterns = {
         "skipped": r"(?!adapter_)[^/]*\.safetensors",
         "pickles": r"(?!training_args|optimizer|scheduler|rng_state)[^/]*\.(bin|pt|pth|ckpt)",
         "gguf": r".*\.gguf",
@@ -133,7 +137,7 @@ def _in_place_of_weights(checkpoint: Checkpoint) -> tuple[str, str]:
         "subfolder": r".*/(.*\.safetensors|pytorch_model.*\.bin)",
         "archive": r".*\.(tar\.gz|tgz)",
     }
-    for kind, pattern in stand_ins.items():
+    for kind, pattern in patterns.items():
         if found := [name for name in names if re.fullmatch(pattern, name)]:
             return kind, found[-1]
     return "nothing", ""

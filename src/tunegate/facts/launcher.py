@@ -1,4 +1,4 @@
-"""What the container's settings ask for, beside what the engine and the model allow."""
+"""Compares what the container's variables ask for with what the engine and the model allow."""
 
 from collections.abc import Iterator
 
@@ -35,7 +35,9 @@ def variable_problems(launch: Launch) -> list[VariableProblem]:
 
 
 def quantization_settings(launch: Launch) -> Iterator[Setting]:
-    engine, packing, quantize = launch.engine, launch.checkpoint.packing, launch.quantize
+    engine = launch.engine
+    packing = launch.checkpoint.packing
+    quantize = launch.quantize
     if quantize and quantize not in engine.quantizations:
         yield Setting("quantize", "quantize", quantize, ", ".join(sorted(engine.quantizations)) or "none")
         if packing.stored == "float" or engine.obeys_declared_quantization:
@@ -47,7 +49,7 @@ def quantization_settings(launch: Launch) -> Iterator[Setting]:
         return
     formats = launch.weight_formats
     yield Setting("weights", "weights", packing.stored, packing.stored if packing.stored in formats else formats[0])
-    # TGI's own quantizer once kept its settings among the tensors.
+    # Older models from TGI's own quantizer keep their settings in tensors, and not in config.json.
     is_described = packing.described or "gptq_bits" in launch.checkpoint.tensors
     if packing.stored in ("gptq", "awq") and packing.stored in formats and not is_described:
         yield Setting("quantization_config", "option", "the bits and the group size", "nothing")

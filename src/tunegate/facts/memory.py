@@ -1,4 +1,4 @@
-"""The memory that one GPU needs, beside what it has."""
+"""Compares the memory that the engine needs on one GPU with what that GPU has."""
 
 from tunegate.engines.instances import GIB
 from tunegate.engines.launch import Launch
@@ -9,7 +9,8 @@ from tunegate.facts.tables import Facts, MemoryBudget, NotChecked, Table
 
 
 def measure_memory(launch: Launch, limits: Limits) -> Facts:
-    hardware, estimate = launch.hardware, estimate_memory(launch, limits)
+    hardware = launch.hardware
+    estimate = estimate_memory(launch, limits)
     has_size = hardware.gpu_memory_bytes or hardware.instance
     budget: Table = NotChecked(
         "GPU memory (it needs a GPU and the model's sizes)" if has_size else "GPU memory (no instance or size is named)"

@@ -1,4 +1,4 @@
-"""The export against its base, the live release, the user's cases and the model that was trained."""
+"""Compares the export with its base, the live release, the user's cases and the model that was trained."""
 
 import math
 
@@ -29,7 +29,7 @@ def _against_live(live: LiveLoss | None, release: str) -> Table:
 
 def _reproduced(name: str, measured: Reproduction) -> Reproduced:
     allowance = NOISE_FACTOR * measured.noise + ROUNDING.get(measured.weight_bits, ROUNDING[16])
-    excess = max(measured.drift - allowance, 0)  # in this order NaN stays NaN
+    excess = max(measured.drift - allowance, 0)  # With the arguments in this order, max() keeps a NaN.
     scale = max(measured.separation, allowance)
     return Reproduced(
         model=name,
@@ -54,10 +54,12 @@ def _reproductions(evaluation: Evaluation) -> Table:
 def measure_quality(
     evaluation: Evaluation | None, settings: Quality | None = None, live: str | NotChecked = ""
 ) -> Facts:
-    """`live` names the release that was compared, or says why it could not be."""
+    """Build the quality tables. `live` names the release that was compared, or says why none could be."""
     if evaluation is None:
         return Facts("quality", tables.unmeasured("quality", NO_DATA))
-    settings, base, tuned = settings or Quality(), evaluation.base_loss, evaluation.tuned_loss
+    settings = settings or Quality()
+    base = evaluation.base_loss
+    tuned = evaluation.tuned_loss
     cases = []
     for case, answer in zip(settings.cases, evaluation.case_answers, strict=True):
         mismatches = [mismatch for _, found in compare(case, answer) for mismatch in found]

@@ -1,4 +1,4 @@
-"""Shard feasibility: can this engine version load this model over this many shards, and compute what was trained?"""
+"""Measures whether an engine version can load a model over the planned shards, and compute what was trained."""
 
 import json
 from collections.abc import Iterator
@@ -14,8 +14,11 @@ from tunegate.facts.tables import EngineNeed, Facts, NotChecked, Table
 
 
 def measure_shards(launch: Launch, limits: Limits, *, worded: bool = True) -> Facts:
-    """Without `worded`, what only a message needs is left out."""
-    checkpoint, plan, hardware, loader = launch.checkpoint, launch.plan, launch.hardware, launch.loader
+    """Build the tables of the shards suite. Without `worded`, the context that only messages use is left empty."""
+    checkpoint = launch.checkpoint
+    plan = launch.plan
+    hardware = launch.hardware
+    loader = launch.loader
     measured = tables.unmeasured("shards", "shard feasibility (it needs a readable config.json)")
     measured |= {"variables": launcher.variable_problems(launch), "placement": _placement(launch)}
     if checkpoint.config:
@@ -52,12 +55,14 @@ def _working_shards(launch: Launch) -> str:
 
 
 def _placement(launch: Launch) -> Table:
-    hardware, needed = launch.hardware, launch.plan.shards * launch.settings.get("stages", 1)
+    hardware = launch.hardware
+    needed = launch.plan.shards * launch.settings.get("stages", 1)
     if hardware.gpus is None:
         return NotChecked("shards against GPUs (no hardware is named)")
     if launch.family.traits.runs_on_cpu:
         return []
-    place, visible = hardware.instance or "this machine", visible_gpus(launch.settings)
+    place = hardware.instance or "this machine"
+    visible = visible_gpus(launch.settings)
     if visible and visible < hardware.gpus:
         return [tables.Placement(f"the container on {place}", visible, needed)]
     return [tables.Placement(place, hardware.gpus, needed)]
@@ -69,7 +74,7 @@ def _number(text: str) -> float:
 
 def _config_settings(launch: Launch) -> list[Setting]:
     def show(value: object) -> str:
-        # 32.0 is 32, at any depth.
+        # Whole floats are written as integers, even inside a mapping, so that 32.0 and 32 compare equal.
         return json.dumps(json.loads(json.dumps(value), parse_float=_number), sort_keys=True)
 
     def measure() -> list[Setting]:
@@ -80,7 +85,9 @@ def _config_settings(launch: Launch) -> list[Setting]:
 
 
 def _needs(launch: Launch) -> Iterator[EngineNeed]:
-    checkpoint, engine, layout = launch.checkpoint, launch.engine, launch.checkpoint.layout
+    checkpoint = launch.checkpoint
+    engine = launch.engine
+    layout = launch.checkpoint.layout
     if launch.loader != "native" or layout is None:
         return
     if least_layers := engine.least_layers.get(checkpoint.model_type):
@@ -98,7 +105,9 @@ def _head_size(launch: Launch) -> Iterator[tables.HeadSize]:
 
 
 def _gpu_features(launch: Launch, limits: Limits) -> Iterator[tables.GpuFeature]:
-    engine, config, capability = launch.engine, launch.checkpoint.config, launch.hardware.capability
+    engine = launch.engine
+    config = launch.checkpoint.config
+    capability = launch.hardware.capability
     if capability is None:
         return
     window = config.get("sliding_window")

@@ -1,4 +1,4 @@
-"""Real generations from an endpoint."""
+"""Measures the answers that an endpoint gave in the smoke test."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ NO_ANSWERS = NotChecked("answers (the endpoint gave none)")
 
 
 def measure_smoke(smoke: SmokePlan, replies: Sequence[Reply]) -> Facts:
-    """`replies` answer `smoke.requests`."""
+    """Build the smoke tables. `replies` must be in the order of `smoke.requests`."""
     identifying = replies[len(smoke.probes) :]
     taught = [looped_shares(answer) for answer in smoke.taught_answers]
 

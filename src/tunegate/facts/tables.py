@@ -1,6 +1,7 @@
-"""The tables that each suite can judge, and their columns.
+"""Declares the tables that each suite can judge, and their columns.
 
-A column holds a quantity or a name, never a verdict. Users' suites refer to these names, so they are public.
+Users' suites refer to these names, so add to them and never rename or remove one. A new column goes at the end, and
+holds a quantity or a name. Its threshold belongs in the suite.
 """
 
 from collections.abc import Mapping, Sequence
@@ -36,7 +37,7 @@ class Facts:
     suite: str
     tables: Mapping[str, Table]
     context: Mapping[str, Scalar] = field(default_factory=dict)
-    """What `applies_when` and messages can refer to."""
+    """A rule's `applies_when` and its messages can refer to these values."""
     not_checked: Sequence[str] = ()
 
 
@@ -359,7 +360,7 @@ class Cost(NamedTuple):
 class Schema:
     tables: Mapping[str, Any]
     context: Mapping[str, type | tuple[str, ...]] = field(default_factory=dict)
-    """Each value's type, or its choices."""
+    """This gives the type of each context value, or the tuple of values that it can take."""
 
     def columns(self, table: str) -> tuple[str, ...]:
         return tuple(self.tables[table]._fields)
@@ -461,5 +462,5 @@ SCHEMAS = {
 
 
 def unmeasured(suite: str, reason: str) -> dict[str, Table]:
-    """Every table of a suite, marked as not checked."""
+    """Return every table of a suite, marked as not checked."""
     return dict.fromkeys(SCHEMAS[suite].tables, NotChecked(reason))

@@ -1,4 +1,4 @@
-"""Whether the engine's libraries read the tokenizer's files, the chat template and the stop tokens as meant."""
+"""Measures whether the engine reads the tokenizer's files, the chat template and the stop tokens as intended."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -15,16 +15,19 @@ BUILT_IN_CLASS = re.compile(r"(PreTrained|Llama|CodeLlama|Qwen2|Gemma|GPT2|GPTNe
 
 
 def tokenizer_settings(launch: Launch) -> Iterator[Setting]:
-    yield from _loading(launch)
+    yield from _tokenizer_files(launch)
     yield from _remote_code(launch)
     if launch.family.traits.serves_chat and launch.checkpoint.config:
         yield from _template(launch)
         yield from _stop_tokens(launch)
 
 
-def _loading(launch: Launch) -> Iterator[Setting]:
-    checkpoint, engine, library = launch.checkpoint, launch.engine, launch.engine.library
-    settings, names = checkpoint.tokenizer_config, checkpoint.files.sizes
+def _tokenizer_files(launch: Launch) -> Iterator[Setting]:
+    checkpoint = launch.checkpoint
+    engine = launch.engine
+    library = launch.engine.library
+    settings = checkpoint.tokenizer_config
+    names = checkpoint.files.sizes
     slow_files = engine.slow_tokenizer_files.get(checkpoint.model_type, []) if launch.loader == "native" else []
     lacking = [name for name in slow_files if name not in names]
     if launch.loader == "native" and checkpoint.model_type in engine.slow_tokenizer_types and lacking:
@@ -47,7 +50,8 @@ def _loading(launch: Launch) -> Iterator[Setting]:
 
 
 def _remote_code(launch: Launch) -> Iterator[Setting]:
-    checkpoint, trusted = launch.checkpoint, launch.trusts_remote_code
+    checkpoint = launch.checkpoint
+    trusted = launch.trusts_remote_code
     declared_class = str(checkpoint.tokenizer_config.get("tokenizer_class") or "PreTrainedTokenizer")
     if checkpoint.tokenizer_config.get("auto_map") and not trusted and not BUILT_IN_CLASS.fullmatch(declared_class):
         yield Setting(declared_class, "remote_code", "run", "not trusted")
@@ -59,6 +63,7 @@ def _remote_code(launch: Launch) -> Iterator[Setting]:
 
 
 def _template_name(source: object, read: Callable[[object], object], unreadable: str) -> str:
+    """Name a template by a hash of what `read` makes of it, so that equal names mean equal prompts."""
     try:
         return f"template {xxhash.xxh3_64_hexdigest(ascii(read(source)).encode())[:8]}" if source else "none"
     except ValueError as error:
@@ -66,7 +71,8 @@ def _template_name(source: object, read: Callable[[object], object], unreadable:
 
 
 def _template(launch: Launch) -> Iterator[Setting]:
-    checkpoint, engine = launch.checkpoint, launch.engine
+    checkpoint = launch.checkpoint
+    engine = launch.engine
     in_json = checkpoint.documents.get(TEMPLATE_JSON, {}).get("chat_template")
     meant = checkpoint.chat_template or in_json
     supported = launch.family.template_features(engine)
@@ -94,19 +100,20 @@ def _stop_tokens(launch: Launch) -> Iterator[Setting]:
     checkpoint = launch.checkpoint
     meant = launch.configured_stop_tokens
     own = checkpoint.eos_token_id
-    heard = launch.family.stop_tokens(launch)
+    obeyed = launch.family.stop_tokens(launch)
     if checkpoint.tokenizer is None:
         return
-    if not any(token is not None for token in heard):
+    if not any(token is not None for token in obeyed):
         yield Setting("eos_token_id", "stop_tokens", str(meant) if meant else "a stop token", "none")
         return
     # The token that ends a turn is one that the template writes.
-    text, special = str(checkpoint.chat_template or ""), checkpoint.tokenizer.special_tokens
+    text = str(checkpoint.chat_template or "")
+    special = checkpoint.tokenizer.special_tokens
     written = [token for token in meant if special.get(token, "\0") in text]
-    writes_heard = any(special.get(t or 0, "\0") in text for t in heard if t is not None) or (
-        "eos_token" in text and own in heard
+    writes_obeyed = any(special.get(t or 0, "\0") in text for t in obeyed if t is not None) or (
+        "eos_token" in text and own in obeyed
     )
-    if written and not writes_heard:
-        yield Setting("eos_token_id", "turn_end", str(written), str(heard))
+    if written and not writes_obeyed:
+        yield Setting("eos_token_id", "turn_end", str(written), str(obeyed))
     else:
-        yield Setting("eos_token_id", "stop_tokens", str(meant), str([token for token in meant if token in heard]))
+        yield Setting("eos_token_id", "stop_tokens", str(meant), str([token for token in meant if token in obeyed]))

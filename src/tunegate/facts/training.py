@@ -1,4 +1,4 @@
-"""What training did, from the trainer's record and from the weights that it saved."""
+"""Measures what training did, from the trainer's record and from the weights that it saved."""
 
 from tunegate.artifact import values
 from tunegate.artifact.adapter import ADAPTER_FILE
@@ -9,8 +9,9 @@ from tunegate.train.job import TrainResult
 
 
 def measure_training(result: TrainResult, files: ModelFiles, requested_ranks: int) -> Facts:
-    """A whole model's values are left to the integrity suite, which reads them near the data."""
-    saved, nonfinite = 0, 0
+    """Build the training tables. Only an adapter's values are read here; the integrity suite reads a whole model's."""
+    saved = 0
+    nonfinite = 0
     for name in files.sizes:
         if name.endswith(".safetensors"):
             with (files.open if name == ADAPTER_FILE else files.peek)(name) as stream:
