@@ -15,11 +15,11 @@ RUNS = 3
 
 def main() -> None:
     disable_telemetry()
-    from tunegate.config.loading import load_pipeline
     from tunegate.core.shipped import DEMO_PIPELINE
+    from tunegate.run.backends import load_pipeline
+    from tunegate.run.context import RunOptions
     from tunegate.run.lifecycle import recorded
     from tunegate.run.plan import plan
-    from tunegate.run.state import RunOptions
     from tunegate.run.train import train
 
     pipeline = load_pipeline(DEMO_PIPELINE, ["train.ranks=1"])
@@ -28,10 +28,10 @@ def main() -> None:
         os.environ["TUNEGATE_HOME"], rows = folder, Path(folder, "rows.json")
         for _ in range(RUNS):
             with recorded(pipeline, DEMO_PIPELINE, RunOptions(start_from="train")) as run:
-                plan(run)
-                train(run)
-            split = run.plan.training.data.train
-            rates["tunegate"].append(split.tokens / run.train_result.step_seconds)
+                planned = plan(run)
+                trained = train(run, planned)
+            split = planned.training.data.train
+            rates["tunegate"].append(split.tokens / trained.result.step_seconds)
             rows.write_text(json.dumps([row.row.messages for row in split.first]))
             script = [sys.executable, Path(__file__).with_name("bare_trl.py"), rows, Path(folder, "bare")]
             bare = json.loads(subprocess.run(script, check=True, capture_output=True).stdout.splitlines()[-1])

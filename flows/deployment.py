@@ -9,11 +9,12 @@ from prefect.schedules import Cron
 from prefect.types.entrypoint import EntrypointType
 from prefect.workers.process import ProcessWorker
 
-from tunegate.config.loading import find_pipeline_file, load_pipeline
+from tunegate.config.loading import find_pipeline_file
 from tunegate.config.schedule import Schedule
 from tunegate.core.errors import TunegateError
 from tunegate.flows.shorthand import DEPLOYMENT
 from tunegate.flows.train_and_serve import train_and_serve
+from tunegate.run.backends import load_pipeline
 
 WORK_POOL = "tunegate"
 

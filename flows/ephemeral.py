@@ -1,17 +1,36 @@
-"""Runs Prefect's ephemeral server until it is stopped: `python -m tunegate.flows.ephemeral PORT`.
+"""Runs a temporary Prefect server until it is stopped: `python -m tunegate.flows.ephemeral PORT`.
 
-Prefect would start it in the caller's process group. Ctrl-C would then end it before the flow could report its end.
+Prefect would start one in the caller's process group. Ctrl-C would then end it before the flow could report its end.
 """
 
+import gc
 import os
 import sys
+import threading
 import time
 
-from prefect.server.api.server import SubprocessASGIServer
+
+def main() -> None:
+    parent = os.getppid()
+    os.environ["PREFECT_UI_ENABLED"] = "0"
+    # Starting up makes millions of objects and no garbage, so looking for some would only cost time.
+    gc.disable()
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    app = create_app(ephemeral=True, final=True)
+    gc.freeze()
+    gc.enable()
+    server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=int(sys.argv[1]), log_level="error"))
+
+    def stop_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        server.should_exit = True
+
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    server.run()
+
 
 if __name__ == "__main__":
-    parent = os.getppid()
-    with SubprocessASGIServer(int(sys.argv[1])) as server:
-        assert server.server_process is not None
-        while server.server_process.poll() is None and os.getppid() == parent:  # it ends with a killed command too
-            time.sleep(1)
+    main()

@@ -39,13 +39,12 @@ def train_and_serve(
     """
     chosen = as_overrides({"data": data, "instance": instance, "shards": shards})
     with pipeline_run(config, [*(overrides or []), *chosen], start_from, force=force) as run:
-        stages.plan(run)
-        if not run.record.up_to_date_with:
-            if run.pipeline.data:
-                stages.train(run)
-            stages.export(run)
-            stages.validate(run)
-            stages.evaluate(run)
+        plan = stages.plan(run)
+        if plan is not None:  # There is no plan when the live release is up to date.
+            trained = stages.train(run, plan) if plan.training else None
+            artifact = stages.export(run, plan, trained)
+            validated = stages.validate(run, plan, artifact)
+            approved = stages.evaluate(run, plan, validated)
             if run.pipeline.serve:
-                stages.serve(run)
+                stages.serve(run, plan, approved)
     return completed(run)

@@ -1,14 +1,12 @@
 """Forwards what a run says to Prefect's log, artifacts and notifications."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from uuid import UUID
 
-from httpx import HTTPError
 from prefect import get_run_logger
-from prefect.artifacts import create_markdown_artifact
 from prefect.client.orchestration import get_client
-from prefect.exceptions import ObjectNotFound, PrefectException
+from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.states import Crashed
 
@@ -19,23 +17,16 @@ from tunegate.report.summary import verdict
 from tunegate.run.events import RunEnded, RunFoundDead
 from tunegate.store.runs import Run, RunRecord
 from tunegate.tasks.notifications import notify
+from tunegate.tasks.publishing import best_effort, log_warnings, publish
 
 LOGGED_STEPS = 50
 
 
-@contextmanager
-def _best_effort() -> Iterator[None]:
-    """A server that is away for a moment must not undo a good release."""
-    try:
-        yield
-    except (HTTPError, PrefectException) as error:
-        get_run_logger().warning("Prefect's server did not take a record (%s).", type(error).__name__)
-
-
 def _mark_crashed(record: RunRecord) -> None:
-    """When its worker died with it, Prefect shows it as running for ever. A Retry has the same id."""
+    """End a dead run in Prefect, which shows it as running for ever if its worker died too."""
+    # A Retry has the id of the run that it repeats.
     if record.flow_run_id and record.flow_run_id != flow_run.id:
-        with _best_effort(), suppress(ObjectNotFound), get_client(sync_client=True) as client:
+        with best_effort(), suppress(ObjectNotFound), get_client(sync_client=True) as client:
             dead = client.read_flow_run(UUID(record.flow_run_id))
             if dead.state and (dead.state.is_running() or dead.state.is_paused()):
                 client.set_flow_run_state(dead.id, Crashed(message=record.report.errors[-1].message), force=True)
@@ -49,19 +40,14 @@ def forward(notified: Sequence[str], event: progress.Event) -> None:
         case progress.TrainingStep(step, total, loss) if step % max(1, total // LOGGED_STEPS) == 0:
             logger.info("step %d of %d, loss %.4f", step, total, loss)
         case progress.GateJudged(gate, report):
-            with _best_effort():
-                description = f"The {gate} gate: {report.verdict}"
-                create_markdown_artifact(report_markdown(gate, report), key=f"gate-{gate}", description=description)
-            for finding in report.findings:
-                if finding.severity != "error":
-                    logger.warning("%s", finding)
+            publish(f"gate-{gate}", report_markdown(gate, report), f"The {gate} gate: {report.verdict}")
+            log_warnings(report)
         case RunFoundDead(record):
             logger.warning("Run %s was killed. Clearing up after it.", record.run_id)
             _mark_crashed(record)
             notify(notified, record)
         case RunEnded(record):
-            with _best_effort():
-                create_markdown_artifact(run_markdown(record), key="report", description=verdict(record))
+            publish("report", run_markdown(record), verdict(record))
             logger.info("The report is %s", Run(record).report)
             if record.endpoint:
                 logger.info("Serving at %s. Try: %s", record.endpoint.place, record.endpoint.example_request)

@@ -6,8 +6,9 @@ from typing import Any
 from prefect import State
 from prefect.client.schemas.objects import FlowRun
 
-from tunegate.config.loading import find_pipeline_file, load_pipeline
+from tunegate.config.loading import find_pipeline_file
 from tunegate.core import progress
+from tunegate.run.backends import load_pipeline
 from tunegate.run.events import RunFoundDead
 from tunegate.run.recovery import clear_up
 from tunegate.tasks.notifications import notify

@@ -1,61 +1,48 @@
-"""One Prefect task for each stage. There are few on purpose: Prefect's SQLite server is easily locked."""
+"""One Prefect task for each stage. There are few on purpose, as Prefect's SQLite server is easily locked."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
-from prefect import State, task
+from prefect import task
 from prefect.cache_policies import NO_CACHE
+from prefect.utilities.annotations import opaque
 
-from tunegate.core.errors import TransientFailure
 from tunegate.run import evaluate as evaluate_stage
 from tunegate.run import export as export_stage
 from tunegate.run import plan as plan_stage
 from tunegate.run import serve as serve_stage
 from tunegate.run import train as train_stage
 from tunegate.run import validate as validate_stage
-from tunegate.run.state import PipelineRun
+from tunegate.tasks.retries import RETRY_DELAYS_SECONDS, is_transient
+
+Inputs = ParamSpec("Inputs")
+Result = TypeVar("Result")
 
 
-def _is_transient(_task: Any, _task_run: Any, state: State[Any]) -> bool:
-    """A gate would only block again, so nothing but a failed download or call to AWS is retried."""
-    return isinstance(state.data, TransientFailure)
+def _as_task(stage: Callable[Inputs, Result], *, retries: bool = True) -> Callable[Inputs, Result]:
+    # Prefect's cache would take a result on trust. The stages verify a result before they reuse it.
+    prefect_task: Any = task(
+        cache_policy=NO_CACHE,
+        persist_result=False,
+        retries=len(RETRY_DELAYS_SECONDS) if retries else 0,
+        retry_delay_seconds=RETRY_DELAYS_SECONDS,
+        retry_condition_fn=is_transient,
+    )(stage)
+
+    @wraps(stage)
+    def call(*values: Inputs.args, **named: Inputs.kwargs) -> Result:
+        # Prefect would otherwise walk and copy the arguments, which hold locks, tokenizers and all the rows.
+        result: Result = prefect_task(*map(opaque, values), **named)
+        return result
+
+    return call
 
 
-# Prefect's cache would take a result on trust. The stages verify their own before they reuse one.
-stage = task(
-    cache_policy=NO_CACHE,
-    persist_result=False,
-    retries=2,
-    retry_delay_seconds=[2.0, 10.0],
-    retry_condition_fn=_is_transient,
-)
-
-
-@stage
-def plan(run: PipelineRun) -> None:
-    plan_stage.plan(run)
-
-
-@stage
-def train(run: PipelineRun) -> None:
-    train_stage.train(run)
-
-
-@stage
-def export(run: PipelineRun) -> None:
-    export_stage.export(run)
-
-
-@stage
-def validate(run: PipelineRun) -> None:
-    validate_stage.validate(run)
-
-
-@stage
-def evaluate(run: PipelineRun) -> None:
-    evaluate_stage.evaluate(run)
-
-
+plan = _as_task(plan_stage.plan)
+train = _as_task(train_stage.train)
+export = _as_task(export_stage.export)
+validate = _as_task(validate_stage.validate)
+evaluate = _as_task(evaluate_stage.evaluate)
 # A release that failed has been undone, and is not made twice under one name.
-@task(cache_policy=NO_CACHE, persist_result=False)
-def serve(run: PipelineRun) -> None:
-    serve_stage.serve(run)
+serve = _as_task(serve_stage.serve, retries=False)

@@ -9,10 +9,10 @@ import tiny
 from tiny import command, rules
 
 from tunegate.cli.output import plain
-from tunegate.config.loading import load_pipeline
 from tunegate.core.errors import ConfigError, StageFailed
 from tunegate.core.shipped import DEMO_PIPELINE
 from tunegate.flows.shorthand import complete
+from tunegate.run.backends import load_pipeline
 from tunegate.run.planning import make_plan
 
 ROOT = Path(__file__).parent.parent
@@ -122,7 +122,8 @@ def test_plan_refuses_what_would_fail_in_a_later_stage(tmp_path, override, words
 
 def test_a_fault_of_our_own_shows_and_logs_no_token(home):
     token = "hf_" + "aB3" * 12
-    fault = "import tunegate.cli.main as cli; cli.load_pipeline = lambda *_: {}[input()]; cli.main()"
+    fault = "import tunegate.run.backends as run; run.load_pipeline = lambda *_: {}[input()]"
+    fault += "; from tunegate.cli.main import main; main()"
     done = subprocess.run([sys.executable, "-c", fault, "plan"], input=token, capture_output=True, text=True)
     for text in (done.stderr, (home / "logs" / "plan.log").read_text()):
         assert "hf_****" in text

@@ -6,11 +6,12 @@ import sys
 import pytest
 import tiny
 
-from tunegate.config.loading import find_pipeline_file, load_pipeline
-from tunegate.config.pipeline import Train
+from tunegate.config.loading import find_pipeline_file
+from tunegate.config.pipeline import Data, Pipeline, Train
 from tunegate.core.errors import ConfigError
 from tunegate.core.shipped import CONFIGS, DEMO_PIPELINE
-from tunegate.train.settings import Hardware, choose_hardware, hardware_problems
+from tunegate.run.backends import Backends, load_pipeline
+from tunegate.train.settings import Hardware, Machine, choose_hardware, hardware_problems
 
 HEAD = "name: bot\nmodel: org/model\ndata: {train: rows.jsonl}\n"
 
@@ -189,10 +190,15 @@ def test_older_names_are_taken(load):  # founding case A
     assert not [name for name in os.environ if name.startswith("ACCELERATE_")]
 
 
+def hardware_on_sagemaker(train):
+    pipeline = Pipeline.model_construct(name="bot", data=Data.model_construct(), train=train)
+    return choose_hardware(train, Backends(pipeline).trainer.machine())
+
+
 @pytest.mark.parametrize(("instance", "refused"), [("ml.p3.2xlarge", ["train.sft.bf16"]), ("ml.g5.xlarge", [])])
 def test_bfloat16_needs_a_gpu_that_has_it(instance, refused):  # R04
     train = Train(backend="sagemaker", instance=instance, sft={"bf16": True})
-    assert [problem.key for problem in hardware_problems(train, choose_hardware(train))] == refused
+    assert [problem.key for problem in hardware_problems(train, hardware_on_sagemaker(train))] == refused
 
 
 def test_what_fsdp_cannot_shard_is_refused_for_several_ranks_only():
@@ -208,7 +214,7 @@ def test_what_fsdp_cannot_shard_is_refused_for_several_ranks_only():
 @pytest.mark.parametrize(("sft", "refused"), [({}, ["train.lora.use_dora"]), ({"fp16": True}, [])])
 def test_dora_on_a_sharded_4_bit_base_is_refused_only_in_bfloat16(sft, refused):
     train = Train(backend="sagemaker", instance="ml.g5.12xlarge", method="qlora", sft=sft, lora={"use_dora": True})
-    assert [problem.key for problem in hardware_problems(train, Hardware("cuda", 4))] == refused
+    assert [problem.key for problem in hardware_problems(train, hardware_on_sagemaker(train))] == refused
 
 
 def test_training_options_without_data_are_refused(load):
@@ -254,16 +260,14 @@ def test_a_bad_file_is_named_with_its_cause(load, text, words):
         ({"ranks": 2, "device": "cpu"}, 1, Hardware("cpu", 2)),
     ],
 )
-def test_training_uses_the_gpus_that_there_are(monkeypatch, settings, gpus, expected):
-    monkeypatch.setattr("tunegate.train.settings.gpu_count", lambda: gpus)
-    assert choose_hardware(Train(**settings)) == expected
+def test_training_uses_the_gpus_that_there_are(settings, gpus, expected):
+    assert choose_hardware(Train(**settings), Machine("this machine", gpus)) == expected
 
 
 @pytest.mark.parametrize(("settings", "gpus"), [({"device": "cuda"}, 0), ({"ranks": 2}, 1)])
-def test_more_ranks_than_gpus_is_refused(monkeypatch, settings, gpus):
-    monkeypatch.setattr("tunegate.train.settings.gpu_count", lambda: gpus)
+def test_more_ranks_than_gpus_is_refused(settings, gpus):
     with pytest.raises(ConfigError, match=f"{gpus} GPUs"):
-        choose_hardware(Train(**settings))
+        choose_hardware(Train(**settings), Machine("this machine", gpus))
 
 
 def test_a_missing_extra_gives_the_command_that_installs_it():

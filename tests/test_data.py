@@ -7,12 +7,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-from tunegate.config.loading import load_pipeline
 from tunegate.data.encode import IGNORED, encode_rows
 from tunegate.data.examples import HELD_OUT_FILE, TRAIN_FILE
 from tunegate.data.forms import to_row
 from tunegate.data.reading import read_rows
 from tunegate.data.rows import Row
+from tunegate.run.backends import load_pipeline
 from tunegate.run.planning import make_plan
 
 MARKED_TEMPLATE = (

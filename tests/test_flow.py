@@ -17,13 +17,13 @@ import psutil
 import pytest
 import tiny
 from tiny import command
+from tiny_flow import STAGES
 
 from tunegate.core import loopback
 from tunegate.store.releases import Releases
 from tunegate.train.job import LOSS_MARK
 
 PREFECT = Path(sys.executable).with_name("prefect")
-STAGES = ["plan", "train", "export", "validate", "evaluate", "serve"]
 
 
 def leftovers(home):

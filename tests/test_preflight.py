@@ -18,9 +18,9 @@ from test_sagemaker_jobs import PIPELINE
 from tiny import rules
 
 import tunegate
-from tunegate.config.loading import load_pipeline
 from tunegate.core.errors import ConfigError
 from tunegate.core.shipped import CONFIGS
+from tunegate.run.backends import load_pipeline
 from tunegate.run.planning import make_plan
 
 
@@ -150,7 +150,7 @@ def test_the_most_that_a_run_can_cost(plan):
 def test_what_the_caller_may_not_look_up_is_not_checked(aws, plan):
     aws.denied |= {"iam:GetRole", "pricing:GetProducts", "servicequotas:ListServiceQuotas"}
     planned = plan()
-    assert (planned.report.verdict, planned.price) == ("pass", None)
+    assert (planned.report.verdict, planned.spending.price) == ("pass", None)
     assert [entry.split()[0] for entry in planned.reports["aws"].not_checked] == ["the", "quotas", "prices"]
 
 

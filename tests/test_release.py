@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import socket
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,11 @@ import tiny
 from tiny import PLAN, judge_folder
 
 from tunegate.artifact.digest import folder_digest
+from tunegate.backends.base import release as procedure
+from tunegate.backends.base.host import NewRelease
 from tunegate.backends.local import engine as local
-from tunegate.backends.local.release import check_port, deploy, roll_back
-from tunegate.config.pipeline import GateSettings, Smoke, Waiver
+from tunegate.backends.local.host import LocalHost
+from tunegate.config.pipeline import GateSettings, Serve, Smoke, Waiver
 from tunegate.core import loopback
 from tunegate.core.errors import GateBlocked, StageFailed
 from tunegate.core.records import read_record, write_record
@@ -21,6 +24,11 @@ from tunegate.core.shipped import CONFIGS
 from tunegate.facts.quality import measure_quality
 from tunegate.gate.loading import load_gate
 from tunegate.gate.receipt import issue_receipt, require_receipt
+from tunegate.run.backends import load_pipeline
+from tunegate.run.context import RunContext, RunOptions
+from tunegate.run.evaluate import Approved
+from tunegate.run.planning import make_plan
+from tunegate.run.serve import serve
 from tunegate.smoke import client
 from tunegate.smoke.probes import plan_smoke
 from tunegate.store.cloud import CloudReleases, Lease, UsedRegions
@@ -37,6 +45,17 @@ def validated_run(exported, gate, plan=PLAN):
     report = judge_folder(run.artifact, plan, gate) + gate.judge(measure_quality(None))
     write_record(run.receipt, issue_receipt(digest, plan, report, gate))
     return run
+
+
+def deploy(run, plan, gate, smoke_test):
+    receipt = require_receipt(run.receipt, run.artifact, plan, gate)
+    return procedure.deploy(
+        LocalHost("tiny"), NewRelease(run.record.run_id, str(run.artifact), receipt, {}), smoke_test
+    )
+
+
+def check_port(port):
+    LocalHost("tiny", Serve(port=port)).check()
 
 
 def flip_a_bit(run):
@@ -68,9 +87,12 @@ MISMATCHES = {
 def test_deploy_refuses_without_a_matching_receipt(exported, gate, rule, change):
     run = validated_run(exported, gate)
     assert require_receipt(run.receipt, run.artifact, PLAN, gate).plan == PLAN
-    arguments = {"plan": PLAN, "gate": gate} | (change(run) or {})
+    path = tiny.write_pipeline(Path.cwd(), exported)
+    context = RunContext.new(load_pipeline(path, ["data=null", "train={}"]), path, RunOptions())
+    changed = {"plan": PLAN, "gate": gate} | (change(run) or {})
+    plan = replace(make_plan(context.pipeline, path), serving=changed["plan"], gate=changed["gate"])
     with pytest.raises(GateBlocked) as refusal:
-        deploy(run, port=None, smoke_test=lambda *_: pytest.fail("it was started"), **arguments)
+        serve(context, plan, Approved(str(run.artifact), run.receipt, None, None, []))
     assert tiny.rules(refusal.value.report) == {rule}
     assert Releases.load("tiny").history == []
 
@@ -113,27 +135,27 @@ def failing_at(failing_gate):
 )
 def test_the_address_passes_only_to_a_release_that_answered_well(exported, gate, failing_gate):
     first, second = validated_run(exported, gate), validated_run(exported, gate)
-    live = deploy(first, PLAN, gate, None, failing_at(None))
-    check_port("tiny", live.port)
+    live = deploy(first, PLAN, gate, failing_at(None))
+    check_port(live.port)
     if failing_gate:
         with pytest.raises(GateBlocked):
-            deploy(second, PLAN, gate, None, failing_at(failing_gate))
+            deploy(second, PLAN, gate, failing_at(failing_gate))
     else:
-        deploy(second, PLAN, gate, None, failing_at(None))
+        deploy(second, PLAN, gate, failing_at(None))
 
     assert serving(local.url(live)) == str((first if failing_gate else second).artifact)
     states = [("live", True), ("rejected", False)] if failing_gate else [("replaced", False), ("live", True)]
     assert [(release.state, local.is_running(release)) for release in Releases.load("tiny").history] == states
     if not failing_gate:
-        roll_back("tiny")
+        procedure.roll_back(LocalHost("tiny"))
         assert serving(local.url(live)) == str(first.artifact)
     with pytest.raises(StageFailed, match="earlier one"):
-        roll_back("tiny")
+        procedure.roll_back(LocalHost("tiny"))
 
 
 def test_a_port_that_something_else_holds_is_refused():
     with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(StageFailed, match="in use"):
-        check_port("tiny", other.getsockname()[1])
+        check_port(other.getsockname()[1])
 
 
 def test_a_reused_process_id_is_left_alone(tmp_path):
@@ -145,7 +167,7 @@ def test_a_reused_process_id_is_left_alone(tmp_path):
 
 def test_an_endpoint_that_is_not_there_is_a_reply_not_a_crash(exported):
     smoke = plan_smoke(Smoke(), tiny.checkpoint(exported), tiny.tokenizer(), [], None)
-    reply = client.ask(f"http://127.0.0.1:{loopback.available_port()}", smoke, smoke.probes[0])
+    reply = client.ask(f"http://127.0.0.1:{loopback.available_port()}", client.request_body(smoke, smoke.probes[0]))
     assert (reply.status, reply.detail.partition(":")[0]) == (0, "ConnectError")
 
 

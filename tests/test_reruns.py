@@ -2,7 +2,11 @@
 
 import dataclasses
 import json
+import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -12,13 +16,17 @@ from test_sagemaker_release import live_answer
 from tiny import command
 
 from tunegate import TunegateError
+from tunegate.backends.base.release import roll_back
 from tunegate.backends.local import engine as local
-from tunegate.backends.local.release import roll_back
+from tunegate.backends.local.host import LocalHost
 from tunegate.backends.sagemaker.client import Aws
 from tunegate.backends.sagemaker.shared_record import SharedRecord
 from tunegate.core import progress
-from tunegate.run.state import PipelineRun
-from tunegate.store import identity
+from tunegate.core.versions import library_versions
+from tunegate.run.backends import load_pipeline
+from tunegate.run.context import RunContext
+from tunegate.run.starting_model import open_starting_model
+from tunegate.run.up_to_date import inputs_key
 from tunegate.store.cloud import Lease
 from tunegate.store.releases import Releases
 from tunegate.store.runs import Run, stored_runs
@@ -59,15 +67,15 @@ def test_stages_are_reused_until_their_inputs_change(pipeline, tmp_path, monkeyp
             tiny.run_stages(pipeline, *overrides, start_from="export")
 
     retried = dataclasses.replace(again.options, start_from="train", flow_run_id="one")
-    assert PipelineRun(again.pipeline, pipeline, retried).reuse("train") == "never"
+    assert RunContext.new(again.pipeline, pipeline, retried).reuse("train") == "never"
     tiny.run_stages(pipeline, NOT_SERVED, flow_run_id="one")
-    assert PipelineRun(again.pipeline, pipeline, retried).reuse("train") == "may"
+    assert RunContext.new(again.pipeline, pipeline, retried).reuse("train") == "may"
 
     tiny.write_rows(tmp_path / "more.jsonl", [*tiny.ROWS, {"prompt": "new", "completion": "row"}])
     must_retrain("data.train=more.jsonl")
     must_retrain("train.lora.r=4")
     with monkeypatch.context() as upgraded:
-        upgraded.setitem(identity.library_versions(), "trl", "99")
+        upgraded.setitem(library_versions(), "trl", "99")
         must_retrain()
     for weights in first.stored.folder.parent.glob("*/train/adapter/*.safetensors"):
         weights.write_bytes(weights.read_bytes()[:-1] + b"\x01")
@@ -115,7 +123,7 @@ def test_a_schedule_does_not_undo_a_rollback_and_retention_spares_it(ship):
     _, second, third = (ship(answer, *settings) for answer in ("new news", "old news", "new news"))
     last = ship("new news", *settings)
     assert [run.record.run_id for run in stored_runs("bot")] == [last.run_id, third.run_id, second.run_id]
-    assert roll_back("bot").run_id == second.run_id
+    assert roll_back(LocalHost("bot")).run_id == second.run_id
     assert ship("new news", *settings).up_to_date_with == second.run_id
     assert ship("new news", *settings, force=True).up_to_date_with is None
 
@@ -229,3 +237,56 @@ def test_a_run_under_way_is_not_taken_for_a_killed_one():
     with run.under_way():
         assert not Run(run.record).was_killed
     assert not run.was_killed
+
+
+def test_an_unchanged_run_imports_neither_torch_nor_great_expectations(aws, ship, taught):
+    first = ship("old news", *ON_AWS)
+    script = (
+        "import sys, tiny_flow; record = tiny_flow.run_stages(*sys.argv[1:]).record; "
+        "print(record.up_to_date_with, {'torch', 'transformers', 'great_expectations', 'pandas'} & set(sys.modules))"
+    )
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(Path(__file__).parent)])}
+    arguments = [sys.executable, "-c", script, "tunegate.yaml", f"model={taught['old news']}", *ON_AWS]
+    assert subprocess.check_output(arguments, env=env, text=True) == f"{first.run_id} set()\n"
+    unchanged = next(stored_runs("bot")).record
+    assert (unchanged.endpoint, unchanged.release_key) == (first.endpoint, first.release_key)
+
+
+def test_the_inputs_key_follows_every_file_that_a_plan_reads(s3, model, tmp_path):
+    path = tiny.write_pipeline(tmp_path, model)
+    (tmp_path / "more").mkdir()
+    tiny.write_rows(tmp_path / "more" / "a.jsonl")
+    s3.put_object(Bucket="models", Key="held.jsonl", Body=b"1")
+    (tmp_path / "mine.jinja").write_text(tiny.TEMPLATE)
+    (tmp_path / "mine.yaml").write_text("name: data")
+    settings = ["data={train: more, held_out: 's3://models/held.jsonl', chat_template: mine.jinja}"]
+    settings.append("gate.suites=[mine.yaml]")
+    changes = [
+        lambda: tiny.write_rows(tmp_path / "more" / "a.jsonl", tiny.ROWS[1:]),
+        lambda: tiny.write_rows(tmp_path / "more" / "b.jsonl"),
+        lambda: s3.put_object(Bucket="models", Key="held.jsonl", Body=b"2"),
+        lambda: (tmp_path / "mine.jinja").write_text(f"{tiny.TEMPLATE} "),
+        lambda: (tmp_path / "mine.yaml").write_text("name: smoke"),
+        lambda: tiny.edit_weights(model, lambda tensors: tensors["model.norm.weight"].mul_(2)),
+        lambda: settings.append("train.sft.seed=1"),
+    ]
+
+    def key():
+        pipeline = load_pipeline(path, settings)
+        return inputs_key(pipeline, open_starting_model(pipeline))
+
+    keys = [key()]
+    assert key() == keys[0]
+    for change in changes:
+        change()
+        keys.append(key())
+    assert len(set(keys) - {None}) == len(changes) + 1
+
+
+def test_training_options_are_checked_once_for_each_set_of_versions(pipeline, monkeypatch):
+    checked = load_pipeline(pipeline)
+    monkeypatch.setattr("tunegate.config.option_cache.check_options", lambda *_: ({"asked": "again"}, []))
+    assert load_pipeline(pipeline) == checked
+    assert load_pipeline(pipeline, ["train.sft.seed=1"]).train.sft == {"asked": "again"}
+    monkeypatch.setitem(library_versions(), "trl", "99")
+    assert load_pipeline(pipeline).train.sft == {"asked": "again"}

@@ -240,7 +240,7 @@ def test_the_back_ends_combine_on_a_base_from_s3(aws, pipeline, base, overrides)
 
 @full
 def test_a_large_archive_is_exported_in_a_job_and_judged_by_its_scans(aws, pipeline, model, monkeypatch):
-    monkeypatch.setattr("tunegate.backends.sagemaker.needs.LARGE_BYTES", 1000)
+    monkeypatch.setattr("tunegate.run.backends.LARGE_BYTES", 1000)
     tiny.edit_weights(model, lambda tensors: tensors["model.norm.weight"].fill_(float("nan")))
     subprocess.run(["tar", "czf", "model.tar.gz", "-C", model, "."], check=True)
     aws.s3.upload_file("model.tar.gz", "sources", "model.tar.gz")

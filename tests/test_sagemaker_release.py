@@ -1,6 +1,7 @@
 """Releases through the stand-in. Whatever goes wrong, the old release answers and nothing else is left billing."""
 
 import json
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,14 +14,15 @@ from tiny import command
 from transformers import T5Config, T5ForConditionalGeneration
 
 from tunegate import TunegateError
-from tunegate.backends.sagemaker import deploy, inventory
+from tunegate.backends.base.release import reconcile, roll_back
 from tunegate.backends.sagemaker.client import Aws
 from tunegate.backends.sagemaker.endpoints import Endpoint
 from tunegate.backends.sagemaker.history import History
 from tunegate.backends.sagemaker.hosting import start_seconds
 from tunegate.backends.sagemaker.lease import leased
-from tunegate.backends.sagemaker.release import Releaser
+from tunegate.backends.sagemaker.live_endpoint import LiveEndpoint
 from tunegate.core import progress
+from tunegate.run.backends import Backends, HostFinder
 
 full = pytest.mark.full
 ROOT = f"s3://{BUCKET}/tunegate/bot"
@@ -154,9 +156,16 @@ def test_the_next_run_undoes_what_a_killed_one_left(aws, ship, monkeypatch, home
     assert_only_the_old_release(aws)
 
 
+def reconcile_as_the_next_run(run):
+    backends = Backends(run.pipeline)
+    with ExitStack() as held:
+        backends.take_control(held)
+        reconcile(backends.host)
+
+
 def kill(ship, monkeypatch, moment):
     with monkeypatch.context() as killed:
-        killed.setattr(Releaser, "_undo", lambda *_: None)
+        killed.setattr(LiveEndpoint, "undo", lambda *_: None)
         with pytest.raises(KeyboardInterrupt):
             ship("new", listener=interrupting(moment))
 
@@ -189,7 +198,7 @@ def test_undoing_does_not_bring_back_an_endpoint_that_was_deleted(aws, ship, mon
     run = ship("old", "serve.candidate=false")
     kill(ship, monkeypatch, *CANCELS["the live endpoint is tested"])
     Endpoint(Aws(), "bot").delete()
-    deploy.releaser(run.account).reconcile()
+    reconcile_as_the_next_run(run)
     assert (aws.billing(), states()) == ([], ["stopped", "rejected"])
 
 
@@ -262,7 +271,7 @@ def test_a_rollback_that_cannot_serve_leaves_the_live_release(aws, ship, fault):
     else:
         aws.faults["sagemaker:InvokeEndpoint"].append("timeout")
     with pytest.raises(TunegateError, match=r"receipt\.artifact|gave no answer"):
-        inventory.live_releaser(Aws(), "bot").roll_back()
+        roll_back(HostFinder("bot", REGION).serving())
     assert (live_answer(aws), states(), len(aws.things["model"])) == ("old news", ["replaced", "live"], 2)
 
 
@@ -347,7 +356,7 @@ def test_a_release_that_cannot_be_undone_says_so_and_is_undone_later(aws, ship):
     assert {"smoke.as-expected", "release.left-over"} <= tiny.rules(failure.value.report)
     assert command("status").stdout.count("Billing: endpoint bot") == 2
     aws.denied.clear()
-    deploy.releaser(run.account).reconcile()
+    reconcile_as_the_next_run(run)
     assert_only_the_old_release(aws)
 
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
 import pytest
@@ -16,14 +17,15 @@ from tiny import rules
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-from tunegate.config.loading import load_pipeline
 from tunegate.core import progress
 from tunegate.core.errors import GateBlocked, StageFailed
 from tunegate.data.split import Split
+from tunegate.run.backends import load_pipeline
+from tunegate.run.context import RunContext, RunOptions
 from tunegate.run.evaluate import evaluate
 from tunegate.run.export import export
 from tunegate.run.plan import plan as plan_stage
-from tunegate.run.state import PipelineRun
+from tunegate.run.planning import Plan
 from tunegate.run.train import train
 from tunegate.run.validate import validate
 from tunegate.train.job import LOSS_MARK, TrainResult
@@ -32,13 +34,27 @@ from tunegate.train.settings import PACKED_TYPES, Hardware, with_packing
 full = pytest.mark.full
 
 
+class Planned(NamedTuple):
+    """The first two arguments of every stage after the plan."""
+
+    context: RunContext
+    plan: Plan
+
+    @property
+    def stored(self):
+        return self.context.stored
+
+
+def evaluated(run):
+    return evaluate(*run, validate(*run, export(*run, train(*run)))).evaluation
+
+
 @pytest.fixture
 def planned(base, tmp_path):
     def plan(*overrides):
         path = tiny.write_pipeline(tmp_path, base)
-        run = PipelineRun(load_pipeline(path, ["train.sft.max_steps=4", *overrides]), path)
-        plan_stage(run)
-        return run
+        context = RunContext.new(load_pipeline(path, ["train.sft.max_steps=4", *overrides]), path, RunOptions())
+        return Planned(context, plan_stage(context))
 
     return plan
 
@@ -65,7 +81,7 @@ def test_a_silent_fallback_to_ddp_is_blocked(planned, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}{os.pathsep}{tmp_path}")
     monkeypatch.setattr("tunegate.train.launch.WORKER_MODULE", "stock_worker")
     with pytest.raises(GateBlocked) as blocked:
-        train(planned())
+        train(*planned())
     assert rules(blocked.value.report) == {"training.sharded", "training.holds-a-share"}
 
 
@@ -79,7 +95,7 @@ def test_two_ranks_compute_what_one_process_does(planned, tmp_path, method):
     for ranks in (1, 2):
         sft = f"train.sft={{learning_rate: 2e-3, num_train_epochs: 2, per_device_train_batch_size: {8 // ranks}}}"
         run = planned(f"train.ranks={ranks}", f"train.method={method}", sft, data)
-        train(run)
+        train(*run)
         losses.append([logged.loss for logged in result(run).losses])
         assert len(losses[-1]) == run.plan.to_dict()["training"]["steps"] == 10
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)
@@ -91,7 +107,7 @@ def test_two_ranks_compute_what_one_process_does(planned, tmp_path, method):
 def test_a_run_killed_midway_resumes_to_the_same_weights(planned, method, ranks):
     settings = [f"train.method={method}", f"train.ranks={ranks}", "train.sft.max_steps=90", "train.sft.save_steps=13"]
     straight = planned(*settings)
-    train(straight)
+    train(*straight)
     (straight.stored.folder / "run.json").unlink()  # or its result would be reused
     killed = planned(*settings)
 
@@ -102,9 +118,9 @@ def test_a_run_killed_midway_resumes_to_the_same_weights(planned, method, ranks)
                     process.kill()
 
     with progress.listening(kill), pytest.raises(StageFailed, match="ran out of memory"):
-        train(killed)
+        train(*killed)
     resumed = planned(*settings)
-    train(resumed)
+    train(*resumed)
     assert 13 <= result(resumed).resumed_step < 90
     ours, theirs = (load_file(next(run.stored.folder.glob("train/*/*.safetensors"))) for run in (resumed, straight))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
@@ -134,7 +150,7 @@ def test_a_save_that_cannot_work_is_found_before_the_first_step(planned, monkeyp
     in_the_way = run.stored.folder / "train" / ".rehearsal.partial"
     monkeypatch.setattr("tunegate.train.launch.forward_losses", lambda lines: in_the_way.touch())
     with pytest.raises(StageFailed, match="rehearsal"):
-        train(run)
+        train(*run)
     assert LOSS_MARK not in (run.stored.folder / "train" / "output.log").read_text()
 
 
@@ -146,9 +162,8 @@ def test_other_architectures_are_exported_as_two_ranks_trained_them(planned, tmp
         f"train.method={method}",
         "train.sft.learning_rate=1e-3",
     )
-    for stage in (train, export, validate, evaluate):
-        stage(run)
-    assert run.evaluation.reproduction.drift < 1e-3 * run.evaluation.reproduction.separation
+    evaluation = evaluated(run)
+    assert evaluation.reproduction.drift < 1e-3 * evaluation.reproduction.separation
 
 
 @full
@@ -164,7 +179,7 @@ def test_a_nan_loss_stops_training_at_once(planned, base, tmp_path):
     tiny.edit_weights(damaged, lambda tensors: tensors["model.norm.weight"].fill_(float("nan")))
     run = planned(f"model={damaged}", "train.sft.logging_steps=3")
     with pytest.raises(GateBlocked, match="The training loss is nan"):
-        train(run)
+        train(*run)
     assert len(result(run).losses) == 1
 
 
@@ -192,14 +207,13 @@ def test_a_failure_in_the_trainer_gives_its_cause_and_its_log(planned):
 def test_options_survive_sharding_and_export(planned, tmp_path, overrides):
     base = tiny.save_model(tmp_path / "tied", tie_word_embeddings=True)
     run = planned(f"model={base}", *overrides)
-    for stage in (train, export, validate, evaluate):
-        stage(run)
+    evaluation = evaluated(run)
     assert result(run).losses[-1].step == 4
     is_apart = "lm_head.weight" in load_file(run.stored.folder / "model/model.safetensors")
     assert is_apart == ("lm_head" in overrides[0] or "embed_tokens" in overrides[0])
 
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), run.stored.folder / "train/adapter")
-    assert run.record.metrics.tuned_loss == pytest.approx(mean_loss(adapted, run, "held_out").item(), rel=1e-4)
+    assert evaluation.tuned_loss == pytest.approx(mean_loss(adapted, run, "held_out").item(), rel=1e-4)
 
 
 def one_step_of_descent():
@@ -210,7 +224,7 @@ def one_step_of_descent():
 def test_qlora_follows_the_gradient_of_the_dequantized_model(planned, base):
     """On a CPU with AVX512-BF16, the answers recorded before training could leave the base without a backward pass."""
     run = planned("train.method=qlora", "train.ranks=1", "train.lora.lora_dropout=0", one_step_of_descent())
-    train(run)
+    train(*run)
 
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     plain = unpacked(load(base, quantization_config=nf4), base)
@@ -236,7 +250,7 @@ def test_single_rows_of_the_head_follow_the_gradient(planned, tmp_path, model_ty
     tiny.edit_weights(base, lambda tensors: tensors.get("lm_head.bias", torch.empty(0)).normal_())
     lora = f"train.lora.trainable_token_indices={indices}"
     run = planned(f"model={base}", "serve.engine=vllm", "train.ranks=1", lora, one_step_of_descent())
-    train(run)
+    train(*run)
 
     plain = AutoModelForCausalLM.from_pretrained(base)
     mean_loss(plain, run, "train").backward()

@@ -7,14 +7,13 @@ from functools import cache
 
 import torch
 from safetensors.torch import load_file, save_file
+from tiny_flow import run_stages  # noqa: F401 (the tests call it as tiny.run_stages)
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from tunegate.artifact.checkpoint import read_checkpoint
 from tunegate.artifact.files import open_folder
-from tunegate.config.loading import load_pipeline
 from tunegate.config.pipeline import Data
-from tunegate.core import progress
 from tunegate.data.prepare import Encoding, prepare_data
 from tunegate.engines.catalog import DEFAULT_ENGINE
 from tunegate.engines.plan import ServingPlan
@@ -24,10 +23,6 @@ from tunegate.export.source import gather
 from tunegate.export.targets import Folder
 from tunegate.export.tokenizer_files import trained_tokenizer_json
 from tunegate.gate.validation import judge_files
-from tunegate.run import evaluate, plan, serve, train, validate
-from tunegate.run import export as export_stage
-from tunegate.run.lifecycle import recorded
-from tunegate.run.state import RunOptions
 
 TEMPLATE = (
     "{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
@@ -155,14 +150,3 @@ def teach(base, folder, answer):
     model.save_pretrained(folder)
     words.save_pretrained(folder)
     return folder
-
-
-def run_stages(path, *overrides, listener=lambda event: None, **options):
-    """The flow's stages without Prefect."""
-    pipeline = load_pipeline(path, overrides)
-    with progress.listening(listener), recorded(pipeline, path, RunOptions(**options)) as run:
-        plan.plan(run)
-        stages = [pipeline.data and train.train, export_stage.export, validate.validate, evaluate.evaluate]
-        for stage in [] if run.record.up_to_date_with else filter(None, [*stages, pipeline.serve and serve.serve]):
-            stage(run)
-    return run

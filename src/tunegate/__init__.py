@@ -1,90 +1,11 @@
 """Fine-tune a language model and serve it, with a gate at every stage.
 
 The names in `__all__` are public, as are the command line, the pipeline and suite files and the flow's parameters.
-The modules of this package are internal.
+So are the Prefect tasks in `tunegate.tasks`. The other modules of this package are internal.
 """
 
-import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
-
+from tunegate.api.calls import check_model, export_model
 from tunegate.core.errors import TunegateError
 from tunegate.core.findings import Report
-from tunegate.core.switches import disable_telemetry
-
-if TYPE_CHECKING:
-    from tunegate.api.exporting import Exported
 
 __all__ = ["Report", "TunegateError", "check_model", "export_model"]
-
-
-def check_model(
-    model: str | os.PathLike[str],
-    *,
-    engine: str | None = None,
-    instance: str | None = None,
-    gpus: int | None = None,
-    gpu_memory: str | float | None = None,
-    shards: int | None = None,
-    quantize: str | None = None,
-    env: Mapping[str, object] | None = None,
-    quick: bool = False,
-    revision: str | None = None,
-    base: str | os.PathLike[str] | None = None,
-    waive: Mapping[str, str] | None = None,
-) -> Report:
-    """`tunegate check`, with the same options. `waive` maps rules to reasons.
-
-    The report has `verdict`, `findings`, `not_checked`, `alternatives` and `to_dict()`. What is wrong with the model
-    is a finding. Wrong usage, such as an unknown engine or a path that is not there, raises TunegateError.
-    """
-    disable_telemetry()
-    # Imported here: Great Expectations takes seconds to load, and every module of the package passes through this one.
-    from tunegate.config.check_options import CheckOptions
-    from tunegate.config.problems import validate_options
-
-    options = validate_options(
-        CheckOptions,
-        "check",
-        {
-            "engine": engine,
-            "instance": instance,
-            "gpus": gpus,
-            "gpu_memory": gpu_memory,
-            "shards": shards,
-            "quantize": quantize,
-            "env": env,
-            "quick": quick,
-            "revision": revision,
-            "base": base,
-            "waivers": [{"rule": rule, "reason": reason} for rule, reason in (waive or {}).items()],
-        },
-    )
-    from tunegate.api.checking import check
-
-    return check(model, options).report
-
-
-def export_model(
-    model: str | os.PathLike[str],
-    out: str | os.PathLike[str],
-    *,
-    base: str | os.PathLike[str] | None = None,
-    engine: str | None = None,
-    dtype: str | None = None,
-    merge_onto: str | None = None,
-    revision: str | None = None,
-    overwrite: bool = False,
-) -> "Exported":
-    """`tunegate export`, with the same options.
-
-    The result has `artifact`, `changes` and `to_dict()`. What cannot be exported raises TunegateError, whose `report`
-    has the findings, and leaves `out` as it was.
-    """
-    disable_telemetry()
-    from tunegate.api.exporting import export
-    from tunegate.config.export_options import ExportOptions
-    from tunegate.config.problems import validate_options
-
-    given = {"base": base, "engine": engine, "dtype": dtype, "merge_onto": merge_onto, "revision": revision}
-    return export(model, out, validate_options(ExportOptions, "export", given | {"overwrite": overwrite}))

@@ -13,7 +13,7 @@ from tunegate.cli.transfer import byte_progress
 from tunegate.cli.verdict import show_report
 from tunegate.config.check_options import CheckOptions
 from tunegate.config.export_options import ExportOptions
-from tunegate.config.loading import find_pipeline_file, load_pipeline
+from tunegate.config.loading import find_pipeline_file
 from tunegate.config.pipeline import Start
 from tunegate.config.problems import validate_options
 from tunegate.core.switches import disable_telemetry
@@ -155,10 +155,10 @@ def plan(config: Config = None, overrides: Overrides = None, as_json: Json = Fal
     with command_output("plan", as_json=as_json) as output:
         path = find_pipeline_file(config)
         with output.console.status("planning"):
-            pipeline = load_pipeline(path, overrides or [])
+            from tunegate.run.backends import load_pipeline
             from tunegate.run.planning import make_plan
 
-            planned = make_plan(pipeline, path)
+            planned = make_plan(load_pipeline(path, overrides or []), path)
         for line in planned.summary:
             output.say(line)
         show_report(output, planned.report)
@@ -180,28 +180,9 @@ def run(
 ) -> None:
     """Run the train-and-serve flow."""
     with command_output("run", as_json=as_json) as output:
-        from tunegate.cli import prefect_host
-        from tunegate.cli.terminal import RunDisplay
-        from tunegate.core import progress
+        from tunegate.cli.run import run_pipeline
 
-        path = find_pipeline_file(config)
-        with output.console.status("starting"):
-            # Here too, so that a mistake is shown before a server starts and reaches no Prefect parameter.
-            pipeline = load_pipeline(path, overrides or [])
-            from tunegate.gate.loading import load_gate
-
-            load_gate(pipeline.gate, path)
-        output.say(f"{pipeline.name} ({path})", style="bold")
-        with RunDisplay(output) as display, progress.listening(display.show):
-            try:
-                prefect_host.run_flow(path, overrides or [], start_from, force=force)
-            except BaseException:
-                # Once there is a record, it holds the failure.
-                if display.record is None or display.record.state == "passed":
-                    raise
-        assert display.record is not None
-        display.show_summary(display.record)
-        output.finish(display.record.to_dict(), exit_status=display.exit_status)
+        run_pipeline(find_pipeline_file(config), overrides or [], start_from, output, force=force)
 
 
 @app.command()
@@ -212,6 +193,7 @@ def up(
     """Start a Prefect server and a worker, and register the deployment. Runs until Ctrl-C."""
     with command_output("up") as output:
         from tunegate.cli.up import serve_deployment
+        from tunegate.run.backends import load_pipeline
 
         path = find_pipeline_file(config)
         with output.console.status("checking the pipeline file"):

@@ -1,14 +1,16 @@
 """Finds or starts the Prefect server that a command needs, and leaves none of its processes behind."""
 
 import os
+import subprocess
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Self
 from urllib.parse import urlsplit
 
 from tunegate.config.pipeline import Start
 from tunegate.core import loopback, processes
-from tunegate.core.errors import StageFailed
+from tunegate.core.errors import ConfigError, StageFailed
 from tunegate.core.home import home
 
 # Prefect's default of 20 is often missed on a busy machine.
@@ -16,7 +18,7 @@ START_TIMEOUT_SECONDS = 180
 
 
 def configure() -> None:
-    """Before Prefect is imported. Its database joins tunegate's state, and the user's profiles still count."""
+    """Put Prefect's database with tunegate's state, and keep the user's profiles. Call it before importing Prefect."""
     os.environ["TUNEGATE_HOME"] = str(home())
     if "PREFECT_HOME" not in os.environ:
         os.environ["PREFECT_HOME"] = str(home() / "prefect")
@@ -30,24 +32,53 @@ def local_port(url: str) -> int | None:
     return parts.port if parts.hostname in (loopback.ADDRESS, "localhost") else None
 
 
-def run_flow(pipeline_file: Path, overrides: list[str], start_from: Start, *, force: bool) -> None:
-    """On the server that Prefect's settings name, or on an ephemeral one where no server is up."""
-    configure()
-    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+class FlowServer:
+    """The server that Prefect's settings name, or a temporary one where no server is up.
 
-    from tunegate.flows.train_and_serve import train_and_serve
-    from tunegate.tasks.context import has_ui
+    Entering the context starts a temporary server and does not wait for it, so that the caller can work meanwhile.
+    """
 
-    with ExitStack() as stack:
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        self._log = home() / "logs" / "prefect-ephemeral.log"
+        self._url = ""
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        configure()
+        from prefect.settings import get_current_settings
+
         url = get_current_settings().api.url
         if not url or (local_port(url) and not loopback.answers(f"{url}/health")):
-            port, log = loopback.available_port(), home() / "logs" / "prefect-ephemeral.log"
-            url = f"http://{loopback.ADDRESS}:{port}/api"
-            server = processes.start([sys.executable, "-m", "tunegate.flows.ephemeral", str(port)], log, {})
-            stack.callback(processes.stop, server.pid)
-            loopback.wait_until_answering(server, f"{url}/health", log, START_TIMEOUT_SECONDS)
-            stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
-            stack.callback(_flush_to_server)
+            port = loopback.available_port()
+            self._url = f"http://{loopback.ADDRESS}:{port}/api"
+            self._process = processes.start(
+                [sys.executable, "-m", "tunegate.flows.ephemeral", str(port)], self._log, {}
+            )
+            self._stack.callback(processes.stop, self._process.pid)
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        with self._stack:
+            if isinstance(error, ConfigError):
+                # A server that is stopped while it creates its database could leave that half made.
+                with suppress(StageFailed):
+                    self._wait()
+
+    def _wait(self) -> None:
+        if self._process:
+            loopback.wait_until_answering(self._process, f"{self._url}/health", self._log, START_TIMEOUT_SECONDS)
+
+    def run_flow(self, pipeline_file: Path, overrides: list[str], start_from: Start, *, force: bool) -> None:
+        from prefect.settings import PREFECT_API_URL, temporary_settings
+
+        from tunegate.flows.train_and_serve import train_and_serve
+        from tunegate.tasks.context import has_ui
+
+        if self._process:
+            self._wait()
+            self._stack.enter_context(temporary_settings({PREFECT_API_URL: self._url}))
+            self._stack.callback(_flush_to_server)
             has_ui.set(False)
         try:
             train_and_serve(str(pipeline_file), overrides, start_from=start_from, force=force)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from tunegate.config import values
-from tunegate.config.problems import refusal
+from tunegate.config.problems import refusal, validate_options
 from tunegate.core.strict import StrictModel
 
 MAX_TAGS = 48  # SageMaker takes 50, and tunegate sets two of its own.
@@ -106,3 +106,7 @@ class Autoscaling(StrictModel):
     max_count: Annotated[int, Field(ge=1, le=1000)]
     requests_per_minute: Annotated[float, Field(gt=0)] = 60
     """The load on each instance that autoscaling aims for."""
+
+
+def checked_region(region: str | None) -> str | None:
+    return validate_options(AwsSettings, "aws", {"region": region}).region

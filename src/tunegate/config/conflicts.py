@@ -1,16 +1,10 @@
 """Settings that are each valid, and cannot hold together."""
 
-import re
 from collections.abc import Iterator
 
-from tunegate.config.pipeline import Pipeline, Serve, Train
+from tunegate.config.pipeline import Pipeline
 from tunegate.config.problems import Problem
 from tunegate.config.values import HUB_DATASETS
-from tunegate.engines.catalog import MODEL_FOLDER, load_engine
-from tunegate.engines.instances import instances
-
-MAX_VARIABLES = 96  # SageMaker takes 100, and tunegate adds up to four
-MAX_VARIABLE_BYTES = 1024
 
 
 def conflicts(pipeline: Pipeline) -> Iterator[Problem]:
@@ -22,37 +16,3 @@ def conflicts(pipeline: Pipeline) -> Iterator[Problem]:
         if not case.model_dump(exclude={"prompt", "system"}, exclude_none=True):
             remedy = "Add exact, contains, pattern or json_schema."
             yield Problem(f"quality.cases[{number}]", "It expects nothing, so it cannot fail.", remedy)
-    if pipeline.trains_on_sagemaker:
-        yield from _training(pipeline.train)
-    if pipeline.serve and pipeline.serves_on_sagemaker:
-        yield from _serving(pipeline.serve)
-        yield from _variables(pipeline.serve)
-
-
-def _training(train: Train) -> Iterator[Problem]:
-    if train.instance is None:
-        yield Problem("train.instance", "Training on SageMaker needs an instance type.", "Name one: ml.g5.2xlarge.")
-
-
-def _serving(serve: Serve) -> Iterator[Problem]:
-    if serve.instance is None or not instances()[serve.instance].gpus:
-        yield Problem("serve.instance", "Serving on SageMaker needs a GPU instance type.", "Name one: ml.g5.2xlarge.")
-    if serve.canary_percent and serve.count < 2:
-        message = "A canary is at most half of the instances, so it needs two."
-        yield Problem("serve.canary_percent", message, "Raise serve.count, or remove it.")
-    if serve.autoscaling and serve.autoscaling.max_count < serve.count:
-        yield Problem("serve.autoscaling.max_count", "It is below serve.count, the least number.", "Raise it.")
-
-
-def _variables(serve: Serve) -> Iterator[Problem]:
-    known = load_engine(serve.engine).variables
-    if len(serve.env) > MAX_VARIABLES:
-        yield Problem("serve.env", f"There is room for {MAX_VARIABLES} variables.", "Remove some.")
-    for name, value in serve.env.items():
-        key = f"serve.env.{name}"
-        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-            yield Problem(key, "SageMaker refuses this name.", "Use letters, digits and underscores.")
-        elif max(len(name), len(value.encode())) > MAX_VARIABLE_BYTES:
-            yield Problem(key, f"SageMaker takes up to {MAX_VARIABLE_BYTES} bytes.", "Shorten it.")
-        elif name in known and known[name].setting == "model" and value.rstrip("/") != MODEL_FOLDER:
-            yield Problem(key, "The endpoint would load another model than the one that was judged.", "Remove it.")

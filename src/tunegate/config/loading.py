@@ -1,12 +1,13 @@
-"""From a pipeline file and `--set` overrides to a `Pipeline`."""
+"""Reads a pipeline file and its `--set` overrides."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tunegate.config import values
 from tunegate.config.conflicts import conflicts
-from tunegate.config.options import check_options, option_keys
+from tunegate.config.option_cache import checked_options
+from tunegate.config.options import option_keys
 from tunegate.config.pipeline import Pipeline
 from tunegate.config.problems import Problem, raise_problems, validate
 from tunegate.core.errors import ConfigError
@@ -16,7 +17,7 @@ from tunegate.core.yaml_file import parse_yaml, read_yaml
 
 
 def find_pipeline_file(given: Path | None) -> Path:
-    """The given file or folder's, else this folder's, else the demo's."""
+    """Return the given file, or the one in the given folder. By default, return this folder's, or else the demo's."""
     if given is not None and not given.is_dir():
         return given.absolute()
     path = (given or Path()).absolute() / PIPELINE_FILE_NAME
@@ -26,7 +27,8 @@ def find_pipeline_file(given: Path | None) -> Path:
     return path if given else DEMO_PIPELINE
 
 
-def _read_mapping(path: Path) -> dict[str, Any]:
+def read_settings(path: Path) -> dict[str, Any]:
+    """Return the file's keys and values without validating them."""
     raw = read_yaml(path)
     if not isinstance(raw, dict):
         remedy = "Write at least `name:` and `model:`. `tunegate init` writes an example."
@@ -35,30 +37,38 @@ def _read_mapping(path: Path) -> dict[str, Any]:
 
 
 def read_pipeline_name(path: Path) -> str:
-    """Only the name, so that an endpoint can be stopped whatever else is wrong with its file."""
-    name = str(_read_mapping(path).get("name") or "")
+    """Read only the name, so that an endpoint can be stopped whatever else is wrong with its file."""
+    name = str(read_settings(path).get("name") or "")
     if not values.NAME.fullmatch(name):
         raise ConfigError.of("config.invalid", f"{path}: name", "It is missing or not valid.", "Pass the NAME.")
     return name
 
 
-def read_aws(path: Path) -> tuple[bool, dict[str, Any]]:
-    """Whether the file uses AWS, and its region and bucket, whatever else is wrong with it."""
-    raw = _read_mapping(path)
-    sections = {key: value for key, value in raw.items() if isinstance(value, dict)}
-    has_back_end = any(values.folded(section.get("backend")) == "sagemaker" for section in sections.values())
-    named = {key: value for key in ("region", "bucket") if isinstance(value := sections.get("aws", {}).get(key), str)}
-    return has_back_end or values.folded(raw.get("state")) == "s3", named
+def named_aws_place(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Pick the region and the bucket from unvalidated settings, whatever else is wrong with them."""
+    section = settings["aws"] if isinstance(settings.get("aws"), dict) else {}
+    return {key: section[key] for key in ("region", "bucket") if isinstance(section.get(key), str)}
 
 
 def read_notified(path: Path) -> list[str]:
-    """The notification blocks, whatever else is wrong with the file."""
-    named = _read_mapping(path).get("notify") or []
+    """Read the names of the notification blocks, whatever else is wrong with the file."""
+    named = read_settings(path).get("notify") or []
     return [str(name) for name in (named if isinstance(named, list) else [named])]
 
 
-def load_pipeline(path: Path, overrides: Sequence[str] = ()) -> Pipeline:
-    raw = _read_mapping(path)
+def read_pipeline(
+    path: Path,
+    overrides: Sequence[str],
+    backend_conflicts: Callable[[Pipeline], Iterable[Problem]],
+    *,
+    checks_options: bool = True,
+) -> Pipeline:
+    """Validate a pipeline file, and report all of its problems together.
+
+    Checking `train.sft` and `train.lora` can import torch, which takes seconds. Without `checks_options` they stay
+    as they were written, so the result is good for a first look and not for a run.
+    """
+    raw = read_settings(path)
     require_train_extra()
     folder = path.absolute().parent
     if path == DEMO_PIPELINE:
@@ -68,12 +78,16 @@ def load_pipeline(path: Path, overrides: Sequence[str] = ()) -> Pipeline:
 
     problems = [problem for override in overrides if (problem := _apply_override(raw, override))]
     train = raw.get("train")
-    for section in ("sft", "lora"):
+    for section in ("sft", "lora") if checks_options else ():
         if isinstance(train, dict) and isinstance(train.get(section), dict):
-            train[section], found = check_options(section, train[section])
+            train[section], found = checked_options(section, train[section])
             problems += found
-    pipeline, found = validate(Pipeline, raw, {"folder": folder}, option_keys())
-    raise_problems(path, found + problems + (list(conflicts(pipeline)) if pipeline else []))
+    pipeline, found = validate(Pipeline, raw, {"folder": folder})
+    if found and checks_options:
+        # A misplaced key may be one of the trainer's options, so their names are looked up for the suggestions.
+        _, found = validate(Pipeline, raw, {"folder": folder}, option_keys())
+    clashes = [*conflicts(pipeline), *backend_conflicts(pipeline)] if pipeline else []
+    raise_problems(path, found + problems + clashes)
     assert pipeline is not None
     return pipeline
 
@@ -90,7 +104,7 @@ def _apply_override(raw: dict[str, Any], override: str) -> Problem | None:
         inner = section.get(parent)
         if inner is not None and not isinstance(inner, dict):
             return Problem(key, f"{parent} has no keys to set.", f"Set {parent} as a whole.")
-        # A copy, as YAML aliases may share one mapping between sections.
+        # The section is copied, as YAML aliases may share one mapping between sections.
         section[parent] = dict(inner or {})
         section = section[parent]
     section[name] = parse_yaml(text, f"--set {key}")

@@ -19,7 +19,7 @@ from tunegate.config.problems import Problem, suggest, validate
 
 _Positive = Annotated[int, Field(gt=0)]
 
-# Where the libraries' own types allow values that only fail once training has started, or that train nothing.
+# These narrow the libraries' own types, which allow values that fail once training has started or train nothing.
 _NARROWED: dict[str, Any] = {
     "learning_rate": Annotated[float, Field(ge=0)],
     "num_train_epochs": Annotated[float, Field(gt=0)],
@@ -87,7 +87,7 @@ def _options(config_class: Any, refused: dict[str, str]) -> _Options:
 
 
 def _choices(annotation: Any) -> Any:
-    """transformers writes `SchedulerType | str`, yet takes only the enum's values."""
+    """Narrow a type such as `SchedulerType | str` to the enum's values, which are all that transformers takes."""
     for member in get_args(annotation):
         if inspect.isclass(member) and issubclass(member, Enum) and str in get_args(annotation):
             return Literal[tuple(choice.value for choice in member)]
@@ -126,7 +126,7 @@ def trackers(sft: dict[str, Any]) -> list[str]:
 
 
 def _refused_together(sft: dict[str, Any]) -> list[Problem]:
-    """Asks TRL itself. What depends on the hardware is judged by the plan."""
+    """Ask TRL whether the options work together. What depends on the hardware is left to the plan."""
     from accelerate import PartialState
     from trl import SFTConfig
 
@@ -144,7 +144,7 @@ def _refused_together(sft: dict[str, Any]) -> list[Problem]:
 
 
 def check_options(section: str, given: dict[str, Any]) -> tuple[dict[str, Any], list[Problem]]:
-    """The options as their declared types, and what is wrong with them."""
+    """Return the options converted to their declared types, and what is wrong with them."""
     known = _sections()[section]
     given, problems = modernised(section, given)
     checked, found = validate(known.model, {key: value for key, value in given.items() if key not in known.refused})

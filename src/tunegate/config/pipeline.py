@@ -164,19 +164,6 @@ class Pipeline(StrictModel):
     keep_runs: Annotated[int, Field(ge=1)] | None = None
     state: Annotated[Literal["local", "s3"], BeforeValidator(values.folded)] = "local"
 
-    @property
-    def uses_aws(self) -> bool:
-        has_a_job = self.trains_on_sagemaker or self.export.backend == "sagemaker"
-        return has_a_job or self.serves_on_sagemaker or self.state == "s3"
-
-    @property
-    def trains_on_sagemaker(self) -> bool:
-        return self.data is not None and self.train.backend == "sagemaker"
-
-    @property
-    def serves_on_sagemaker(self) -> bool:
-        return self.serve is not None and self.serve.backend == "sagemaker"
-
     @field_validator("revision")
     @classmethod
     def _only_for_the_hub(cls, revision: str | None, info: ValidationInfo) -> str | None:

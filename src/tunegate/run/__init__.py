@@ -1,1 +1,1 @@
-"""One run of a pipeline. Each stage does its work, measures it, and has a gate judge the measurements."""
+"""The stages of a run. Each does its work through a back end, measures the result and has a gate judge it."""

@@ -1,43 +1,60 @@
 """The export stage."""
 
-from dataclasses import asdict
+from dataclasses import dataclass, replace
 
-from tunegate.artifact.local_copy import download
-from tunegate.artifact.s3 import open_s3
-from tunegate.backends.sagemaker import stages as aws_stages
+from tunegate.backends.base.compute import Exported, ExportRequest, Trained
+from tunegate.config.pipeline import Smoke
 from tunegate.core.progress import note
-from tunegate.core.records import publishing, read_record
-from tunegate.export.job import export_model
-from tunegate.export.manifest import MANIFEST_FILE, Manifest
-from tunegate.run.evaluate import evaluation_job
-from tunegate.run.reuse import reuse
-from tunegate.run.state import PipelineRun
-from tunegate.store.identity import identity
+from tunegate.evaluate.job import EvaluateJob
+from tunegate.run.baseline import LiveBaseline, find_baseline
+from tunegate.run.context import RunContext
+from tunegate.run.planning import Plan
+from tunegate.smoke.probes import answer_limit, case_probe
 
 
-def export_key(run: PipelineRun) -> str:
-    tuning = run.plan.tuning and asdict(run.plan.tuning)
-    return identity(run.model_key, run.record.weights, run.plan.serving.engine, tuning)
+@dataclass(frozen=True)
+class Artifact:
+    """The model that will be served, and what it was made from. No gate has judged it yet."""
+
+    exported: Exported
+    request: ExportRequest
+    baseline: LiveBaseline
 
 
-def export(run: PipelineRun) -> None:
-    plan, folder = run.plan, run.stored.artifact
-    artifact = str(folder)
+def export(run: RunContext, plan: Plan, trained: Trained | None) -> Artifact:
+    host = run.backends.host
     with run.stage("export"):
-        if plan.needs.export_instance:
-            inputs = (run.trained, evaluation_job(run), run.rival.files)
-            # The job evaluates too, so starting from either repeats it.
-            run.remote_export = done = aws_stages.export(run.account, plan, run.stored, *inputs, run.reuse("evaluate"))
-            manifest = done.result.manifest
-            if run.pipeline.serve and not run.pipeline.serves_on_sagemaker:
-                files = open_s3(done.prefix, read_values=False)
-                with publishing(folder) as staging:
-                    download(files, files.sizes, staging)
-            else:
-                artifact = done.prefix
-        elif reuse(run, "export", export_key(run)):
-            manifest = read_record(folder / MANIFEST_FILE, Manifest)
-        else:
-            manifest = export_model(plan.source, run.trained, plan.serving.engine, plan.tuning, folder)
-        run.record.export_changes, run.record.artifact = manifest.changes, artifact
-        note(*manifest.changes)
+        baseline = find_baseline(host, trained)
+        request = ExportRequest(
+            source=plan.model.source,
+            inputs=plan.model.inputs,
+            trained=trained,
+            engine=plan.serving.engine,
+            tuning=plan.tuning,
+            evaluation=_evaluation_job(plan, trained),
+            live=baseline.files,
+            reuse_export=run.reuse("export"),
+            reuse_evaluation=run.reuse("evaluate"),
+            disk_bytes=plan.workload.export_disk_bytes,
+            needs_local_copy=bool(host and host.loads_from_disk),
+        )
+        exported = plan.exporter.export(run.stored, request)
+        run.record.export_changes = exported.changes
+        run.record.artifact = exported.place
+        note(*exported.changes)
+    return Artifact(exported, request, baseline)
+
+
+def _evaluation_job(plan: Plan, trained: Trained | None) -> EvaluateJob | None:
+    """Describe the evaluation without the models' paths, which the compute that runs it fills in."""
+    if not (training := plan.training) or not trained:
+        return None
+    return EvaluateJob(
+        rows=[replace(row, place="") for row in training.data.held_out.sample],
+        chat_template=training.tuning.chat_template,
+        max_length=training.sft["max_length"],
+        probes=trained.result.probes,
+        case_prompts=[list(case_probe(case).messages) for case in plan.pipeline.quality.cases],
+        is_quantized=training.method == "qlora",
+        case_tokens=answer_limit(Smoke(), plan.forecast, training.data.train),
+    )

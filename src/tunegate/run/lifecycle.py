@@ -5,17 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tunegate.backends.sagemaker.jobs import stop_others
 from tunegate.config.pipeline import Pipeline
 from tunegate.core import progress
 from tunegate.core.errors import GateBlocked, StageFailed, TunegateError, unexpected
 from tunegate.core.findings import Report
 from tunegate.core.home import home
 from tunegate.report.page import write_report
+from tunegate.run.context import RunContext, RunOptions
 from tunegate.run.events import RunEnded
 from tunegate.run.retention import prune
-from tunegate.run.state import PipelineRun, RunOptions
-from tunegate.store.home import pipeline_lock
 from tunegate.store.runs import Run, RunRecord
 
 
@@ -35,7 +33,7 @@ def _note_failure(record: RunRecord, error: BaseException) -> None:
 
 
 def record_refusal(stored: Run, error: TunegateError) -> None:
-    """Of a run that could not begin."""
+    """Record and announce a run that could not begin."""
     _note_failure(stored.record, error)
     _store(stored)
     progress.emit(RunEnded(stored.record))
@@ -43,7 +41,7 @@ def record_refusal(stored: Run, error: TunegateError) -> None:
 
 @contextmanager
 def _tidying(what: str) -> Iterator[None]:
-    """How the run ended stands, whatever happens here."""
+    """Turn a failure into a note, so that it does not change how the run ended."""
     try:
         yield
     except (TunegateError, OSError) as error:
@@ -51,18 +49,27 @@ def _tidying(what: str) -> Iterator[None]:
 
 
 def _store(stored: Run) -> None:
-    with _tidying("writing the run's record"):  # a full disk must not keep anyone from being told
+    with _tidying("writing the run's record"):  # A full disk must not stop the notifications.
         stored.save()
         write_report(stored)
 
 
+def _tidy_up(run: RunContext) -> None:
+    run.save()  # This raises if the lease is lost, and nothing may be changed then.
+    for compute in run.backends.remote_computes if run.record.state == "passed" else ():
+        compute.stop_jobs()
+    # Without control of every back end, it is not known which runs the releases need.
+    if run.record.state in ("passed", "blocked", "failed") and run.backends.is_in_control:
+        prune(run)
+
+
 @contextmanager
-def recorded(pipeline: Pipeline, source: Path, options: RunOptions | None = None) -> Iterator[PipelineRun]:
-    """Holds the pipeline's lock, and from the plan on its lease."""
-    run = PipelineRun(pipeline, source, options)
+def recorded(pipeline: Pipeline, pipeline_file: Path, options: RunOptions) -> Iterator[RunContext]:
+    """Open a run and hold the pipeline's lock. However the block ends, the run is recorded and reported."""
+    run = RunContext.new(pipeline, pipeline_file, options)
     with run.held:
         try:
-            run.held.enter_context(pipeline_lock(pipeline.name))
+            run.held.enter_context(run.backends.store.locked())
         except TunegateError as error:
             record_refusal(run.stored, error)
             raise
@@ -77,10 +84,5 @@ def recorded(pipeline: Pipeline, source: Path, options: RunOptions | None = None
             shutil.rmtree(run.examples, ignore_errors=True)
             _store(run.stored)
             with _tidying("tidying up"):
-                run.save()  # which stops here if the lease is lost
-                if run.record.state == "passed" and run.is_leased:
-                    stop_others(run.account)
-                # Without the lease it is not known which runs the releases on AWS need.
-                if run.record.state in ("passed", "blocked", "failed") and run.is_leased == pipeline.uses_aws:
-                    prune(run)
+                _tidy_up(run)
             progress.emit(RunEnded(run.record))

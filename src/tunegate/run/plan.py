@@ -1,49 +1,60 @@
-"""The plan stage: judges what is known beforehand, takes over from dead runs, and sees whether there is work."""
+"""The plan stage: takes over from killed runs, sees whether there is any work, and judges what is known beforehand."""
 
-from tunegate.backends.sagemaker.history import History
 from tunegate.core.errors import ConfigError, TunegateError
 from tunegate.core.progress import note
-from tunegate.run.planning import make_plan
-from tunegate.run.recovery import recover_here, take_over_on_aws
-from tunegate.run.state import PipelineRun
-from tunegate.run.up_to_date import is_up_to_date, record_lineage
-from tunegate.store.cloud import used_regions
-from tunegate.store.releases import Releases
+from tunegate.core.versions import library_versions
+from tunegate.engines.instances import GIB
+from tunegate.run.context import RunContext
+from tunegate.run.planning import Plan, make_plan
+from tunegate.run.recovery import recover_this_machine, take_over
+from tunegate.run.starting_model import open_starting_model
+from tunegate.run.up_to_date import inputs_key, is_unchanged, is_up_to_date
 
 
-def plan(run: PipelineRun) -> None:
-    pipeline = run.pipeline
+def plan(run: RunContext) -> Plan | None:
+    """Return the plan, or None if the live release is already made of this run's inputs."""
+    pipeline, backends, record = run.pipeline, run.backends, run.record
     with run.stage("plan"):
         if pipeline.serve and pipeline.serve.approval and not run.options.approve:
             remedy = "Keep `tunegate up` running, or pass --set serve.approval=false."
             raise ConfigError.of("config.invalid", "serve.approval", "There is no Prefect UI to answer in.", remedy)
-        recover_here(pipeline, run.record.run_id)
-        # First, as what a dead run left may be billing however this one's plan goes.
-        failure = None
+        # This comes first, because what a killed run left may be billing however this plan turns out.
+        recover_this_machine(run)
         try:
-            take_over_on_aws(run)
-        except TunegateError as error:
-            failure = error
-        run.plan = planned = make_plan(pipeline, run.source, run.examples, run.leased_account)
-        note(*planned.summary, *_other_back_end(run))
-        if failure:
-            run.enforce(planned.reports)  # which knows better why, as with a missing bucket
-            raise failure
-        # A run with nothing to do needs no quota.
-        if all(error.rule.startswith("aws.") for error in planned.report.errors):
-            record_lineage(run)
-            if is_up_to_date(run):
-                return
+            take_over(run)
+        except TunegateError:
+            # The gates often know the cause better, as with a missing bucket.
+            run.enforce(make_plan(pipeline, run.pipeline_file, backends).reports)
+            raise
+        if backends.may_serve_elsewhere():
+            note(
+                "this pipeline may still have an endpoint on its other back end, which stays up: see `tunegate status`"
+            )
+
+        model = open_starting_model(pipeline)
+        record.model_commit = model.source.checkpoint.files.commit
+        record.versions = library_versions()
+        record.inputs_key = inputs_key(pipeline, model)
+        if is_unchanged(run):
+            return None
+
+        planned = make_plan(pipeline, run.pipeline_file, backends, model, run.examples)
+        note(*planned.summary)
+        # A run with nothing to do spends nothing, so it is not held up by a quota or a budget.
+        if not any(report.errors for gate, report in planned.reports.items() if gate not in planned.spending.reports):
+            _record_lineage(run, planned)
+            if is_up_to_date(run, planned):
+                return None
         run.enforce(planned.reports)
+    return planned
 
 
-def _other_back_end(run: PipelineRun) -> list[str]:
-    pipeline = run.pipeline
-    if pipeline.serves_on_sagemaker:
-        is_left = bool(Releases.load(pipeline.name).in_state("live"))
-    else:
-        is_left = bool(
-            History.of(run.account).record.in_state("live") if run.is_leased else used_regions(pipeline.name)
-        )
-    said = "this pipeline may still have an endpoint on its other back end, which stays up: see `tunegate status`"
-    return [said] * is_left
+def _record_lineage(run: RunContext, planned: Plan) -> None:
+    record = run.record
+    record.release_key = planned.release_key().current
+    if (training := planned.training) and (key := planned.training_key):
+        record.training_key = key.current
+        record.data_digest = training.data.digest
+        record.data_commits = training.data.commits
+        if training.hardware.device == "cuda":
+            record.training_gib = round(training.memory.required_bytes / GIB, 1)

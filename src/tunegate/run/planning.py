@@ -1,59 +1,63 @@
-"""All that can be known before training, from the data and from the base model's small files and headers."""
+"""Works out all that can be known before training, from the data and from the base model's small files and headers."""
 
 import operator
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from tunegate.artifact.adapter import as_merged
-from tunegate.artifact.checkpoint import Checkpoint, read_checkpoint
-from tunegate.artifact.files import ADAPTER_CONFIG, ModelFiles
+from tunegate.artifact.checkpoint import Checkpoint
+from tunegate.artifact.files import ModelFiles
 from tunegate.artifact.local_copy import open_model
-from tunegate.artifact.sources import open_source
-from tunegate.backends.local.release import check_port
-from tunegate.backends.sagemaker.account import Account, open_account
-from tunegate.backends.sagemaker.images import training_image, with_image, with_variables
-from tunegate.backends.sagemaker.needs import Needs, sagemaker_needs
-from tunegate.backends.sagemaker.preflight import Price, measure_aws
+from tunegate.backends.base.compute import Compute
+from tunegate.backends.base.host import Host
+from tunegate.backends.base.keys import release_key
+from tunegate.backends.base.spending import Workload
 from tunegate.config.pipeline import Pipeline, Serve
 from tunegate.config.problems import Problem, raise_problems
-from tunegate.core.errors import StageFailed, TransientFailure
+from tunegate.core.errors import StageFailed
 from tunegate.core.findings import Report
 from tunegate.data.encode import load_tokenizer, render
 from tunegate.engines.candidates import with_shards
 from tunegate.engines.catalog import load_engine
-from tunegate.engines.instances import GIB, instances
 from tunegate.engines.instances import Hardware as ServingHardware
+from tunegate.engines.instances import instances
 from tunegate.engines.launch import resolve_plan
 from tunegate.engines.plan import ServingPlan
 from tunegate.engines.variables import read_variables
 from tunegate.export.plan import Tuning, forecast_export, plan_export
-from tunegate.export.source import Source, gather
+from tunegate.export.source import Source
 from tunegate.facts.subject import Subject
 from tunegate.gate.judge import Gate
 from tunegate.gate.loading import load_gate
 from tunegate.gate.validation import Validation
+from tunegate.run.backends import Backends, Spending
+from tunegate.run.starting_model import StartingModel, open_starting_model
 from tunegate.run.training_plan import TrainingPlan, plan_training
 from tunegate.smoke.probes import case_probe
+from tunegate.store.reuse import Key
 from tunegate.train.settings import choose_hardware, hardware_problems
+
+# A checkpoint of full training has 12 bytes for each parameter. Two are kept while a third is written.
+CHECKPOINT_BYTES_PER_PARAMETER = 3 * 12
 
 
 @dataclass(frozen=True)
 class Plan:
     pipeline: Pipeline
     gate: Gate
-    serving: ServingPlan
-    files: ModelFiles
-    """As `model` names them."""
-    source: Source
+    model: StartingModel
     tokenizer: Any
-    forecast: Checkpoint
-    """What the export will hold."""
     training: TrainingPlan | None
+    forecast: Checkpoint
+    """The files and tensors that the export will have."""
+    serving: ServingPlan
+    exporter: Compute
+    workload: Workload
+    spending: Spending
     reports: dict[str, Report]
-    """By the name of the gate."""
-    needs: Needs
-    price: Price | None
+    """The report of each of the plan's gates, by the gate's name."""
 
     @property
     def report(self) -> Report:
@@ -64,112 +68,124 @@ class Plan:
         return self.training.tuning if self.training else None
 
     @property
-    def inputs(self) -> dict[str, ModelFiles]:
-        """`model`, and its base if it is an adapter."""
-        if not self.source.adapter:
-            return {"model": self.files}
-        base = self.source.checkpoint.files  # which has the adapter's tokenizer mixed in
-        return {"model": self.files, "base": base if base.source == "hub" else open_source(base.label)}
+    def training_key(self) -> Key | None:
+        return self.training.key(self.model.inputs["model"]) if self.training else None
+
+    def release_key(self, judged_suites: Mapping[str, str] | None = None) -> Key:
+        return release_key(self.pipeline, self.model.inputs.values(), self.training_key, self.serving, judged_suites)
 
     @property
     def summary(self) -> list[str]:
-        files = self.source.checkpoint.files
+        files = self.model.source.checkpoint.files
         commit = f" at {files.commit[:8]}" if files.commit else ""
-        lines = [f"{files.label}{commit}, judged for {self.serving}"]
-        if training := self.training:
-            lines += training.summary
-            if self.pipeline.trains_on_sagemaker or training.hardware.device == "cuda":
-                lines.append(
-                    f"training needs an estimated {training.memory.required_bytes / GIB:.1f} GiB for each rank"
-                )
-        for demand in self.needs.demands:
-            limit = f", for at most {demand.hours:g} hours" if demand.hours else ""
-            lines.append(f"{demand.stage} on SageMaker: {demand.count} x {demand.instance}{limit}")
-        if (price := self.price) and self.needs.demands:
-            live = f", and the live endpoint {price.live_usd_per_hour:,.2f} USD an hour" * bool(price.live_usd_per_hour)
-            lines.append(f"the run's instances cost at most {price.most_usd:,.2f} USD{live}")
-        return lines
+        training = self.training.summary if self.training else []
+        return [f"{files.label}{commit}, judged for {self.serving}", *training, *self.spending.summary]
 
     def to_dict(self) -> dict[str, Any]:
-        data = self.training.data if self.training else None
+        data, price = self.training.data if self.training else None, self.spending.price
         return {
             **self.report.to_dict(),
             "data": data and {"rows": data.source_rows, "trained_tokens": data.source_trained_tokens},
             "training": self.training and self.training.to_dict(),
-            "cost": self.price and asdict(self.price),
+            "cost": price and asdict(price),
         }
 
 
-def make_plan(pipeline: Pipeline, source: Path, examples: Path | None = None, account: Account | None = None) -> Plan:
-    """`examples` is a folder for the encoded rows. `account` is opened here unless the caller has it."""
-    gate = load_gate(pipeline.gate, source)
-    hardware = choose_hardware(pipeline.train) if pipeline.data else None
-    raise_problems(source, list(hardware_problems(pipeline.train, hardware)) if hardware else [])
-    if pipeline.serve and not pipeline.serves_on_sagemaker:
-        check_port(pipeline.name, pipeline.serve.port)
-    account, other_reports = (account, {}) if account else _open_account(pipeline)
+def make_plan(
+    pipeline: Pipeline,
+    pipeline_file: Path,
+    backends: Backends | None = None,
+    model: StartingModel | None = None,
+    examples: Path | None = None,
+) -> Plan:
+    """Plan a run. A run passes the back ends and the model that it has opened, and a folder for the encoded rows."""
+    backends = backends or Backends(pipeline)
+    gate, host = load_gate(pipeline.gate, pipeline_file), backends.host
+    machine = backends.trainer.machine() if pipeline.data else None
+    hardware = choose_hardware(pipeline.train, machine) if machine else None
+    raise_problems(pipeline_file, list(hardware_problems(pipeline.train, hardware)) if hardware else [])
+    if host:
+        host.check()
+    model = model or open_starting_model(pipeline)
+    base = model.source.checkpoint
 
-    files = open_model(pipeline.model, pipeline.revision, loaded=pipeline.data is not None)
-    if ADAPTER_CONFIG in files.sizes and pipeline.data:
-        # transformers would load the adapter in place of the model beside it.
-        remedy = "Name a folder that holds a whole model and no adapter, such as the adapter's base."
-        raise StageFailed.of("model.adapter", files.label, "This folder holds a PEFT adapter.", remedy)
-    # The trainer takes its base as it lies. Without one, export takes whatever it can mend.
-    start = Source(read_checkpoint(files)) if pipeline.data else gather(files)
-    base = start.checkpoint
+    reports: dict[str, Report] = {}
+    training, tokenizer = None, None
+    try:
+        tokenizer = _load_tokenizer(pipeline, model)
+    except StageFailed as error:
+        reports["tokenizer"] = error.report
+    else:
+        _check_cases(pipeline, tokenizer, pipeline_file)
+        if machine and hardware:
+            training = plan_training(pipeline, base, tokenizer, machine, hardware, examples)
+            reports["data"] = gate.judge(training.facts)
+
     # A pipeline that serves nothing is still judged for the default engine.
     serve = pipeline.serve or Serve()
-
-    training, tokenizer, template = None, None, pipeline.data and pipeline.data.chat_template
-    try:
-        tokenizer = load_tokenizer(
-            _tokenizer_folder(files, base.files), files.label, template.read_text("utf-8-sig") if template else None
-        )
-    except StageFailed as error:
-        other_reports["tokenizer"] = error.report
-    else:
-        _check_cases(pipeline, tokenizer, source)
-        if pipeline.data and hardware:
-            training = plan_training(pipeline, base, tokenizer, hardware, examples)
-            other_reports["data"] = gate.judge(training.facts)
-
-    engine = load_engine(serve.engine)
-    if start.adapter:
-        plan_export(base, engine, start.adapter, compare=operator.is_)  # for its refusals
-    merged = as_merged(base, start.adapter) if start.adapter else base
     tuning = training.tuning if training else Tuning() if pipeline.data else None
-    forecast = forecast_export(merged, engine, tuning, start.adapter)
-    serving, report = _judge_serving(forecast, serve, gate, (account and account.aws.region) or pipeline.aws.region)
-    is_loaded = pipeline.data or (pipeline.serve and not pipeline.serves_on_sagemaker)
-    if is_loaded and not base.is_causal and not report.errors:
+    forecast = _forecast(model.source, serve.engine, tuning)
+    serving, report = _judge_serving(forecast, serve, gate, host)
+    if (pipeline.data or (host and host.loads_from_disk)) and not base.is_causal and not report.errors:
         message = f"Training and local serving take transformers' causal models, and {base.model_type} is not one."
         remedy = "Choose a model such as a llama, mistral or qwen2, or ship this one with serve.backend: sagemaker."
-        raise StageFailed.of("model.type", files.label, message, remedy)
+        raise StageFailed.of("model.type", model.files.label, message, remedy)
 
-    needs, price = sagemaker_needs(pipeline, files, base, forecast), None
-    if needs.demands or pipeline.uses_aws:
-        if account:
-            for demand in (demand for demand in needs.demands if demand.kind == "job" and not pipeline.train.image):
-                training_image(account.aws.region, demand.instance)  # for its refusal
-        memory = training.memory if training and pipeline.trains_on_sagemaker else None
-        facts, price = measure_aws(
-            account, pipeline, needs, [files, base.files], memory, hardware.ranks if hardware else 0
-        )
-        other_reports["aws"] = other_reports.get("aws", Report()) + gate.judge(facts)
-    reports = {"base-model": report, **other_reports}
-    return Plan(pipeline, gate, serving, files, start, tokenizer, forecast, training, reports, needs, price)
+    workload = _workload(pipeline, model, forecast, training)
+    exporter = backends.exporter(model.files, workload.model_bytes)
+    demands = [*backends.trainer.demands("train"), *exporter.demands("export"), *(host.demands() if host else [])]
+    spending = backends.check_spending(demands, workload, gate)
+    reports = {"base-model": report, **reports, **spending.reports}
+    return Plan(pipeline, gate, model, tokenizer, training, forecast, serving, exporter, workload, spending, reports)
 
 
-def _open_account(pipeline: Pipeline) -> tuple[Account | None, dict[str, Report]]:
-    """Without one, the model and the data are still judged."""
-    if not pipeline.uses_aws:
-        return None, {}
-    try:
-        return open_account(pipeline.name, pipeline.aws), {}
-    except TransientFailure:
-        raise
-    except StageFailed as error:
-        return None, {"aws": error.report}
+def _forecast(source: Source, engine_name: str, tuning: Tuning | None) -> Checkpoint:
+    base, adapter, engine = source.checkpoint, source.adapter, load_engine(engine_name)
+    if adapter:
+        plan_export(base, engine, adapter, compare=operator.is_)  # This raises if the adapter cannot be merged.
+    return forecast_export(as_merged(base, adapter) if adapter else base, engine, tuning, adapter)
+
+
+def _judge_serving(
+    forecast: Checkpoint, serve: Serve, gate: Gate, host: Host[Any] | None
+) -> tuple[ServingPlan, Report]:
+    validation = Validation(Subject(forecast), gate)
+    hardware = instances()[serve.instance] if serve.instance else ServingHardware()
+    shards = None if serve.shards == "auto" else serve.shards
+    serving = resolve_plan(forecast, serve.engine, hardware, shards, serve.quantize, serve.env)
+    if shards is None and "shards" not in read_variables(load_engine(serve.engine), serve.env).settings:
+        serving = validation.best_shards(serving)
+    serving = with_shards(serving, serving.shards)
+    if host:
+        serving = host.launch_plan(serving, chat=bool(forecast.chat_template))
+    return serving, validation.report(serving)
+
+
+def _workload(
+    pipeline: Pipeline, model: StartingModel, forecast: Checkpoint, training: TrainingPlan | None
+) -> Workload:
+    base = model.source.checkpoint
+    base_bytes, model_bytes = (
+        sum(part.files.sizes.get(name, 0) for name in part.weight_files) for part in (base, forecast)
+    )
+    trained_bytes = checkpoint_bytes = 0
+    if pipeline.data and pipeline.train.method == "full":
+        trained_bytes = model_bytes
+        checkpoint_bytes = CHECKPOINT_BYTES_PER_PARAMETER * sum(base.parameter_counts) // pipeline.train.nodes
+    return Workload(
+        models=[model.files, base.files],
+        model_bytes=model_bytes,
+        training_disk_bytes=base_bytes + trained_bytes + checkpoint_bytes,
+        export_disk_bytes=base_bytes + trained_bytes + model_bytes,
+        training_memory=training.memory if training else None,
+        ranks=training.hardware.ranks if training else 0,
+    )
+
+
+def _load_tokenizer(pipeline: Pipeline, model: StartingModel) -> Any:
+    template = pipeline.data.chat_template if pipeline.data else None
+    folder = _tokenizer_folder(model.files, model.source.checkpoint.files)
+    return load_tokenizer(folder, model.files.label, template.read_text("utf-8-sig") if template else None)
 
 
 def _tokenizer_folder(own: ModelFiles, base: ModelFiles) -> Path:
@@ -178,20 +194,7 @@ def _tokenizer_folder(own: ModelFiles, base: ModelFiles) -> Path:
     return base.local_folder or open_model(base.label, None, loaded=False).folder
 
 
-def _judge_serving(forecast: Checkpoint, serve: Serve, gate: Gate, region: str | None) -> tuple[ServingPlan, Report]:
-    validation = Validation(Subject(forecast), gate)
-    hardware = instances()[serve.instance] if serve.instance else ServingHardware()
-    shards = None if serve.shards == "auto" else serve.shards
-    serving = resolve_plan(forecast, serve.engine, hardware, shards, serve.quantize, serve.env)
-    if shards is None and "shards" not in read_variables(load_engine(serve.engine), serve.env).settings:
-        serving = validation.best_shards(serving)
-    serving = with_shards(serving, serving.shards)
-    if serve.backend == "sagemaker":
-        serving = with_image(with_variables(serving, chat=bool(forecast.chat_template)), region, serve.image)
-    return serving, validation.report(serving)
-
-
-def _check_cases(pipeline: Pipeline, tokenizer: Any, source: Path) -> None:
+def _check_cases(pipeline: Pipeline, tokenizer: Any, pipeline_file: Path) -> None:
     problems = []
     lists = {"serve.smoke": pipeline.serve.smoke.cases if pipeline.serve else [], "quality": pipeline.quality.cases}
     for section, cases in lists.items() if tokenizer.chat_template else ():
@@ -201,4 +204,4 @@ def _check_cases(pipeline: Pipeline, tokenizer: Any, source: Path) -> None:
             except ValueError as error:
                 remedy = "If the template takes no system message, move that text into the prompt."
                 problems.append(Problem(f"{section}.cases[{number}]", f"It cannot be sent: {error}.", remedy))
-    raise_problems(source, problems)
+    raise_problems(pipeline_file, problems)

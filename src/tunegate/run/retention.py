@@ -2,55 +2,39 @@
 
 import shutil
 
-from tunegate.backends.sagemaker.history import History
+from tunegate.backends.base.host import live_release
 from tunegate.core.progress import note
-from tunegate.run.state import PipelineRun
-from tunegate.store.cloud import CloudRelease
+from tunegate.run.context import RunContext
 from tunegate.store.home import pipeline_folder
-from tunegate.store.releases import Releases
-from tunegate.store.runs import Run, stored_runs
 
 
-def _released_runs(run: PipelineRun, there: list[CloudRelease]) -> set[str]:
-    """The live release, and those that `rollback` can go back to."""
-    here = Releases.load(run.record.name)
-    earlier = here.in_state("replaced")[::-1][: run.pipeline.serve.keep - 1 if run.pipeline.serve else None]
-    return {release.run_id for release in (*here.in_state("live"), *earlier)} | {release.run_id for release in there}
+def _released_runs(run: RunContext) -> set[str]:
+    """Return the runs of the live releases, and of those that `rollback` can go back to."""
+    hosts = [run.backends.local_host, *run.backends.remote_hosts]
+    return {release.run_id for host in hosts for release in (live_release(host), *host.rollback_targets()) if release}
 
 
-def _remove_jobs(run: PipelineRun, old: Run, kept: list[Run], releases: list[CloudRelease]) -> None:
-    account = run.account
-    wanted = {name for other in kept for name in other.record.jobs.values()}
-    for name in set(old.record.jobs.values()) - wanted:
-        prefix = f"{account.root}/jobs/{name}/"
-        # Another machine's release may come from this job.
-        if not any(r.model_data.startswith(prefix) or f"-{r.training_key}-" in name for r in releases):
-            account.aws.s3.delete_prefix(prefix)
-
-
-def prune(run: PipelineRun) -> None:
+def prune(run: RunContext) -> None:
     if (count := run.pipeline.keep_runs) is None:
         return
-    releases = History.of(run.account).record.in_state("live", "replaced") if run.is_leased else []
-    runs = list(stored_runs(run.record.name))
-    # Runs that did nothing must not push out the last one that has results to reuse.
+    backends = run.backends
+    runs = list(backends.store.runs())
+    # Runs that did nothing must not push out the last one with results to reuse, or the last with checkpoints.
     worked = [old for old in runs if old.record.results or old.record.jobs][:1]
-    worked += [old for old in runs if old.record.stage == "train"][:1]  # for its checkpoints
-    needed = {run.record.run_id, *_released_runs(run, releases), *(old.record.run_id for old in runs[:count] + worked)}
+    worked += [old for old in runs if old.record.stage == "train"][:1]
+    needed = {run.record.run_id, *_released_runs(run), *(old.record.run_id for old in runs[:count] + worked)}
     kept = [old for old in runs if old.record.run_id in needed]
-    if run.shared:  # on S3 a result lies only with the run that made it
-        needed |= {result.made_by for old in kept for result in old.record.results.values()}
-    # A run that has left something on AWS waits for one that can remove it there.
-    removed = [old for old in runs if old.record.run_id not in needed and (run.is_leased or not old.record.jobs)]
-    for old in removed:
-        if run.is_leased:
-            _remove_jobs(run, old, kept, releases)
-        if run.shared:
-            run.shared.remove(old)
-        shutil.rmtree(old.folder)
+    needed |= backends.store.runs_needed_by(kept)
+
+    removed = 0
+    computes = [*backends.remote_computes, backends.local_compute]
+    for old in runs:
+        if old.record.run_id not in needed and any(compute.remove_outputs(old, kept) for compute in computes):
+            backends.store.remove(old)
+            removed += 1
     keys = {old.record.training_key for old in kept} | {run.record.training_key}
     for folder in (pipeline_folder(run.record.name) / "checkpoints").glob("*"):
         if folder.name not in keys:
             shutil.rmtree(folder)
     if removed:
-        note(f"removed {len(removed)} old run{'s' * (len(removed) > 1)}")
+        note(f"removed {removed} old {'run' if removed == 1 else 'runs'}")

@@ -7,21 +7,32 @@ from typing import Any
 import numpy as np
 
 from tunegate.artifact.checkpoint import Checkpoint
+from tunegate.artifact.files import ModelFiles
+from tunegate.backends.base.keys import TrainingInputs, training_key
 from tunegate.config.pipeline import Pipeline
 from tunegate.core.masking import mask
 from tunegate.data.encode import marked_text, prompt_ids, special_tokens
 from tunegate.data.prepare import Encoding, PreparedData, prepare_data
 from tunegate.data.rows import Message
 from tunegate.data.stop_rows import measure_stop_rows
+from tunegate.engines.instances import GIB
 from tunegate.export.plan import Tuning
 from tunegate.export.repair import served_stop_tokens
 from tunegate.export.tokenizer_files import trained_tokenizer_json
 from tunegate.facts.data import measure_data
 from tunegate.facts.tables import Facts, NotChecked, Table
-from tunegate.store.identity import identity
+from tunegate.store.reuse import Key
 from tunegate.train.memory import TrainingMemory, estimate_training
 from tunegate.train.rehearsal import Fitted, fit_adapter
-from tunegate.train.settings import Hardware, count_steps, lora_options, sft_options, trains_in_bfloat16, with_packing
+from tunegate.train.settings import (
+    Hardware,
+    Machine,
+    count_steps,
+    lora_options,
+    sft_options,
+    trains_in_bfloat16,
+    with_packing,
+)
 
 PROBES = 4
 SHORT_PROMPT_TOKENS = 512
@@ -32,6 +43,7 @@ SHOWN_SKIPS = 5
 @dataclass(frozen=True)
 class TrainingPlan:
     data: PreparedData
+    machine: Machine
     hardware: Hardware
     method: str
     sft: dict[str, Any]
@@ -40,14 +52,15 @@ class TrainingPlan:
     facts: Facts
     memory: TrainingMemory
     probes: list[tuple[list[Message], list[int]]]
-    """Held-out questions, and their ids."""
+    """The held-out questions that identify the tuned model, each with its token ids."""
 
-    @property
-    def key(self) -> str:
-        """Of the rows and not their ids, as some templates write today's date into every row."""
-        sft = {key: value for key, value in self.sft.items() if key not in ("report_to", "run_name", "project")}
-        settings = (self.method, sft, self.lora, str(self.hardware), self.tuning.chat_template)
-        return identity(self.data.digest, *settings)
+    def key(self, model: ModelFiles) -> Key:
+        template = self.tuning.chat_template
+        return training_key(
+            TrainingInputs(
+                model, self.data.digest, template, self.method, self.sft, self.lora, self.hardware, self.machine
+            )
+        )
 
     def to_dict(self) -> dict[str, Any]:
         data, example = self.data, next((row.examples[0] for row in self.data.train.first), None)
@@ -62,6 +75,12 @@ class TrainingPlan:
 
     @property
     def summary(self) -> list[str]:
+        lines = self._rows_summary()
+        if self.machine.is_rented or self.hardware.device == "cuda":
+            lines.append(f"training needs an estimated {self.memory.required_bytes / GIB:.1f} GiB for each rank")
+        return lines
+
+    def _rows_summary(self) -> list[str]:
         data, shown = self.data, self.to_dict()
         lines = [
             f"{data.source_rows:,} rows of {' and '.join(data.forms) or 'no known form'} with "
@@ -88,7 +107,7 @@ class TrainingPlan:
 
 
 def plan_training(
-    pipeline: Pipeline, base: Checkpoint, tokenizer: Any, hardware: Hardware, folder: Path | None
+    pipeline: Pipeline, base: Checkpoint, tokenizer: Any, machine: Machine, hardware: Hardware, folder: Path | None
 ) -> TrainingPlan:
     assert pipeline.data is not None
     train, sft = pipeline.train, sft_options(pipeline.train)
@@ -110,7 +129,9 @@ def plan_training(
     longest = data.train.longest_example_tokens
     memory = estimate_training(base, train.method, fitted.parameters, sft, longest, hardware.ranks, value_bytes)
     facts = measure_data(data, _frozen_stop_rows(base, data, fitted))
-    return TrainingPlan(data, hardware, train.method, sft, lora_options(train), tuning, facts, memory, _probes(data))
+    return TrainingPlan(
+        data, machine, hardware, train.method, sft, lora_options(train), tuning, facts, memory, _probes(data)
+    )
 
 
 def _frozen_stop_rows(base: Checkpoint, data: PreparedData, fitted: Fitted) -> Table:
@@ -123,7 +144,7 @@ def _frozen_stop_rows(base: Checkpoint, data: PreparedData, fitted: Fitted) -> T
 
 
 def _probes(data: PreparedData) -> list[tuple[list[Message], list[int]]]:
-    """Different questions, and short ones where there is a choice."""
+    """Pick distinct held-out questions, and prefer short ones."""
     found = {}
     for row in data.held_out.sample:
         try:

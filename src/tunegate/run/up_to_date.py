@@ -1,64 +1,113 @@
-"""What a release is made of, and whether the live one is made of the same."""
+"""Says whether the live release is already made of a run's inputs. If so, the run's record is completed here.
 
-from tunegate.core.errors import StageFailed
+`is_unchanged` compares the inputs as they lie in their files, and loads neither torch nor Great Expectations.
+`is_up_to_date` compares what a plan makes of them, so it also sees through changes that leave the release the same.
+"""
+
+import os
+from typing import Any
+
+from tunegate.artifact.content import content_of
+from tunegate.artifact.digest import file_digest
+from tunegate.backends.base.host import Host, StoredRelease, live_release
+from tunegate.backends.base.keys import REVISIONS, own_suites
+from tunegate.config.pipeline import Pipeline
+from tunegate.core.errors import StageFailed, TransientFailure, TunegateError
 from tunegate.core.progress import note
-from tunegate.engines.instances import GIB
-from tunegate.run.live import find_live, was_rolled_back
-from tunegate.run.serve import answering_endpoint
-from tunegate.run.state import PipelineRun
-from tunegate.store.identity import content_of, identity, library_versions
-from tunegate.store.runs import stored_runs
+from tunegate.core.versions import library_versions
+from tunegate.data.sources import file_versions
+from tunegate.run.context import RunContext
+from tunegate.run.planning import Plan
+from tunegate.run.smoke_plan import plan_smoke_test
+from tunegate.run.starting_model import StartingModel
+from tunegate.store.home import this_machine
+from tunegate.store.reuse import digest_of
+from tunegate.store.runs import stored_record
 
-# What a release is made of. The model, the data and the training options count by their content.
-RELEASED_SETTINGS = {"quality", "serve", "aws", "gate"}
-UNRELEASED_SETTINGS = {
-    "serve": {"approval", "approval_hours", "keep"},
-    "aws": {"max_cost_usd", "hub_token_secret", "secrets"},
-    "gate": {"suites"},
-}
+# A plan works these out, so a run that needs no plan copies them from the run that had the same inputs.
+PLANNED_FIELDS = ("data_digest", "data_commits", "training_key", "training_gib", "release_key")
 
 
-def record_lineage(run: PipelineRun) -> None:
-    planned, pipeline, record = run.plan, run.pipeline, run.record
-    record.model_commit, record.versions = planned.source.checkpoint.files.commit, library_versions()
-    run.model_key = identity(*map(content_of, planned.inputs.values()))
-    if training := planned.training:
-        train = pipeline.train
-        remote = (train.instance, train.nodes, train.image, pipeline.aws.kms_key) * pipeline.trains_on_sagemaker
-        record.training_key = identity(training.key, run.model_key, *remote)
-        record.data_digest, record.data_commits = training.data.digest, training.data.commits
-        record.training_gib = (
-            round(training.memory.required_bytes / GIB, 1) if training.hardware.device == "cuda" else None
-        )
-    settings = pipeline.model_dump(mode="json", include=RELEASED_SETTINGS, exclude=UNRELEASED_SETTINGS)
-    suites = {name: suite.digest for name, suite in planned.gate.suites.items()}
-    record.release_key = identity(
-        run.model_key, record.training_key, settings, suites, planned.serving.model_dump_json()
-    )
+def inputs_key(pipeline: Pipeline, model: StartingModel) -> str | None:
+    """Return a digest of everything that a plan reads, or None if some of it cannot be read. The plan says why."""
+    data = pipeline.data
+    try:
+        files = [file_versions(data), data.chat_template and file_digest(data.chat_template)] if data else []
+        suites = own_suites(pipeline)
+    except TransientFailure:
+        raise
+    except (TunegateError, OSError):
+        return None
+    models = [content_of(files) for files in model.inputs.values()]
+    machine = (this_machine(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return digest_of(pipeline.model_dump(mode="json"), models, files, suites, machine, library_versions(), REVISIONS)
 
 
-def is_up_to_date(run: PipelineRun) -> bool:
-    record, account = run.record, run.leased_account
-    if run.options.force or run.options.start_from != "auto" or not (live := find_live(run.pipeline, account)):
+def _host_to_ask(run: RunContext) -> Host[Any] | None:
+    """Return the pipeline's host, unless the run was told to release in any case."""
+    return None if run.options.force or run.options.start_from != "auto" else run.backends.host
+
+
+def is_unchanged(run: RunContext) -> bool:
+    """Say whether an earlier run had the same `inputs_key`, and the release that it ended with is live and answers."""
+    host, record = _host_to_ask(run), run.record
+    if not host or not record.inputs_key or not (live := live_release(host)):
         return False
-    # Otherwise the next scheduled run would undo a rollback.
-    is_same = live.release.release_key == record.release_key
-    is_withdrawn = not is_same and was_rolled_back(run.pipeline, account, record.release_key)
-    if not is_same and not is_withdrawn:
+    earlier_runs = (stored.record for stored in run.backends.store.runs(mentioning=[record.inputs_key]))
+    earlier = next((old for old in earlier_runs if old.inputs_key == record.inputs_key and old.state == "passed"), None)
+    if not earlier or not earlier.endpoint or earlier.release_key != live.release_key:
         return False
-    if not (endpoint := answering_endpoint(run, live)):
-        if is_withdrawn:
+    if (earlier.endpoint.url or earlier.endpoint.name) != host.address(live) or not host.answers(live):
+        return False
+    note(f"the settings, the model and the data are as they were in run {earlier.run_id}")
+    for name in PLANNED_FIELDS:
+        setattr(record, name, getattr(earlier, name))
+    record.endpoint = earlier.endpoint
+    _record_up_to_date(run, live)
+    return True
+
+
+def is_up_to_date(run: RunContext, plan: Plan) -> bool:
+    """Say whether the plan would release what is live, or what was just rolled back, and the live release answers."""
+    host = _host_to_ask(run)
+    if not host or not (live := live_release(host)):
+        return False
+    is_same = live.release_key in plan.release_key().accepted
+    # The next scheduled run must not undo a rollback.
+    is_rolled_back = not is_same and _was_rolled_back(host, live, plan)
+    if not is_same and not is_rolled_back:
+        return False
+    if not host.answers(live):
+        if is_rolled_back:
+            message = "The release that the rollback went back to does not answer."
             remedy = "Run it again with that release's inputs, or force this run to release what was rolled back."
-            raise StageFailed.of(
-                "release.down", live.run_id, "The release that was gone back to does not answer.", remedy
-            )
+            raise StageFailed.of("release.down", live.run_id, message, remedy)
         note(f"the release of run {live.run_id} does not answer, so it is made again")
         return False
-    if is_withdrawn:
-        note("these very inputs were released and then rolled back. Only force releases them again")
-    note(f"up to date: the release of run {live.run_id} is live, and answers")
-    record.up_to_date_with, record.endpoint, record.artifact = live.run_id, endpoint, live.model
-    record.metrics = next(
-        (old.record.metrics for old in stored_runs(record.name) if old.record.run_id == live.run_id), None
-    )
+    if is_rolled_back:
+        note("these inputs were released and then rolled back. Only a forced run releases them again")
+    else:
+        run.record.release_key = live.release_key  # An earlier version of tunegate may have stored it.
+    smoke = plan_smoke_test(host, plan)
+    run.record.endpoint = host.endpoint(live, host.request_body(plan.serving, smoke, smoke.probes[0]))
+    _record_up_to_date(run, live)
     return True
+
+
+def _was_rolled_back(host: Host[Any], live: StoredRelease, plan: Plan) -> bool:
+    """Say whether the plan's release came after the live one, and was rolled back."""
+    history = list(host.releases())
+    for release in history[history.index(live) + 1 :]:
+        if release.rolled_back:
+            record = stored_record(host.name, release.run_id)
+            if release.release_key in plan.release_key(record.report.suites if record else None).accepted:
+                return True
+    return False
+
+
+def _record_up_to_date(run: RunContext, live: StoredRelease) -> None:
+    note(f"up to date: the release of run {live.run_id} is live, and answers")
+    record, released = run.record, stored_record(run.record.name, live.run_id)
+    record.up_to_date_with = live.run_id
+    record.artifact = live.model
+    record.metrics = released.metrics if released else None

@@ -1,24 +1,22 @@
 """The validate stage, which judges the export anew in every run."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 
-from tunegate.artifact.digest import folder_digest
-from tunegate.artifact.files import open_folder
-from tunegate.artifact.s3 import open_s3
 from tunegate.gate.validation import judge_files
-from tunegate.run.export import export_key
-from tunegate.run.reuse import files_in, keep
-from tunegate.run.state import PipelineRun
+from tunegate.run.context import RunContext
+from tunegate.run.export import Artifact
+from tunegate.run.planning import Plan
 
 
-def validate(run: PipelineRun) -> None:
-    folder, remote = run.stored.artifact, run.remote_export
+@dataclass(frozen=True)
+class Validated:
+    """An artifact that has passed the serving suites."""
+
+    artifact: Artifact
+
+
+def validate(run: RunContext, plan: Plan, artifact: Artifact) -> Validated:
     with run.stage("validate"):
-        if remote and run.record.artifact == remote.prefix:
-            files = replace(open_s3(remote.prefix, read_values=False), scans=remote.scans)
-            run.artifact_digest = str(files.digest)
-        else:
-            run.artifact_digest, files = folder_digest(folder), open_folder(folder)
-        run.enforce({"artifact": judge_files(files, run.plan.serving, run.plan.gate)})
-        if not remote:
-            keep(run, "export", export_key(run), files_in(folder), run.artifact_digest)
+        run.enforce({"artifact": judge_files(artifact.exported.files, plan.serving, plan.gate)})
+        plan.exporter.keep_export(run.stored, artifact.request, artifact.exported)
+    return Validated(artifact)

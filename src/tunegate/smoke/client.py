@@ -17,7 +17,7 @@ LEAST_TIMEOUT_SECONDS = 120
 @dataclass(frozen=True)
 class Reply:
     status: int
-    """0 where no usable HTTP answer came."""
+    """The HTTP status, or 0 if no usable answer came."""
     detail: str = ""
     text: str = ""
     finish_reason: str = ""
@@ -26,18 +26,19 @@ class Reply:
     reasoning: str = ""
 
 
-def _request(url: str, smoke: SmokePlan, probe: Probe) -> tuple[str, dict[str, Any]]:
+def request_body(smoke: SmokePlan, probe: Probe) -> dict[str, Any]:
     greedy = {"max_tokens": smoke.new_tokens(probe), "temperature": 0}
-    if smoke.chat:
-        return f"{url}/v1/chat/completions", {"messages": list(probe.messages), **greedy}
-    return f"{url}/v1/completions", {"prompt": probe.text, **greedy}
+    return {"messages": list(probe.messages), **greedy} if smoke.chat else {"prompt": probe.text, **greedy}
 
 
-def ask(url: str, smoke: SmokePlan, probe: Probe) -> Reply:
-    address, body = _request(url, smoke, probe)
-    timeout = LEAST_TIMEOUT_SECONDS + SECONDS_PER_TOKEN * smoke.max_new_tokens
+def _route(url: str, body: dict[str, Any]) -> str:
+    return f"{url}/v1/chat/completions" if "messages" in body else f"{url}/v1/completions"
+
+
+def ask(url: str, body: dict[str, Any]) -> Reply:
+    timeout = LEAST_TIMEOUT_SECONDS + SECONDS_PER_TOKEN * body["max_tokens"]
     try:
-        response = httpx.post(address, json=body, timeout=timeout, trust_env=False)
+        response = httpx.post(_route(url, body), json=body, timeout=timeout, trust_env=False)
     except httpx.TransportError as error:
         return Reply(0, f"{type(error).__name__}: {error}")
     if response.status_code != 200:
@@ -46,7 +47,7 @@ def ask(url: str, smoke: SmokePlan, probe: Probe) -> Reply:
 
 
 def read_completion(content: bytes) -> Reply:
-    """An OpenAI-style answer, or the list that TGI gives for `inputs`."""
+    """Parse an OpenAI-style answer, or the list that TGI gives for `inputs`."""
     try:
         answer, reasoning = json.loads(content), ""
         if isinstance(answer, list):
@@ -63,6 +64,5 @@ def read_completion(content: bytes) -> Reply:
     return Reply(200, "", text or "", reason, tokens, reasoning=reasoning or "")
 
 
-def curl_command(url: str, smoke: SmokePlan) -> str:
-    address, body = _request(url, smoke, smoke.probes[0])
-    return shlex.join(["curl", address, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
+def curl_command(url: str, body: dict[str, Any]) -> str:
+    return shlex.join(["curl", _route(url, body), "-H", "Content-Type: application/json", "-d", json.dumps(body)])

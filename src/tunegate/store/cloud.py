@@ -16,7 +16,7 @@ CloudState = Literal["candidate", "promoting", "live", "replaced", "rolled-back"
 class CloudRelease(BaseModel):
     run_id: str
     name: str
-    """Of its model, its endpoint config and its candidate endpoint."""
+    """The name of the release's SageMaker model, endpoint config and candidate endpoint."""
     created_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     state: CloudState = "candidate"
     was_live: bool = False
@@ -32,6 +32,14 @@ class CloudRelease(BaseModel):
     rolled_back: bool = False
     previous_config: str | None = None
     """What the endpoint served when this release's promotion began."""
+
+    @property
+    def model(self) -> str:
+        return self.model_data
+
+    @property
+    def model_digest(self) -> str | None:
+        return self.model_data_digest
 
 
 class Shared(BaseModel):
@@ -57,7 +65,7 @@ class CloudReleases(Shared):
 
 
 class UsedRegions(BaseModel):
-    """Kept on this machine, so that `status` and `down` look on AWS only for a pipeline that has been there."""
+    """The regions that a pipeline has run in. `status` and `down` look on AWS only if there are any."""
 
     format: Literal[1] = 1
     regions: list[str]

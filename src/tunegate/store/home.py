@@ -1,4 +1,4 @@
-"""Where state lives on this machine, and who may change it."""
+"""Each pipeline's folder on this machine, and the lock that guards it."""
 
 import secrets
 import socket
@@ -17,7 +17,7 @@ class InProgress(StageFailed):
 
 
 def this_machine() -> str:
-    """Containers share host names and paths, so each home has a random part too."""
+    """Return a name for this machine. It has a random part, because containers share host names and paths."""
     path = home() / "machine-id"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -37,7 +37,7 @@ def pipeline_names() -> list[str]:
 
 @contextmanager
 def pipeline_lock(name: str) -> Iterator[None]:
-    """The operating system releases it if its holder dies."""
+    """Hold the pipeline on this machine, or raise InProgress. The operating system frees it if the holder dies."""
     pipeline_folder(name).mkdir(parents=True, exist_ok=True)
     lock = FileLock(pipeline_folder(name) / "lock")
     try:

@@ -1,4 +1,4 @@
-"""The stored receipt."""
+"""The stored proof that a model passed its gates."""
 
 from datetime import UTC, datetime
 from typing import Literal

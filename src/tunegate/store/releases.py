@@ -1,4 +1,4 @@
-"""The stored history of what a pipeline has served."""
+"""The stored history of what a pipeline has served on this machine."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -25,6 +25,14 @@ class Release(BaseModel):
     weights: str | None = None
     release_key: str | None = None
     rolled_back: bool = False
+
+    @property
+    def model(self) -> str:
+        return str(self.artifact)
+
+    @property
+    def model_digest(self) -> str:
+        return self.artifact_digest
 
 
 class Releases(BaseModel):

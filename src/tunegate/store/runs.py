@@ -1,7 +1,8 @@
 """The stored record of a run, and the folder that holds its outputs."""
 
+import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tunegate.core.errors import StageFailed
 from tunegate.core.findings import Report
-from tunegate.core.records import read_record, write_record
+from tunegate.core.records import parse_record, read_record, write_record
 from tunegate.store.home import pipeline_folder
 
 RECORD_FILE, REPORT_FILE = "run.json", "report.html"
@@ -21,7 +22,7 @@ RECORD_FILE, REPORT_FILE = "run.json", "report.html"
 class Endpoint(BaseModel):
     name: str
     url: str | None = None
-    """Only a local one has it."""
+    """Only a local endpoint has a URL."""
     example_request: str
 
     @property
@@ -53,7 +54,7 @@ class LossPoint(BaseModel):
 
 class StageResult(BaseModel):
     key: str
-    """A digest of the stage's inputs and of the libraries' versions."""
+    """A digest of all that decided the result."""
     made_by: str
     files: list[str]
     digest: str
@@ -67,22 +68,24 @@ class RunRecord(BaseModel):
     state: Literal["running", "passed", "blocked", "failed", "interrupted"] = "running"
     pipeline: dict[str, Any]
     source: str | None = None
-    """The pipeline file."""
+    """The path of the pipeline file."""
     model_commit: str | None = None
     data_digest: str | None = None
     data_commits: dict[str, str] = Field(default_factory=dict)
     training_key: str | None = None
     """A digest of all that decides what training gives."""
     weights: str | None = None
-    """The digest of what it gave."""
+    """The digest of the trained weights."""
     release_key: str | None = None
-    """And of all that decides the release."""
+    """A digest of all that decides the release."""
+    inputs_key: str | None = None
+    """A digest of the run's inputs as they lay in their files. A later run with the same one needs no plan."""
     versions: dict[str, str] = Field(default_factory=dict)
     flow_run_id: str | None = None
     up_to_date_with: str | None = None
     """The run whose release left this one nothing to do."""
     stage: str | None = None
-    """The last that began."""
+    """The last stage that began."""
     results: dict[str, StageResult] = Field(default_factory=dict)
     losses: list[LossPoint] = Field(default_factory=list)
     training_gib: float | None = None
@@ -100,7 +103,7 @@ class RunRecord(BaseModel):
 
     @property
     def report(self) -> Report:
-        """Every gate's findings. Validation supersedes the plan's forecast of the export."""
+        """Combine every gate's findings. Validation supersedes the plan's forecast of the export."""
         gates = [report for gate, report in self.gates.items() if gate != "base-model" or "artifact" not in self.gates]
         return sum(gates, Report()) + (self.failure or Report())
 
@@ -143,7 +146,7 @@ class Run:
 
     @contextmanager
     def under_way(self) -> Iterator[None]:
-        """A lock of the run's own, so that asking after it never stands in the way of the next run."""
+        """Mark the run as alive. It has a lock of its own, so that `status` never holds up the next run."""
         with FileLock(self._lock):
             try:
                 yield
@@ -152,7 +155,7 @@ class Run:
 
     @property
     def was_killed(self) -> bool:
-        """Known only on the machine that ran it, and only until the next run closes its record."""
+        """Whether the run's process died. Only its own machine can tell, and only until the record is closed."""
         if self.record.state != "running" or not self._lock.exists():
             return False
         with suppress(OSError), FileLock(self._lock, blocking=False):
@@ -160,10 +163,24 @@ class Run:
         return False
 
 
-def stored_runs(name: str) -> Iterator[Run]:
-    """The newest first. A record that is damaged, of a later release or moved here from elsewhere is left alone."""
+def stored_runs(name: str, mentioning: Collection[str] = ()) -> Iterator[Run]:
+    """Yield a pipeline's runs, the newest first.
+
+    With `mentioning`, only records whose text has one of those values are parsed, because a schedule leaves thousands.
+    A record that is damaged, was written by a later release or was moved here from elsewhere is skipped.
+    """
+    values = [json.dumps(value, ensure_ascii=False).encode(errors="replace") for value in mentioning]
     for path in sorted((pipeline_folder(name) / "runs").glob(f"*/{RECORD_FILE}"), reverse=True):
         with suppress(StageFailed, OSError):
-            run = Run(read_record(path, RunRecord))
-            if run.folder == path.parent:
-                yield run
+            content = path.read_bytes()
+            if not values or any(value in content for value in values):
+                run = Run(parse_record(content, path, RunRecord))
+                if run.folder == path.parent:
+                    yield run
+
+
+def stored_record(name: str, run_id: str) -> RunRecord | None:
+    """Return one run's record, or None if it is gone or cannot be read."""
+    with suppress(StageFailed, OSError):
+        return read_record(run_folder(name, run_id) / RECORD_FILE, RunRecord)
+    return None

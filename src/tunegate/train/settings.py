@@ -11,7 +11,6 @@ from tunegate.config.pipeline import Train
 from tunegate.config.problems import Problem
 from tunegate.core.errors import ConfigError
 from tunegate.data.split import Split
-from tunegate.engines.instances import instances
 from tunegate.engines.launch import AMPERE
 
 MOST_CPU_RANKS = 64
@@ -22,35 +21,45 @@ LEAST_PACKED_STEPS = 200
 
 
 @dataclass(frozen=True)
+class Machine:
+    """What a back end offers to train on."""
+
+    name: str
+    gpus: int = 0
+    compute_capability: float = 0
+    nodes: int = 1
+    is_rented: bool = False
+    deciding_settings: tuple[str | int | None, ...] = ()
+    """The back end's settings that can change the trained weights, such as its image."""
+
+
+@dataclass(frozen=True)
 class Hardware:
+    """The part of a machine that training uses."""
+
     device: Literal["cpu", "cuda"]
     ranks: int
+    has_bfloat16: bool = False
 
     def __str__(self) -> str:
         unit = "GPU" if self.device == "cuda" else "CPU rank"
         return f"FSDP2 over {self.ranks} {unit}s" if self.ranks > 1 else f"one {unit}"
 
 
-def gpu_count() -> int:
-    import torch
-
-    return torch.cuda.device_count()
-
-
-def choose_hardware(train: Train) -> Hardware:
-    """`train.ranks` counts those of one machine."""
-    instance = train.instance if train.backend == "sagemaker" else None
-    gpus = (instances()[instance].gpus or 0) if instance else gpu_count()
-    machine = instance or "this machine"
+def choose_hardware(train: Train, machine: Machine) -> Hardware:
+    """Resolve `train.device` and `train.ranks`. The setting counts the ranks of one node, and the result all."""
+    gpus = machine.gpus
     on_cpu = train.device == "cpu" or (train.device == "auto" and not gpus)
     if not on_cpu and not gpus:
-        raise ConfigError.of("config.invalid", "train.device", f"There are 0 GPUs in {machine}.", "Use auto or cpu.")
+        message = f"There are 0 GPUs in {machine.name}."
+        raise ConfigError.of("config.invalid", "train.device", message, "Use auto or cpu.")
     ranks = train.ranks if isinstance(train.ranks, int) else 1 if on_cpu else gpus
     if ranks > (MOST_CPU_RANKS if on_cpu else gpus):
-        limit = f"the CPU takes at most {MOST_CPU_RANKS}" if on_cpu else f"{machine} has {gpus} GPUs"
+        limit = f"the CPU takes at most {MOST_CPU_RANKS}" if on_cpu else f"{machine.name} has {gpus} GPUs"
         remedy = "Lower train.ranks or leave it out. To train without a GPU, set train.device: cpu."
         raise ConfigError.of("config.invalid", "train.ranks", f"Training needs {ranks} ranks, and {limit}.", remedy)
-    return Hardware("cpu" if on_cpu else "cuda", ranks * (train.nodes if instance else 1))
+    has_bfloat16 = not on_cpu and machine.compute_capability >= AMPERE
+    return Hardware("cpu" if on_cpu else "cuda", ranks * machine.nodes, has_bfloat16)
 
 
 def sft_options(train: Train) -> dict[str, Any]:
@@ -62,22 +71,12 @@ def lora_options(train: Train) -> dict[str, Any]:
     return {} if train.method == "full" else LORA_DEFAULTS | train.lora
 
 
-def has_bfloat16(train: Train, hardware: Hardware) -> bool:
-    if hardware.device == "cpu":
-        return False
-    if train.backend == "sagemaker":
-        return (instances()[str(train.instance)].capability or 0) >= AMPERE
-    import torch
-
-    return torch.cuda.get_device_capability()[0] >= AMPERE
-
-
 def trains_in_bfloat16(train: Train, hardware: Hardware) -> bool:
-    return bool(train.sft.get("bf16", has_bfloat16(train, hardware) and not train.sft.get("fp16")))
+    return bool(train.sft.get("bf16", hardware.has_bfloat16 and not train.sft.get("fp16")))
 
 
 def hardware_problems(train: Train, hardware: Hardware) -> Iterator[Problem]:
-    sft, is_recent = train.sft, has_bfloat16(train, hardware)
+    sft, is_recent = train.sft, hardware.has_bfloat16
     where = "the CPU" if hardware.device == "cpu" else "a GPU from before Ampere"
     wishes = {
         "bf16": hardware.device == "cuda" and sft.get("bf16") and not is_recent,
@@ -105,7 +104,7 @@ def hardware_problems(train: Train, hardware: Hardware) -> Iterator[Problem]:
 
 
 def count_steps(sft: dict[str, Any], rows: Split, ranks: int) -> int:
-    """With packing, if no room were left in any pack."""
+    """Count the optimizer steps. With packing this is a lower bound, as it takes every pack to be full."""
     if sft.get("max_steps", -1) > 0:
         return int(sft["max_steps"])
     examples = math.ceil(rows.tokens / sft["max_length"]) if sft.get("packing") else rows.examples
@@ -116,7 +115,7 @@ def count_steps(sft: dict[str, Any], rows: Split, ranks: int) -> int:
 
 
 def with_packing(sft: dict[str, Any], rows: Split, hardware: Hardware, model_type: str) -> dict[str, Any]:
-    """Turns it on where that is safe, and the user has said nothing that it would change the meaning of."""
+    """Turn packing on if it is safe for the model and changes the meaning of none of the user's options."""
     is_open = not sft.keys() & {"packing", "padding_free", "max_steps", "train_sampling_strategy"} and sft["max_length"]
     if hardware.device != "cuda" or model_type not in PACKED_TYPES or not is_open:
         return sft

@@ -25,7 +25,7 @@ def claim_port(port: int | None) -> int:
 
 
 def start_engine(release: Release, releases: Releases) -> None:
-    """Records the process before waiting for it, so that `down` finds it whatever happens to this one."""
+    """Start the server and wait for it. Its process id is saved first, so that `down` finds it after a crash."""
     import torch
 
     # Most CPUs only emulate bfloat16.
@@ -34,7 +34,7 @@ def start_engine(release: Release, releases: Releases) -> None:
         *(sys.executable, "-m", "transformers.cli.transformers", "serve", str(release.artifact)),
         *(f"--host={loopback.ADDRESS}", f"--port={claim_port(release.port)}", *placement),
     ]
-    log = _log(release)
+    log = log_file(release)
     child = processes.start(command, log, {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"})
     release.pid = child.pid
     releases.save()
@@ -42,7 +42,7 @@ def start_engine(release: Release, releases: Releases) -> None:
 
 
 def is_running(release: Release) -> bool:
-    """Process ids are reused, so the process must also be serving this release's folder."""
+    """Say whether the release's process is alive. Ids are reused, so it must also be serving the release's folder."""
     try:
         return release.pid is not None and str(release.artifact) in psutil.Process(release.pid).cmdline()
     except psutil.Error:
@@ -61,5 +61,5 @@ def retire(release: Release, releases: Releases, state: ReleaseState) -> None:
     releases.save()
 
 
-def _log(release: Release) -> Path:
+def log_file(release: Release) -> Path:
     return release.artifact.parent / "serve" / "output.log"

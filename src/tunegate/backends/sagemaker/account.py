@@ -37,9 +37,8 @@ class Account:
         return {"VpcConfig": {"Subnets": vpc.subnets, "SecurityGroupIds": vpc.security_groups}} if vpc else {}
 
 
-def open_account(name: str, settings: AwsSettings) -> Account:
-    """The role and the bucket default to those of the stack in infra/."""
-    aws = Aws(settings.region)
+def open_account(name: str, settings: AwsSettings, aws: Aws) -> Account:
+    """Find the account, role and bucket. The last two default to those of the stack in infra/."""
     caller = aws.call("sts", "get_caller_identity")
     number, partition = caller["Account"], caller["Arn"].split(":")[1]
     role = settings.role or f"tunegate-execution-{aws.region}"

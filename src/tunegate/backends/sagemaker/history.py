@@ -1,6 +1,5 @@
 """The release history on S3."""
 
-from tunegate.backends.sagemaker.account import Account
 from tunegate.backends.sagemaker.client import Aws
 from tunegate.backends.sagemaker.shared_record import SharedRecord
 from tunegate.store.cloud import CloudReleases
@@ -10,10 +9,6 @@ class History(SharedRecord[CloudReleases]):
     def __init__(self, aws: Aws, root: str) -> None:
         super().__init__(aws, f"{root}/releases.json", CloudReleases(name=root.rpartition("/")[2]))
         self.root = root
-
-    @classmethod
-    def of(cls, account: Account) -> "History":
-        return cls(account.aws, account.root)
 
     def save(self, kms_key: str | None = None) -> None:
         super().save(kms_key or self.record.kms_key)

@@ -10,8 +10,8 @@ from tunegate.backends.sagemaker.client import Aws
 from tunegate.backends.sagemaker.endpoints import Endpoint, delete_config, delete_model, describe
 from tunegate.backends.sagemaker.history import History
 from tunegate.backends.sagemaker.lease import leased
+from tunegate.backends.sagemaker.live_endpoint import LiveEndpoint
 from tunegate.backends.sagemaker.owned import KINDS, Resource, ours
-from tunegate.backends.sagemaker.release import Releaser
 from tunegate.backends.sagemaker.shared_record import Overtaken
 from tunegate.core import progress
 from tunegate.core.errors import StageFailed, TunegateError
@@ -52,15 +52,15 @@ def fleets(aws: Aws, kind: str, name: str) -> list[Fleet]:
     ]
 
 
-def live_releaser(aws: Aws, pipeline: str) -> Releaser:
-    """An endpoint's tags lead to its history, so another machine needs only the name and the region."""
+def find_live_endpoint(aws: Aws, pipeline: str) -> LiveEndpoint:
+    """Find the history through the endpoint's tags, so that another machine needs only the name and the region."""
     endpoints = sorted(ours(aws, pipeline, "endpoint"), key=lambda endpoint: endpoint.name != pipeline)
     if not endpoints or not (found := describe(aws, endpoints[0].name)):
         message = f"There is no endpoint of this name with tunegate's tags in {aws.region}."
         raise StageFailed.of("rollback.none", pipeline, message, "Check the name and the region.")
     tags = tags_of(aws, found["EndpointArn"])
     own = [{"Key": key, "Value": value} for key, value in tags.items() if not key.startswith("aws:")]
-    return Releaser(History(aws, tags[ROOT_TAG]), own)
+    return LiveEndpoint(History(aws, tags[ROOT_TAG]), own)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from tunegate.backends.sagemaker.client import explained
 from tunegate.core.s3 import bucket_and_key
 from tunegate.core.switches import NO_TELEMETRY
 from tunegate.engines.instances import instances
-from tunegate.store.identity import Reuse
+from tunegate.store.reuse import Reuse
 
 CAPACITY_SECONDS = 7200
 LEAST_VOLUME_GB = 30
@@ -26,7 +26,7 @@ SDK_CONFIG = {"SchemaVersion": "1.0", "SageMaker": {"PythonSDK": {"Modules": {"T
 @dataclass(frozen=True)
 class JobSpec:
     stage: str
-    identity: str
+    key: str
     """A digest of all that decides the result."""
     image: str
     instance: str
@@ -43,8 +43,8 @@ class JobSpec:
     """Names, and S3 prefixes."""
 
     def checkpoints(self, account: Account) -> str:
-        """By identity, so that a later attempt goes on from where an earlier one stopped."""
-        return f"{account.root}/checkpoints/{self.identity}/"
+        """Return the prefix of the checkpoints. Attempts with the same key share it, so that a later one resumes."""
+        return f"{account.root}/checkpoints/{self.key}/"
 
 
 def job_request(account: Account, spec: JobSpec, name: str, job_folder: Path) -> dict[str, Any]:

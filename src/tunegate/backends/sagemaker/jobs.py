@@ -18,7 +18,7 @@ from tunegate.core import progress
 from tunegate.core.errors import StageFailed, TransientFailure, TunegateError
 from tunegate.core.signatures import MAX_SEARCHED_CHARACTERS, explain_failure
 from tunegate.core.workers import LOG_FILE, RESULT_FILE
-from tunegate.store.identity import nothing_to_reuse
+from tunegate.store.reuse import Key, nothing_to_reuse
 from tunegate.store.runs import Run
 from tunegate.train.job import LOSS_MARK
 from tunegate.train.launch import forward_losses
@@ -60,11 +60,21 @@ def _is_untouched(aws: Aws, job: Any) -> bool:
     return bool(written <= job["TrainingEndTime"] + CLOCK_SLACK)
 
 
+def _job_name(account: Account, stage: str, key: str, attempt: int) -> str:
+    return f"{account.name[:NAME_CHARACTERS].rstrip('-')}-{stage}-{key}-{attempt}"
+
+
+def key_in_use(account: Account, stage: str, key: Key) -> str:
+    """Return the key that this work's jobs are named for. A job cannot be renamed, so an earlier key stays in use."""
+    used = (earlier for earlier in key.earlier if describe(account.aws, _job_name(account, stage, earlier, 1)))
+    return next(used, key.current)
+
+
 def _choose_name(account: Account, spec: JobSpec) -> str:
     """That of the newest attempt which is under way or has a result, or else of one yet to be made."""
     usable = None
     for attempt in itertools.count(1):
-        name = f"{account.name[:NAME_CHARACTERS].rstrip('-')}-{spec.stage}-{spec.identity}-{attempt}"
+        name = _job_name(account, spec.stage, spec.key, attempt)
         if (job := describe(account.aws, name)) is None:
             break
         is_ours = tags_of(account.aws, job["TrainingJobArn"]).get(ROOT_TAG) == account.root

@@ -6,16 +6,21 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, TypeVar
 
+from tunegate.backends.base.spending import Demand
 from tunegate.backends.sagemaker import inventory, owned
 from tunegate.backends.sagemaker.account import PIPELINE_TAG, ROOT_TAG, Account, tags_of
 from tunegate.backends.sagemaker.client import Denied
 from tunegate.backends.sagemaker.endpoints import describe
-from tunegate.backends.sagemaker.needs import Demand
 from tunegate.core.errors import TransientFailure
 from tunegate.facts.tables import AwsResource, Quota
 
 Value = TypeVar("Value")
 SERVICE = "sagemaker.amazonaws.com"
+
+
+def _quota_name(demand: Demand) -> str:
+    use = "endpoint" if demand.kind == "endpoint" else "spot training job" if demand.spot else "training job"
+    return f"{demand.instance} for {use} usage"
 
 
 @dataclass
@@ -124,8 +129,8 @@ class Lookups:
         limits = {quota["QuotaName"]: int(quota["Value"]) for quota in listed or []}
         holders = cache(lambda kind: self.attempt(f"what other {kind}s use of the quota", lambda: self._holders(kind)))
         for demand in demands if listed is not None else []:
-            if demand.quota not in limits:
-                self.not_checked.append(f"the quota {demand.quota!r} (AWS lists none)")
+            if _quota_name(demand) not in limits:
+                self.not_checked.append(f"the quota {_quota_name(demand)!r} (AWS lists none)")
                 continue
             fleets = holders(demand.kind) or []
             held = [fleet for fleet in fleets if (fleet.instance, fleet.spot) == (demand.instance, demand.spot)]
@@ -133,7 +138,13 @@ class Lookups:
             # With autoscaling, the new fleet is as large as the live one has grown.
             grown = [fleet.count for fleet in fleets if fleet.holder == self.account.name and demand.scales]
             needed = max([demand.count, *grown])
-            yield Quota(demand.quota, limits[demand.quota], in_use, needed, limits[demand.quota] - in_use - needed)
+            yield Quota(
+                _quota_name(demand),
+                limits[_quota_name(demand)],
+                in_use,
+                needed,
+                limits[_quota_name(demand)] - in_use - needed,
+            )
 
     def _holders(self, kind: str) -> list[inventory.Fleet]:
         """Leaves out this pipeline's jobs and candidates: a run attaches to those, or removes them."""

@@ -1,25 +1,17 @@
 """The `aws` suite's facts: all that can be known about a run on SageMaker before anything is spent."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from tunegate.artifact.files import ModelFiles
 from tunegate.artifact.hub import needs_token
+from tunegate.backends.base.spending import Demand, Price, Workload
 from tunegate.backends.sagemaker import hosting
 from tunegate.backends.sagemaker.account import Account
+from tunegate.backends.sagemaker.images import training_image
 from tunegate.backends.sagemaker.lookups import Lookups
-from tunegate.backends.sagemaker.needs import Demand, Needs
 from tunegate.config.pipeline import Pipeline
 from tunegate.engines.instances import GIB, instances
 from tunegate.facts.tables import AwsResource, Cost, Facts, JobRoom, NotChecked, Table
-from tunegate.train.memory import TrainingMemory
-
-
-@dataclass(frozen=True)
-class Price:
-    most_usd: float
-    """For the instances of this run, if every step took as long as it may."""
-    live_usd_per_hour: float
 
 
 def _most_hours(demand: Demand, pipeline: Pipeline, model_bytes: int) -> float:
@@ -32,36 +24,36 @@ def _most_hours(demand: Demand, pipeline: Pipeline, model_bytes: int) -> float:
     return ((2 + serve.candidate) * (start + smoke) + sum(hosting.watch_seconds(serve))) / 3600
 
 
-def _price(lookups: Lookups, pipeline: Pipeline, needs: Needs) -> Price | None:
+def _price(lookups: Lookups, pipeline: Pipeline, demands: Sequence[Demand], work: Workload) -> Price | None:
     most = live = 0.0
-    for demand in needs.demands:
+    for demand in demands:
         if (hourly := lookups.hourly_price(demand)) is None:
             return None
-        most += hourly * demand.count * _most_hours(demand, pipeline, needs.model_bytes)
+        most += hourly * demand.count * _most_hours(demand, pipeline, work.model_bytes)
         live += hourly * demand.count * (demand.kind == "endpoint")
     return Price(round(most, 2), round(live, 2))
 
 
-def _room(pipeline: Pipeline, needs: Needs, memory: TrainingMemory | None, ranks: int) -> Iterator[JobRoom]:
+def _room(pipeline: Pipeline, demands: Sequence[Demand], work: Workload) -> Iterator[JobRoom]:
     def row(demand: Demand, resource: str, required: float, available: float, parts: str = "") -> JobRoom:
         sizes = (round(required / GIB, 1), round(available / GIB, 1))
         return JobRoom(demand.stage, demand.instance, resource, *sizes, required / available, parts)
 
-    for demand in (demand for demand in needs.demands if demand.kind == "job"):
+    for demand in (demand for demand in demands if demand.kind == "job"):
         hardware = instances()[demand.instance]
         gpu_bytes, ram_bytes = hardware.gpu_memory_bytes or 0, hardware.ram_bytes or 1
         if hardware.disk_gb:
-            disk_bytes = needs.training_disk_bytes if demand.stage == "train" else needs.export_disk_bytes
+            disk_bytes = work.training_disk_bytes if demand.stage == "train" else work.export_disk_bytes
             yield row(demand, "disk", disk_bytes, hardware.disk_gb * 1e9)
         if demand.stage == "export" and pipeline.data:
             # Evaluation spreads the model over the GPUs and the RAM. Without a GPU it runs in float32.
             yield row(
                 demand,
                 "memory",
-                needs.model_bytes * (1.1 if gpu_bytes else 2.2),
+                work.model_bytes * (1.1 if gpu_bytes else 2.2),
                 gpu_bytes * (hardware.gpus or 0) + ram_bytes,
             )
-        if demand.stage == "train" and memory:
+        if demand.stage == "train" and (memory := work.training_memory):
             sizes = {
                 "weights": memory.weights_bytes,
                 "optimizer": memory.optimizer_bytes,
@@ -71,7 +63,7 @@ def _room(pipeline: Pipeline, needs: Needs, memory: TrainingMemory | None, ranks
             if gpu_bytes and pipeline.train.device != "cpu":
                 yield row(demand, "GPU memory", memory.required_bytes, gpu_bytes, parts)
             else:
-                yield row(demand, "memory", memory.required_bytes * ranks / demand.count, ram_bytes, parts)
+                yield row(demand, "memory", memory.required_bytes * work.ranks / demand.count, ram_bytes, parts)
 
 
 def _sources(lookups: Lookups, models: Sequence[ModelFiles]) -> Iterator[AwsResource]:
@@ -85,28 +77,38 @@ def _sources(lookups: Lookups, models: Sequence[ModelFiles]) -> Iterator[AwsReso
 
 
 def measure_aws(
-    account: Account | None,
-    pipeline: Pipeline,
-    needs: Needs,
-    models: Sequence[ModelFiles],
-    memory: TrainingMemory | None,
-    ranks: int,
+    account: Account | None, pipeline: Pipeline, demands: Sequence[Demand], work: Workload
 ) -> tuple[Facts, Price | None]:
-    """Without an account, only what follows from the instance types."""
+    """Measure the run against the account. Without an account, measure only what follows from the instance types."""
     unknown = NotChecked("the account's resources, quotas and prices")
     tables: dict[str, Table] = {"resources": unknown, "quotas": unknown, "cost": unknown}
-    tables["room"] = list(_room(pipeline, needs, memory, ranks))
+    tables["room"] = list(_room(pipeline, demands, work))
     if account is None:
         return Facts("aws", tables, {"region": ""}), None
-    lookups, serve = Lookups(account), pipeline.serve if pipeline.serves_on_sagemaker else None
-    has_jobs = any(demand.kind == "job" for demand in needs.demands)
+    jobs = [demand for demand in demands if demand.kind == "job"]
+    for job in [] if pipeline.train.image else jobs:
+        training_image(account.aws.region, job.instance)  # This raises if the region has no image for the job.
+    lookups = Lookups(account)
+    serve = pipeline.serve if any(demand.kind == "endpoint" for demand in demands) else None
     tables["resources"] = [
-        *lookups.resources(serve.alarms if serve else [], serves=bool(serve), has_instances=bool(needs.demands)),
-        *_sources(lookups, models if has_jobs else []),
+        *lookups.resources(serve.alarms if serve else [], serves=bool(serve), has_instances=bool(demands)),
+        *_sources(lookups, work.models if jobs else []),
     ]
-    tables["quotas"] = list(lookups.quotas(needs.demands)) if needs.demands else []
-    price, limit = _price(lookups, pipeline, needs), pipeline.aws.max_cost_usd
+    tables["quotas"] = list(lookups.quotas(list(demands))) if demands else []
+    price, limit = _price(lookups, pipeline, demands, work), pipeline.aws.max_cost_usd
     # A limit that cannot be checked is not taken as met.
     most = price.most_usd if price else float("nan")
     tables["cost"] = [Cost("aws.max_cost_usd", most, limit, most / limit)] if limit else []
     return Facts("aws", tables, {"region": account.aws.region}, tuple(dict.fromkeys(lookups.not_checked))), price
+
+
+def cost_summary(demands: Sequence[Demand], price: Price | None) -> list[str]:
+    lines = []
+    for demand in demands:
+        limit = f", for at most {demand.hours:g} hours" if demand.hours else ""
+        lines.append(f"{demand.stage} on SageMaker: {demand.count} x {demand.instance}{limit}")
+    if price and demands:
+        hourly = price.live_usd_per_hour
+        live = f", and the live endpoint {hourly:,.2f} USD an hour" if hourly else ""
+        lines.append(f"the run's instances cost at most {price.most_usd:,.2f} USD{live}")
+    return lines

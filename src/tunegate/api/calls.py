@@ -1,0 +1,82 @@
+"""The public Python calls. Each imports what it needs when it is called, so that `import tunegate` is quick."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from tunegate.core.findings import Report
+from tunegate.core.switches import disable_telemetry
+
+if TYPE_CHECKING:
+    from tunegate.api.exporting import Exported
+
+
+def check_model(
+    model: str | os.PathLike[str],
+    *,
+    engine: str | None = None,
+    instance: str | None = None,
+    gpus: int | None = None,
+    gpu_memory: str | float | None = None,
+    shards: int | None = None,
+    quantize: str | None = None,
+    env: Mapping[str, object] | None = None,
+    quick: bool = False,
+    revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    waive: Mapping[str, str] | None = None,
+) -> Report:
+    """Run `tunegate check`, with the same options. `waive` maps rules to reasons.
+
+    The report has `verdict`, `findings`, `not_checked`, `alternatives` and `to_dict()`. What is wrong with the model
+    is a finding. Wrong usage, such as an unknown engine or a path that is not there, raises TunegateError.
+    """
+    disable_telemetry()
+    from tunegate.config.check_options import CheckOptions
+    from tunegate.config.problems import validate_options
+
+    options = validate_options(
+        CheckOptions,
+        "check",
+        {
+            "engine": engine,
+            "instance": instance,
+            "gpus": gpus,
+            "gpu_memory": gpu_memory,
+            "shards": shards,
+            "quantize": quantize,
+            "env": env,
+            "quick": quick,
+            "revision": revision,
+            "base": base,
+            "waivers": [{"rule": rule, "reason": reason} for rule, reason in (waive or {}).items()],
+        },
+    )
+    from tunegate.api.checking import check
+
+    return check(model, options).report
+
+
+def export_model(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    base: str | os.PathLike[str] | None = None,
+    engine: str | None = None,
+    dtype: str | None = None,
+    merge_onto: str | None = None,
+    revision: str | None = None,
+    overwrite: bool = False,
+) -> "Exported":
+    """Run `tunegate export`, with the same options.
+
+    The result has `artifact`, `changes` and `to_dict()`. What cannot be exported raises TunegateError, whose `report`
+    has the findings, and leaves `out` as it was.
+    """
+    disable_telemetry()
+    from tunegate.api.exporting import export
+    from tunegate.config.export_options import ExportOptions
+    from tunegate.config.problems import validate_options
+
+    given = {"base": base, "engine": engine, "dtype": dtype, "merge_onto": merge_onto, "revision": revision}
+    return export(model, out, validate_options(ExportOptions, "export", given | {"overwrite": overwrite}))

@@ -1,0 +1,99 @@
+"""`Compute` runs the heavy stages: training, export and evaluation."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from tunegate.artifact.files import ModelFiles
+from tunegate.backends.base.spending import Demand
+from tunegate.evaluate.job import EvaluateJob, Evaluation
+from tunegate.export.plan import Tuning
+from tunegate.export.source import Source
+from tunegate.store.reuse import Key, Reuse
+from tunegate.store.runs import Run
+from tunegate.train.job import TrainJob, TrainResult
+from tunegate.train.settings import Hardware, Machine
+
+JobStage = Literal["train", "export"]
+
+
+@dataclass(frozen=True)
+class TrainingRequest:
+    key: Key
+    reuse: Reuse
+    job: TrainJob
+    hardware: Hardware
+    base: ModelFiles
+    weight_files: Sequence[str]
+    disk_bytes: int
+
+
+@dataclass(frozen=True)
+class Trained:
+    result: TrainResult
+    files: ModelFiles
+    """The saved adapter, or the whole weights after full training."""
+    digest: str
+    key: str
+    """The key under which the back end keeps this result."""
+
+
+@dataclass(frozen=True)
+class ExportRequest:
+    """What to export, and what to compare the export with. A remote back end does both in one job."""
+
+    source: Source
+    inputs: Mapping[str, ModelFiles]
+    """The pipeline's model under "model", and under "base" its base if it is an adapter."""
+    trained: Trained | None
+    engine: str
+    tuning: Tuning | None
+    evaluation: EvaluateJob | None
+    live: ModelFiles | None
+    reuse_export: Reuse
+    reuse_evaluation: Reuse
+    disk_bytes: int
+    needs_local_copy: bool
+    """Whether the host loads the model from this machine's disk."""
+
+
+@dataclass(frozen=True)
+class Exported:
+    place: str
+    """A folder or an S3 prefix."""
+    files: ModelFiles
+    digest: str
+    changes: list[str]
+    evaluation: Evaluation | None = None
+    """The evaluation, if the export's job has already done it."""
+
+
+class Compute(Protocol):
+    """A place where jobs run. Each method that does work waits for it, and reuses an earlier result where it may."""
+
+    def machine(self) -> Machine:
+        """Describe what training would run on."""
+
+    def demands(self, stage: JobStage) -> list[Demand]:
+        """List the instances that the stage would rent."""
+
+    def train(self, run: Run, request: TrainingRequest) -> Trained:
+        """Train the model. An interrupt stops the job, and a later call resumes from its last checkpoint."""
+
+    def export(self, run: Run, request: ExportRequest) -> Exported:
+        """Write the model that will be served."""
+
+    def keep_export(self, run: Run, request: ExportRequest, exported: Exported) -> None:
+        """Let later runs reuse an export that has passed its gate."""
+
+    def evaluate(self, run: Run, request: ExportRequest, exported: Exported) -> Evaluation | None:
+        """Compare the export with its base and the live model. Return None if the request asks for no evaluation."""
+
+    def stop_jobs(self) -> None:
+        """Stop the jobs that killed runs of this pipeline have left. Nothing happens if there are none."""
+
+    def remove_outputs(self, old: Run, kept: Sequence[Run]) -> bool:
+        """Delete what an old run's jobs stored outside its folder, unless a kept run or a release needs it.
+
+        Return False if the run has jobs on another back end, which has to remove them before the run can go.
+        """

@@ -1,0 +1,174 @@
+"""`Host` serves a pipeline's releases. `release.py` calls its steps in order."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from tunegate.artifact.checkpoint import Checkpoint
+from tunegate.backends.base.spending import Demand
+from tunegate.engines.plan import ServingPlan
+from tunegate.smoke.client import Reply
+from tunegate.smoke.probes import Probe, SmokePlan
+from tunegate.store.receipts import Receipt
+from tunegate.store.runs import Endpoint, RunRecord
+
+RECENT_RUNS = 5
+
+Body = dict[str, Any]
+"""The JSON body of one request to an endpoint."""
+
+
+class StoredRelease(Protocol):
+    """The part of a stored release that is the same on every host."""
+
+    run_id: str
+    weights: str | None
+    release_key: str | None
+    rolled_back: bool
+
+    @property
+    def state(self) -> str: ...
+
+    @property
+    def model(self) -> str:
+        """The folder or S3 prefix that is served."""
+
+    @property
+    def model_digest(self) -> str | None:
+        """What `Host.digest` gave for the model when it was released."""
+
+
+Release = TypeVar("Release", bound=StoredRelease)
+
+
+@dataclass(frozen=True)
+class NewRelease:
+    run_id: str
+    model: str
+    """The folder or S3 prefix that the gates judged."""
+    receipt: Receipt
+    example_request: Body
+    release_key: str | None = None
+    training_key: str | None = None
+    weights: str | None = None
+
+
+@dataclass
+class Status:
+    """What one back end has of a pipeline. The dictionaries go into `status --json` as they are."""
+
+    endpoints: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    """Each endpoint's place in words, and its details."""
+    billing: list[dict[str, Any]] = field(default_factory=list)
+    runs: list[tuple[RunRecord, str | None]] = field(default_factory=list)
+    """The recent runs that the back end has stored, each with the place of its report."""
+
+
+@dataclass(frozen=True)
+class Removal:
+    """What `Host.remove` would do, for the user to confirm."""
+
+    action: str
+    resources: Sequence[str] = ()
+
+
+class Host(Protocol[Release]):
+    """One pipeline's endpoints on one back end.
+
+    The caller of a method that changes anything holds the pipeline's lock. Each step is recorded before it is taken,
+    so that `undo` works from any point, even in another process after a crash.
+    """
+
+    name: str
+    loads_from_disk: bool
+    """Whether transformers loads the model from this machine's disk. If so, it must be a causal language model."""
+    answer_seconds: int | None
+    """How long one answer may take, if the host has a limit."""
+
+    # Before a run spends anything.
+
+    def check(self) -> None:
+        """Raise if it is already known that a release could not start."""
+
+    def demands(self) -> list[Demand]:
+        """List the instances that the live endpoint would rent."""
+
+    def launch_plan(self, plan: ServingPlan, *, chat: bool) -> ServingPlan:
+        """Add what this host needs to launch the plan, such as an image, so that the gates judge that too."""
+
+    # Asking an endpoint.
+
+    def token_limit(self, plan: ServingPlan, model: Checkpoint) -> int | None:
+        """Return the most tokens that a prompt and its answer may have together."""
+
+    def request_body(self, plan: ServingPlan, smoke: SmokePlan, probe: Probe) -> Body:
+        """Put a probe into the form that this host's engine takes."""
+
+    def ask(self, address: str, body: Body) -> Reply:
+        """Send one request. A failure of the model is a reply, and is not raised."""
+
+    def address(self, release: Release) -> str:
+        """Return the URL or endpoint name at which a live release is asked."""
+
+    def endpoint(self, release: Release, example: Body) -> Endpoint:
+        """Describe a live release for its users, with a command that sends the example."""
+
+    def answers(self, release: Release) -> bool:
+        """Say whether the live address still serves this release, and generates."""
+
+    def require_answer(self, release: Release) -> None:
+        """Raise unless an earlier release answers after `promote` has brought it back."""
+
+    # Releasing.
+
+    def releases(self) -> Sequence[Release]:
+        """Return the whole history, the oldest release first."""
+
+    def rollback_targets(self) -> Sequence[Release]:
+        """Return the replaced releases that are still kept, the oldest first."""
+
+    def digest(self, model: str) -> str:
+        """Return the present digest of a model's files, in the form that receipts use."""
+
+    def register(self, new: NewRelease) -> Release:
+        """Record a release as a candidate. Nothing is started yet."""
+
+    def start_candidate(self, release: Release, new: NewRelease) -> str | None:
+        """Start the release beside the live one. Return its address, or None if the settings ask for no candidate."""
+
+    def end_candidate(self, release: Release) -> None:
+        """Free whatever the tested candidate holds that costs money and that promotion does not need."""
+
+    def promote(self, release: Release) -> str | None:
+        """Serve the release at the live address. Return that address, or None if the candidate already had it."""
+
+    def commit(self, release: Release) -> None:
+        """Record a promoted release as live, and retire the one before it."""
+
+    def undo(self, release: Release, cause: BaseException | None = None) -> None:
+        """Take back a release that was not committed, and serve the live one again. It is safe to repeat."""
+
+    def recover(self) -> None:
+        """Repair what a crash can break outside of any unfinished release."""
+
+    def prune(self) -> None:
+        """Remove the releases beyond `serve.keep`."""
+
+    # The commands that work without a pipeline file.
+
+    def held(self) -> AbstractContextManager[None]:
+        """Keep other machines from changing the pipeline's releases, and read the history afresh."""
+
+    def status(self) -> Status:
+        """Report what is serving and billing. Nothing is changed."""
+
+    def removal(self) -> Removal | None:
+        """Describe what `remove` would do, or return None if nothing is running."""
+
+    def remove(self) -> Iterator[str]:
+        """Stop all that serves or bills, and yield a sentence for each thing. Models and records are kept."""
+
+
+def live_release(host: Host[Release]) -> Release | None:
+    return next((release for release in host.releases() if release.state == "live"), None)

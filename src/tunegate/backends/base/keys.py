@@ -1,0 +1,145 @@
+"""What decides each stage's result. A result is reused for as long as its key stays the same.
+
+tunegate's own version is in no key, so an upgrade repeats nothing. When a change to tunegate makes a stage's earlier
+results wrong, raise that stage's number in `REVISIONS`. Keys list their inputs by value, so that renaming a field or
+adding one with a default leaves them alone. tests/test_upgrade.py pins them.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tunegate.artifact.content import content_of
+from tunegate.artifact.files import ModelFiles
+from tunegate.backends.base import keys_0_1_1
+from tunegate.backends.base.compute import ExportRequest
+from tunegate.config.pipeline import Pipeline
+from tunegate.core.versions import library_versions
+from tunegate.core.yaml_file import read_yaml
+from tunegate.engines.plan import ServingPlan
+from tunegate.evaluate.job import EvaluateJob
+from tunegate.export.plan import Tuning
+from tunegate.store.reuse import Key, digest_of
+from tunegate.train.settings import Hardware, Machine
+
+REVISIONS = {"train": 1, "export": 1, "evaluate": 1, "release": 1}
+
+MODEL_LIBRARIES = ("torch", "transformers", "peft", "tokenizers")
+TRAINING_LIBRARIES = (*MODEL_LIBRARIES, "trl", "accelerate", "datasets")
+# These say where progress is reported and when checkpoints are written, which leaves the weights as they are.
+BOOKKEEPING_OPTIONS = ("report_to", "run_name", "project", "save_strategy", "save_steps", "save_total_limit")
+
+
+@dataclass(frozen=True)
+class TrainingInputs:
+    model: ModelFiles
+    data_digest: str
+    """The digest of the rows. Their token ids would not do, as some templates write today's date into every row."""
+    chat_template: str | None
+    method: str
+    sft: Mapping[str, Any]
+    lora: Mapping[str, Any]
+    hardware: Hardware
+    machine: Machine
+
+
+def _key(stages: Iterable[str], inputs: object, earlier: str) -> Key:
+    revisions = {stage: REVISIONS[stage] for stage in stages}
+    # Release 0.1.1 made the results of each stage's first revision.
+    return Key(digest_of(revisions, inputs), (earlier,) if set(revisions.values()) == {1} else ())
+
+
+def _versions(libraries: Iterable[str], *, quantized: bool = False) -> dict[str, str | None]:
+    names = [*libraries, "bitsandbytes"] if quantized else libraries
+    return {name: library_versions().get(name) for name in names}
+
+
+def _contents(models: Iterable[ModelFiles | None]) -> list[str]:
+    return [content_of(files) for files in models if files]
+
+
+def training_key(given: TrainingInputs) -> Key:
+    (model,), hardware, remote = _contents([given.model]), given.hardware, given.machine.deciding_settings
+    sft = {name: value for name, value in given.sft.items() if name not in BOOKKEEPING_OPTIONS}
+    # An optimizer that the user names may be one of bitsandbytes.
+    versions = _versions(TRAINING_LIBRARIES, quantized=given.method == "qlora" or "optim" in sft)
+    settings = (given.method, sft, given.lora, hardware.device, hardware.ranks, given.chat_template, remote)
+    earlier = keys_0_1_1.training(
+        model, given.data_digest, given.method, given.sft, given.lora, hardware, given.chat_template, remote
+    )
+    return _key(["train"], (versions, model, given.data_digest, settings), earlier)
+
+
+def _tuning(tuning: Tuning | None) -> object:
+    return tuning and (tuning.tokenizer_json, list(tuning.stop_tokens), tuning.unties_head, tuning.chat_template)
+
+
+def _export_inputs(request: ExportRequest) -> object:
+    weights = request.trained and request.trained.digest
+    models = _contents(request.inputs.values())
+    return _versions(MODEL_LIBRARIES), models, weights, request.engine, _tuning(request.tuning)
+
+
+def _evaluation_inputs(job: EvaluateJob | None, live: ModelFiles | None) -> object:
+    if job is None:
+        return None
+    rows = [(row.messages, row.tools, row.untrained_turns, row.is_text) for row in job.rows]
+    probes = [(probe.prompt, probe.base.tokens, probe.tuned.tokens) for probe in job.probes]
+    settings = (job.chat_template, job.max_length, job.case_prompts, job.case_tokens, job.is_quantized)
+    return _versions(MODEL_LIBRARIES, quantized=job.is_quantized), rows, probes, settings, _contents([live])
+
+
+def export_key(request: ExportRequest) -> Key:
+    weights = request.trained.digest if request.trained else None
+    earlier = keys_0_1_1.export(_contents(request.inputs.values()), weights, request.engine, request.tuning)
+    return _key(["export"], _export_inputs(request), earlier)
+
+
+def evaluation_key(request: ExportRequest, job: EvaluateJob, export_digest: str) -> Key:
+    models, live = _contents(request.inputs.values()), content_of(request.live) if request.live else None
+    inputs = (_export_inputs(request), export_digest, _evaluation_inputs(job, request.live))
+    return _key(["evaluate"], inputs, keys_0_1_1.evaluation(job, models, export_digest, live))
+
+
+def export_job_key(request: ExportRequest, image: str | None, kms_key: str | None) -> Key:
+    """Return the key of a remote job that both exports and evaluates."""
+    models = _contents([*request.inputs.values(), request.trained.files if request.trained else None, request.live])
+    inputs = (_export_inputs(request), _evaluation_inputs(request.evaluation, request.live), image, kms_key)
+    earlier = keys_0_1_1.export_job(request.engine, request.tuning, request.evaluation, models, image, kms_key)
+    return _key(["export", "evaluate"], inputs, earlier)
+
+
+def own_suites(pipeline: Pipeline) -> list[str]:
+    """Return the contents of the user's suite files, without their comments and layout."""
+    return [repr(read_yaml(path)) for path in pipeline.gate.suites]
+
+
+def release_key(
+    pipeline: Pipeline,
+    models: Iterable[ModelFiles],
+    training: Key | None,
+    serving: ServingPlan,
+    judged_suites: Mapping[str, str] | None = None,
+) -> Key:
+    """Return the key of all that a release is made of. The shipped suites count through the stage's revision.
+
+    Release 0.1.1 hashed the user's suites together with its own, which are gone. So its key can be rebuilt for a
+    pipeline with suites only from `judged_suites`, the digests that a run of that release recorded.
+    """
+    contents = _contents(models)
+    settings = pipeline.model_dump(
+        mode="json",
+        include={"quality", "serve", "aws", "gate"},
+        exclude={
+            "serve": {"approval", "approval_hours", "keep"},
+            "aws": {"max_cost_usd", "hub_token_secret", "secrets"},
+            "gate": {"suites"},
+        },
+        exclude_defaults=True,
+    )
+    plan = serving.model_dump(mode="json", exclude_defaults=True)
+    inputs = (contents, training and training.current, settings, own_suites(pipeline), plan)
+    earlier_training = training.accepted[-1] if training else None
+    earlier = keys_0_1_1.release(pipeline, contents, earlier_training, serving, judged_suites or {})
+    key = _key(["export", "evaluate", "release"], inputs, earlier)
+    return Key(key.current) if pipeline.gate.suites and not judged_suites else key

@@ -1,0 +1,42 @@
+"""What a run would rent, for the checks that come before anything is spent."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tunegate.artifact.files import ModelFiles
+from tunegate.train.memory import TrainingMemory
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The sizes of a run's work."""
+
+    models: Sequence[ModelFiles]
+    """The models that a job has to fetch."""
+    model_bytes: int
+    training_disk_bytes: int
+    export_disk_bytes: int
+    training_memory: TrainingMemory | None
+    ranks: int
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The instances that one stage would rent."""
+
+    stage: str
+    kind: Literal["job", "endpoint"]
+    instance: str
+    count: int
+    hours: float = 0
+    """The longest that a job may run."""
+    spot: bool = False
+    scales: bool = False
+
+
+@dataclass(frozen=True)
+class Price:
+    most_usd: float
+    """What the run's instances cost if every step takes as long as it may."""
+    live_usd_per_hour: float

@@ -1,0 +1,121 @@
+"""Training, export and evaluation on this machine."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tunegate.artifact.checkpoint import read_checkpoint
+from tunegate.artifact.content import needed_files
+from tunegate.artifact.digest import combined_digest, file_digests, folder_digest
+from tunegate.artifact.files import ModelFiles, open_folder
+from tunegate.artifact.local_copy import open_model
+from tunegate.backends.base.compute import Exported, ExportRequest, JobStage, Trained, TrainingRequest
+from tunegate.backends.base.keys import evaluation_key, export_key
+from tunegate.backends.base.run_store import RunStore
+from tunegate.backends.base.spending import Demand
+from tunegate.backends.local.results import keep, reuse, stage_folder
+from tunegate.core import processes
+from tunegate.core.progress import note
+from tunegate.core.records import read_record
+from tunegate.core.workers import RESULT_FILE
+from tunegate.evaluate.job import Evaluation, evaluate_locally
+from tunegate.export.job import export_model
+from tunegate.export.manifest import MANIFEST_FILE, Manifest
+from tunegate.store.home import pipeline_folder
+from tunegate.store.releases import Releases
+from tunegate.store.reuse import Key
+from tunegate.store.runs import Run
+from tunegate.train.job import TrainResult
+from tunegate.train.launch import train_locally
+from tunegate.train.settings import Machine
+
+
+class LocalCompute:
+    """Implements `Compute` with child processes, and keeps their results in the run's folder."""
+
+    def __init__(self, name: str, store: RunStore) -> None:
+        self._name = name
+        self._store = store
+
+    def machine(self) -> Machine:
+        import torch
+
+        gpus = torch.cuda.device_count()
+        return Machine("this machine", gpus, torch.cuda.get_device_capability()[0] if gpus else 0)
+
+    def demands(self, stage: JobStage) -> list[Demand]:
+        return []
+
+    def train(self, run: Run, request: TrainingRequest) -> Trained:
+        folder, job = stage_folder(run, "train"), request.job
+        saved = folder / job.saved_folder
+        if digests := reuse(self._store, run, "train", request.key, request.reuse):
+            result = TrainResult.model_validate_json((folder / RESULT_FILE).read_bytes())
+        else:
+            _adopt_checkpoints(job.checkpoints, request.key)
+            request.base.fetch(request.weight_files)
+            result = train_locally(job, request.hardware, folder)
+            names = sorted(path.relative_to(folder).as_posix() for path in saved.rglob("*"))
+            digests = file_digests(folder, [RESULT_FILE, *names])
+            # It is kept before the gate judges it, so that adding a waiver does not retrain.
+            keep(self._store, run, "train", request.key, list(digests), combined_digest(digests))
+        shutil.rmtree(job.checkpoints, ignore_errors=True)
+
+        # Every digest of the weights is made from those of the files, so the weights are read only once.
+        weights = {name.partition("/")[2]: digest for name, digest in digests.items() if name != RESULT_FILE}
+        files = open_folder(saved)
+        content = combined_digest({name: weights[name] for name in needed_files(files)})
+        return Trained(result, replace(files, digest=content), combined_digest(weights), request.key.current)
+
+    def export(self, run: Run, request: ExportRequest) -> Exported:
+        folder = run.artifact
+        if digests := reuse(self._store, run, "export", export_key(request), request.reuse_export):
+            manifest = read_record(folder / MANIFEST_FILE, Manifest)
+        else:
+            trained = request.trained.files if request.trained else None
+            manifest = export_model(request.source, trained, request.engine, request.tuning, folder)
+            digests = file_digests(folder)
+        return Exported(str(folder), open_folder(folder), combined_digest(digests), manifest.changes)
+
+    def keep_export(self, run: Run, request: ExportRequest, exported: Exported) -> None:
+        keep(self._store, run, "export", export_key(request), sorted(exported.files.sizes), exported.digest)
+
+    def evaluate(self, run: Run, request: ExportRequest, exported: Exported) -> Evaluation | None:
+        if not (job := request.evaluation):
+            return None
+        folder, key = stage_folder(run, "evaluate"), evaluation_key(request, job, exported.digest)
+        if reuse(self._store, run, "evaluate", key, request.reuse_evaluation):
+            return Evaluation.model_validate_json((folder / RESULT_FILE).read_bytes())
+        base, live = request.inputs["model"], request.live
+        for files in filter(None, (base, live)):
+            files.fetch(read_checkpoint(files).weight_files)
+        places = {"base": base.folder, "tuned": exported.files.folder, "live": live and live.folder}
+        if job.is_quantized and request.trained:
+            places["adapter"] = _on_disk(request.trained.files)
+        evaluation = evaluate_locally(job.model_copy(update=places), folder)
+        keep(self._store, run, "evaluate", key, [RESULT_FILE], folder_digest(folder, [RESULT_FILE]))
+        return evaluation
+
+    def stop_jobs(self) -> None:
+        live = [release.pid for release in Releases.load(self._name).in_state("live") if release.pid]
+        if stopped := processes.stop_orphans(pipeline_folder(self._name) / "runs", live):
+            note(f"stopped {stopped} processes that a killed run had left")
+
+    def remove_outputs(self, old: Run, kept: Sequence[Run]) -> bool:
+        return not old.record.jobs
+
+
+def _adopt_checkpoints(folder: Path, key: Key) -> None:
+    """Take over the checkpoints of a training run that an earlier release of tunegate did not finish."""
+    for earlier in map(folder.with_name, key.earlier):
+        if earlier.is_dir() and not folder.exists():
+            earlier.rename(folder)
+
+
+def _on_disk(files: ModelFiles) -> Path:
+    if files.local_folder:
+        return files.local_folder
+    copy = open_model(files.label, None, loaded=True)
+    copy.fetch(list(copy.sizes))
+    return copy.folder

@@ -1,0 +1,196 @@
+"""Endpoints on this machine's loopback address."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from tunegate.artifact.checkpoint import Checkpoint
+from tunegate.artifact.digest import folder_digest
+from tunegate.backends.base.host import RECENT_RUNS, Body, NewRelease, Removal, Status, live_release
+from tunegate.backends.base.release import require_unchanged
+from tunegate.backends.base.spending import Demand
+from tunegate.backends.local import engine
+from tunegate.config.pipeline import Serve
+from tunegate.core import loopback
+from tunegate.core.errors import GateBlocked, TunegateError
+from tunegate.core.progress import note
+from tunegate.engines.plan import ServingPlan
+from tunegate.smoke import client
+from tunegate.smoke.client import Reply
+from tunegate.smoke.probes import Probe, SmokePlan
+from tunegate.store.releases import Release, Releases
+from tunegate.store.runs import Endpoint, stored_runs
+
+# Every model takes this request, with a chat template or without, and one token costs no time.
+ONE_TOKEN: Body = {"prompt": "Hello", "max_tokens": 1, "temperature": 0}
+
+
+class LocalHost:
+    """Implements `Host` with one `transformers serve` process for each release."""
+
+    loads_from_disk = True
+    answer_seconds: int | None = None
+
+    def __init__(self, name: str, settings: Serve | None = None, *, restarts: bool = True) -> None:
+        """With `restarts`, a live release whose process has died is started again."""
+        self.name = name
+        self._settings = settings
+        self._port = settings.port if settings else None
+        self._restarts = restarts
+
+    @cached_property
+    def _stored(self) -> Releases:
+        return Releases.load(self.name)
+
+    def check(self) -> None:
+        ours = self._stored.in_state("live", "candidate")
+        if self._port and not any(release.port == self._port and engine.is_running(release) for release in ours):
+            engine.claim_port(self._port)
+
+    def demands(self) -> list[Demand]:
+        return []
+
+    def launch_plan(self, plan: ServingPlan, *, chat: bool) -> ServingPlan:
+        return plan
+
+    def token_limit(self, plan: ServingPlan, model: Checkpoint) -> int | None:
+        return model.geometry.positions
+
+    def request_body(self, plan: ServingPlan, smoke: SmokePlan, probe: Probe) -> Body:
+        return client.request_body(smoke, probe)
+
+    def ask(self, address: str, body: Body) -> Reply:
+        return client.ask(address, body)
+
+    def address(self, release: Release) -> str:
+        return engine.url(release)
+
+    def endpoint(self, release: Release, example: Body) -> Endpoint:
+        url = engine.url(release)
+        return Endpoint(name=self.name, url=url, example_request=client.curl_command(url, example))
+
+    def answers(self, release: Release) -> bool:
+        return engine.is_running(release) and client.ask(engine.url(release), ONE_TOKEN).status == 200
+
+    def require_answer(self, release: Release) -> None:
+        if not self.answers(release):
+            remedy = f"Its output is in {engine.log_file(release)}."
+            raise GateBlocked.of("smoke.responds", release.run_id, "The earlier release gave no answer.", remedy)
+
+    def releases(self) -> Sequence[Release]:
+        return self._stored.history
+
+    def rollback_targets(self) -> Sequence[Release]:
+        newest_first = [release for release in self._stored.in_state("replaced")[::-1] if release.artifact.is_dir()]
+        return newest_first[: self._settings.keep - 1 if self._settings else None][::-1]
+
+    def digest(self, model: str) -> str:
+        return folder_digest(Path(model))
+
+    def _live_port(self) -> int | None:
+        """Return the port that clients use. They keep it from one release to the next, unless it is taken."""
+        live = live_release(self)
+        can_keep = live and (engine.is_running(live) or loopback.available_port(live.port))
+        return self._port or (live.port if live and can_keep else None)
+
+    def _serving_at(self, port: int | None) -> Release | None:
+        live = live_release(self)
+        return live if live and live.port == port and engine.is_running(live) else None
+
+    def register(self, new: NewRelease) -> Release:
+        port = self._live_port()
+        # A candidate starts at the live address only if that is free and nobody has to approve it first.
+        must_wait = self._serving_at(port) or (self._settings and self._settings.approval)
+        release = Release(
+            run_id=new.run_id,
+            artifact=Path(new.model),
+            artifact_digest=new.receipt.artifact_digest,
+            plan=new.receipt.plan,
+            port=engine.claim_port(None if must_wait else port),
+            weights=new.weights,
+            release_key=new.release_key,
+        )
+        self._stored.history.append(release)
+        self._stored.save()
+        return release
+
+    def start_candidate(self, release: Release, new: NewRelease) -> str:
+        engine.start_engine(release, self._stored)
+        return engine.url(release)
+
+    def end_candidate(self, release: Release) -> None:
+        """Leave the process running, as it may already be at the live address."""
+
+    def promote(self, release: Release) -> str | None:
+        port = self._live_port() or release.port
+        if port == release.port and engine.is_running(release):
+            return None
+        if release.state == "candidate":
+            note(f"moving the candidate to port {port}")
+        for running in filter(None, (release, self._serving_at(port))):
+            engine.stop_engine(running)
+        release.port = port
+        engine.start_engine(release, self._stored)
+        return engine.url(release)
+
+    def commit(self, release: Release) -> None:
+        live, is_rollback = live_release(self), release.state == "replaced"
+        if live:
+            engine.stop_engine(live)
+            live.state = "rejected" if is_rollback else "replaced"
+            live.rolled_back = is_rollback
+        release.state = "live"
+        self._stored.save()
+
+    def undo(self, release: Release, cause: BaseException | None = None) -> None:
+        if release.state != "live":
+            engine.retire(release, self._stored, "rejected" if release.state == "candidate" else release.state)
+        if cause:  # After a crash, `recover` does this once every unfinished release has stopped.
+            self._restart_live()
+
+    def recover(self) -> None:
+        for release in self._stored.history:
+            if release.state != "live" and release.pid:  # A rollback was killed after it had started this one.
+                engine.retire(release, self._stored, release.state)
+        self._restart_live()
+
+    def _restart_live(self) -> None:
+        live = live_release(self)
+        if not self._restarts or not live or engine.is_running(live):
+            return
+        try:
+            require_unchanged(live.model, self.digest(live.model), live.model_digest)
+            engine.start_engine(live, self._stored)
+            note(f"release {live.run_id} is back at {engine.url(live)}")
+        except TunegateError as error:
+            note(f"release {live.run_id} could not be restored: {error}")
+
+    def prune(self) -> None:
+        """Remove nothing: a release's model lies in its run's folder, which goes when `keep_runs` says so."""
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        self._stored = Releases.load(self.name)
+        yield
+
+    def status(self) -> Status:
+        status = Status()
+        for release in self._stored.in_state("live", "candidate"):
+            state, url = release.state if engine.is_running(release) else "exited", engine.url(release)
+            details = {"name": self.name, "state": state, "url": url}
+            status.endpoints.append((f"at {url}", details | {"run_id": release.run_id, "artifact": release.model}))
+        for run in islice(stored_runs(self.name), RECENT_RUNS):
+            record = run.record.model_copy(update={"state": "interrupted"}) if run.was_killed else run.record
+            status.runs.append((record, str(run.report) if run.report.exists() else None))
+        return status
+
+    def removal(self) -> Removal | None:
+        serving = self._stored.in_state("live", "candidate")
+        return Removal(f"stop {self.name} at {engine.url(serving[0])}") if serving else None
+
+    def remove(self) -> Iterator[str]:
+        for release in self._stored.in_state("live", "candidate"):
+            engine.retire(release, self._stored, "stopped")
+            yield f"Stopped {self.name} at {engine.url(release)}. Its model stays in {release.artifact}."

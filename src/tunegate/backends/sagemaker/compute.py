@@ -1,0 +1,182 @@
+"""Training and export as SageMaker jobs."""
+
+import io
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from tunegate.artifact.content import content_of, needed_files
+from tunegate.artifact.digest import folder_digest
+from tunegate.artifact.files import ModelFiles, open_folder
+from tunegate.artifact.local_copy import download
+from tunegate.artifact.s3 import ARCHIVE_ENDINGS, as_prefix, open_s3
+from tunegate.artifact.values import load_scans
+from tunegate.backends.base.compute import Exported, ExportRequest, JobStage, Trained, TrainingRequest
+from tunegate.backends.base.keys import export_job_key
+from tunegate.backends.base.spending import Demand
+from tunegate.backends.sagemaker import jobs
+from tunegate.backends.sagemaker.account import Account
+from tunegate.backends.sagemaker.connection import Connection
+from tunegate.backends.sagemaker.container import CHANNEL, CONTAINER_FILE, ContainerJob
+from tunegate.backends.sagemaker.export_job import EXPORT_FOLDER, SCANS_FILE, ExportJob, ExportResult
+from tunegate.backends.sagemaker.images import training_image
+from tunegate.backends.sagemaker.job_request import JobSpec
+from tunegate.config.options import trackers
+from tunegate.config.pipeline import Pipeline
+from tunegate.core.errors import StageFailed
+from tunegate.core.progress import note
+from tunegate.core.records import publishing, write_record
+from tunegate.core.workers import JOB_FILE
+from tunegate.data.examples import HELD_OUT_FILE, TRAIN_FILE
+from tunegate.engines.instances import instances
+from tunegate.evaluate.job import Evaluation
+from tunegate.store.reuse import digest_of
+from tunegate.store.runs import Run
+from tunegate.train.job import TrainResult
+from tunegate.train.settings import Machine
+
+PLAIN_EXPORT_INSTANCE = "ml.m5.2xlarge"
+
+
+class SageMakerCompute:
+    """Implements `Compute`. A job is named for its key, so that SageMaker itself remembers what has been done."""
+
+    def __init__(self, connection: Connection, pipeline: Pipeline) -> None:
+        self._connection = connection
+        self._pipeline = pipeline
+
+    def machine(self) -> Machine:
+        train = self._pipeline.train
+        instance = instances()[str(train.instance)]
+        deciding = (train.instance, train.nodes, train.image, self._pipeline.aws.kms_key)
+        return Machine(str(train.instance), instance.gpus or 0, instance.capability or 0, train.nodes, True, deciding)
+
+    def demands(self, stage: JobStage) -> list[Demand]:
+        train, export = self._pipeline.train, self._pipeline.export
+        if stage == "train":
+            return [Demand("train", "job", str(train.instance), train.nodes, train.max_hours, train.spot)]
+        # The training instance is known to hold the model, which evaluation loads.
+        instance = export.instance or (self._pipeline.data and train.instance) or PLAIN_EXPORT_INSTANCE
+        return [Demand("export", "job", instance, 1, export.max_hours)]
+
+    def _image(self, instance: str) -> str:
+        return self._pipeline.train.image or training_image(self._connection.aws.region, instance)
+
+    def train(self, run: Run, request: TrainingRequest) -> Trained:
+        account, job = self._connection.account, request.job
+        (demand,) = self.demands("train")
+        spec = JobSpec(
+            stage="train",
+            key=jobs.key_in_use(account, "train", request.key),
+            image=self._image(demand.instance),
+            instance=demand.instance,
+            max_hours=demand.hours,
+            disk_bytes=request.disk_bytes,
+            nodes=demand.count,
+            ranks_per_node=request.hardware.ranks // demand.count,
+            spot=demand.spot,
+            reuse=request.reuse,
+            packages=[*trackers(job.sft), *(["liger-kernel"] if job.sft.get("use_liger_kernel") else [])],
+        )
+        data = [job.examples / name for name in (TRAIN_FILE, HELD_OUT_FILE)]
+        # The container fills in its own paths.
+        job = job.model_copy(update=dict.fromkeys(("model", "checkpoints", "examples"), Path()))
+        output = _run_job(account, run, spec, job, {"model": request.base}, data)
+        account.aws.s3.delete_prefix(spec.checkpoints(account))
+        saved = f"{output.prefix}{job.saved_folder}/"
+        if not account.aws.s3.objects(saved):
+            message = "The job completed, but its weights are not on S3."
+            raise StageFailed.of("train.no-output", saved, message, "Run it again, starting from train.")
+        files = open_s3(saved, read_values=False)
+        return Trained(TrainResult.model_validate_json(output.result), files, str(files.digest), spec.key)
+
+    def export(self, run: Run, request: ExportRequest) -> Exported:
+        account, live = self._connection.account, request.live
+        (demand,) = self.demands("export")
+        key = export_job_key(request, self._pipeline.train.image, account.settings.kms_key)
+        spec = JobSpec(
+            stage="export",
+            key=jobs.key_in_use(account, "export", key),
+            image=self._image(demand.instance),
+            instance=demand.instance,
+            max_hours=demand.hours,
+            reuse=request.reuse_evaluation,  # The job evaluates too, so starting from either stage repeats it.
+            disk_bytes=request.disk_bytes + (sum(live.sizes.values()) if live else 0),
+        )
+        others = {"trained": request.trained.files if request.trained else None, "live": live}
+        models = {**request.inputs, **{part: files for part, files in others.items() if files}}
+        job = ExportJob(engine=request.engine, tuning=request.tuning, evaluation=request.evaluation)
+        output = _run_job(account, run, spec, job, models, [])
+        result = ExportResult.model_validate_json(output.result)
+
+        place = f"{output.prefix}{EXPORT_FOLDER}/"
+        files = open_s3(place, read_values=False)
+        if request.needs_local_copy:
+            with publishing(run.artifact) as staging:
+                download(files, files.sizes, staging)
+            place, files, digest = str(run.artifact), open_folder(run.artifact), folder_digest(run.artifact)
+        else:
+            # The job has read every weight, so the gate can judge them without a download.
+            scans = account.aws.s3.read(output.prefix + SCANS_FILE)
+            files, digest = replace(files, scans=load_scans(io.BytesIO(scans)) if scans else {}), str(files.digest)
+        return Exported(place, files, digest, result.manifest.changes, result.evaluation)
+
+    def keep_export(self, run: Run, request: ExportRequest, exported: Exported) -> None:
+        """Do nothing, as the job's output is found again by the job's name."""
+
+    def evaluate(self, run: Run, request: ExportRequest, exported: Exported) -> Evaluation | None:
+        return exported.evaluation
+
+    def stop_jobs(self) -> None:
+        if self._connection.is_leased:
+            jobs.stop_others(self._connection.account)
+
+    def remove_outputs(self, old: Run, kept: Sequence[Run]) -> bool:
+        account = self._connection.account
+        releases = self._connection.history.record.in_state("live", "replaced")
+        wanted = {name for other in kept for name in other.record.jobs.values()}
+        for name in set(old.record.jobs.values()) - wanted:
+            prefix = f"{account.root}/jobs/{name}/"
+            # Another machine's release may come from this job.
+            if not any(r.model_data.startswith(prefix) or f"-{r.training_key}-" in name for r in releases):
+                account.aws.s3.delete_prefix(prefix)
+        return True
+
+
+def _reachable(account: Account, part: str, files: ModelFiles) -> tuple[str, dict[str, str]]:
+    """Return how a job names these files, and the channel that brings them. Files on this disk are uploaded."""
+    if files.source == "hub":
+        return f"{files.label}@{files.commit}", {}
+    if files.label.startswith("s3://"):
+        if files.label.lower().endswith(ARCHIVE_ENDINGS):
+            return files.label, {}
+        return CHANNEL + part, {part: as_prefix(files.label)}
+    prefix = f"{account.root}/inputs/{digest_of(content_of(files))}/"
+    note(f"uploading {files.label}")
+    account.aws.s3.upload_missing(files.folder, needed_files(files), prefix, account.settings.kms_key)
+    return CHANNEL + part, {part: prefix}
+
+
+def _run_job(
+    account: Account, run: Run, spec: JobSpec, job: BaseModel, models: Mapping[str, ModelFiles], data: Sequence[Path]
+) -> jobs.JobOutput:
+    def write_inputs() -> tuple[JobSpec, Path]:
+        folder = run.folder / spec.stage / "input"
+        write_record(folder / JOB_FILE, job)
+        for path in data:
+            shutil.copy(path, folder)
+        places = {part: _reachable(account, part, files) for part, files in models.items()}
+        container = {
+            "stage": spec.stage,
+            "region": account.aws.region,
+            "secrets": account.settings.job_secrets,
+            "models": {part: address for part, (address, _) in places.items()},
+        }
+        write_record(folder / CONTAINER_FILE, ContainerJob.model_validate(container))
+        channels = {name: prefix for _, channel in places.values() for name, prefix in channel.items()}
+        return replace(spec, channels=channels), folder
+
+    return jobs.run_job(account, spec, run, write_inputs)

@@ -1,0 +1,42 @@
+"""Settings that SageMaker would refuse."""
+
+import re
+from collections.abc import Iterator
+
+from tunegate.config.pipeline import Serve, Train
+from tunegate.config.problems import Problem
+from tunegate.engines.catalog import MODEL_FOLDER, load_engine
+from tunegate.engines.instances import instances
+
+MAX_VARIABLES = 96  # SageMaker takes 100, and tunegate adds up to four
+MAX_VARIABLE_BYTES = 1024
+
+
+def training_conflicts(train: Train) -> Iterator[Problem]:
+    if train.instance is None:
+        yield Problem("train.instance", "Training on SageMaker needs an instance type.", "Name one: ml.g5.2xlarge.")
+
+
+def serving_conflicts(serve: Serve) -> Iterator[Problem]:
+    if serve.instance is None or not instances()[serve.instance].gpus:
+        yield Problem("serve.instance", "Serving on SageMaker needs a GPU instance type.", "Name one: ml.g5.2xlarge.")
+    if serve.canary_percent and serve.count < 2:
+        message = "A canary is at most half of the instances, so it needs two."
+        yield Problem("serve.canary_percent", message, "Raise serve.count, or remove it.")
+    if serve.autoscaling and serve.autoscaling.max_count < serve.count:
+        yield Problem("serve.autoscaling.max_count", "It is below serve.count, the least number.", "Raise it.")
+    yield from _variables(serve)
+
+
+def _variables(serve: Serve) -> Iterator[Problem]:
+    known = load_engine(serve.engine).variables
+    if len(serve.env) > MAX_VARIABLES:
+        yield Problem("serve.env", f"There is room for {MAX_VARIABLES} variables.", "Remove some.")
+    for name, value in serve.env.items():
+        key = f"serve.env.{name}"
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            yield Problem(key, "SageMaker refuses this name.", "Use letters, digits and underscores.")
+        elif max(len(name), len(value.encode())) > MAX_VARIABLE_BYTES:
+            yield Problem(key, f"SageMaker takes up to {MAX_VARIABLE_BYTES} bytes.", "Shorten it.")
+        elif name in known and known[name].setting == "model" and value.rstrip("/") != MODEL_FOLDER:
+            yield Problem(key, "The endpoint would load another model than the one that was judged.", "Remove it.")

@@ -1,0 +1,33 @@
+"""Finds the cause of an endpoint's failure in its description and its CloudWatch log."""
+
+from tunegate.backends.sagemaker.client import Aws
+from tunegate.backends.sagemaker.endpoints import describe
+from tunegate.backends.sagemaker.logs import NEWEST_STREAMS, endpoint_log
+from tunegate.core.errors import ConfigError
+from tunegate.core.findings import Finding
+from tunegate.core.masking import mask
+from tunegate.core.signatures import diagnose
+
+
+def diagnose_endpoint(aws: Aws, name: str) -> list[Finding]:
+    # The log outlives the endpoint, as that of a removed candidate does.
+    found = describe(aws, name)
+    # In a healthy one, the logs of fleets that it has replaced say nothing.
+    is_healthy = found and found["EndpointStatus"] == "InService" and not found.get("FailureReason")
+    serving = sum(v.get("CurrentInstanceCount", 1) for v in found.get("ProductionVariants", [])) if is_healthy else 0
+    log = endpoint_log(aws, name, instances=serving or NEWEST_STREAMS)
+    if found is None and not log:
+        message = f"There is no such endpoint in {aws.region}, and no log of one."
+        raise ConfigError.of("config.invalid", name, message, "Check the name and --region.")
+    status, reason = (found or {}).get("EndpointStatus", "deleted"), (found or {}).get("FailureReason", "")
+    remedy = f"The log is in CloudWatch, in the group /aws/sagemaker/Endpoints/{name}."
+    if not log:
+        remedy = "It has no log, so its container has not started. Check InferenceAmiVersion, the image and the role."
+    state = Finding(
+        rule="diagnose.endpoint",
+        severity="error" if status == "Failed" else "info",
+        subject=name,
+        message=mask(f"The endpoint is {status}. {reason}".strip()),
+        remedy=remedy,
+    )
+    return [*(diagnose(f"{log}\n{reason}", name) if log or reason else []), state]

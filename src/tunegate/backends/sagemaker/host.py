@@ -1,0 +1,187 @@
+"""Endpoints on SageMaker."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+from tunegate.artifact.checkpoint import Checkpoint
+from tunegate.artifact.digest import folder_digest, listing_digest
+from tunegate.backends.base.host import Body, NewRelease, Removal, Status
+from tunegate.backends.base.release import require_unchanged
+from tunegate.backends.base.spending import Demand
+from tunegate.backends.sagemaker import hosting, inventory, invoke, owned
+from tunegate.backends.sagemaker.connection import Connection
+from tunegate.backends.sagemaker.endpoints import send
+from tunegate.backends.sagemaker.images import with_image, with_variables
+from tunegate.backends.sagemaker.live_endpoint import LiveEndpoint
+from tunegate.backends.sagemaker.shared_record import Overtaken
+from tunegate.backends.sagemaker.status import read_status
+from tunegate.config.pipeline import Serve
+from tunegate.core.errors import GateBlocked, StageFailed
+from tunegate.core.progress import note
+from tunegate.engines.launch import Launch
+from tunegate.engines.limits import token_limits
+from tunegate.engines.plan import ServingPlan
+from tunegate.smoke.client import Reply
+from tunegate.smoke.probes import Probe, SmokePlan
+from tunegate.store.cloud import CloudRelease
+from tunegate.store.runs import Endpoint
+
+
+class SageMakerHost:
+    """Implements `Host`. Each release has a model, an endpoint config and, while it is tested, its own endpoint."""
+
+    loads_from_disk = False
+    answer_seconds: int | None = 60
+
+    def __init__(self, connection: Connection, settings: Serve | None = None) -> None:
+        self.name = connection.name
+        self._connection = connection
+        self._settings = settings or Serve()
+
+    @cached_property
+    def _live(self) -> LiveEndpoint:
+        if self._connection.is_leased:
+            return LiveEndpoint(self._connection.history, self._connection.account.tags)
+        return inventory.find_live_endpoint(self._connection.aws, self.name)
+
+    def check(self) -> None:
+        """Do nothing, as the `aws` suite judges the account for all of a run's stages together."""
+
+    def demands(self) -> list[Demand]:
+        serve = self._settings
+        return [Demand("serve", "endpoint", str(serve.instance), serve.count, scales=bool(serve.autoscaling))]
+
+    def launch_plan(self, plan: ServingPlan, *, chat: bool) -> ServingPlan:
+        try:
+            region: str | None = self._connection.aws.region
+        except StageFailed:  # The `aws` gate reports this, and the model can still be judged.
+            region = self._connection.settings.region if self._connection.settings else None
+        return with_image(with_variables(plan, chat=chat), region, self._settings.image)
+
+    def token_limit(self, plan: ServingPlan, model: Checkpoint) -> int | None:
+        return token_limits(Launch(model, plan)).total_tokens or model.geometry.positions
+
+    def request_body(self, plan: ServingPlan, smoke: SmokePlan, probe: Probe) -> Body:
+        return invoke.request_body(plan, smoke, probe)
+
+    def ask(self, address: str, body: Body) -> Reply:
+        return invoke.ask(self._connection.aws, address, body)
+
+    def address(self, release: CloudRelease) -> str:
+        return self.name
+
+    def endpoint(self, release: CloudRelease, example: Body) -> Endpoint:
+        command = invoke.example_command(self._connection.aws.region, self.name, example)
+        return Endpoint(name=self.name, example_request=command)
+
+    def answers(self, release: CloudRelease) -> bool:
+        return self._live.serves(release) and self.ask(self.name, release.example_request).status == 200
+
+    def require_answer(self, release: CloudRelease) -> None:
+        reply = self.ask(self.name, release.example_request)
+        if reply.status != 200 or not reply.text.strip():
+            message = f"The earlier release gave no answer (status {reply.status}). {reply.detail}"
+            raise GateBlocked.of("smoke.responds", release.run_id, message, "Run `tunegate diagnose --endpoint`.")
+
+    def releases(self) -> Sequence[CloudRelease]:
+        return self._live.history.record.history
+
+    def rollback_targets(self) -> Sequence[CloudRelease]:
+        return self._live.history.record.in_state("replaced")
+
+    def digest(self, model: str) -> str:
+        if _is_on_s3(model):
+            return listing_digest(self._connection.aws.s3.objects(model))
+        return folder_digest(Path(model))
+
+    def register(self, new: NewRelease) -> CloudRelease:
+        release = CloudRelease(
+            run_id=new.run_id,
+            name=f"{self.name}-{new.run_id}",
+            # An export job's output is served where it lies, and a folder is uploaded.
+            model_data=new.model if _is_on_s3(new.model) else f"{self._live.history.root}/models/{new.run_id}/",
+            receipt=new.receipt,
+            release_key=new.release_key,
+            weights=new.weights,
+            training_key=new.training_key,
+            count=self._settings.count,
+            autoscaling=self._settings.autoscaling,
+            example_request=new.example_request,
+        )
+        self._live.history.record.history.append(release)
+        self._live.history.save()
+        return release
+
+    def start_candidate(self, release: CloudRelease, new: NewRelease) -> str | None:
+        account, aws = self._connection.account, self._connection.aws
+        if not _is_on_s3(new.model):
+            note(f"uploading to {release.model_data}")
+            names = sorted(path.name for path in Path(new.model).iterdir())
+            aws.s3.upload_missing(Path(new.model), names, release.model_data, account.settings.kms_key)
+            # The files could have changed during the upload.
+            require_unchanged(new.model, self.digest(new.model), new.receipt.artifact_digest)
+        stored = aws.s3.objects(release.model_data)
+        release.model_data_digest = listing_digest(stored)
+        size_bytes = sum(item["Size"] for item in stored.values())
+        send(aws, "create_model", hosting.model_request(account, release))
+        send(aws, "create_endpoint_config", hosting.config_request(account, release, size_bytes))
+        if not self._settings.candidate:
+            return None
+        self._live.candidate(release).switch_to(release.name)
+        return release.name
+
+    def end_candidate(self, release: CloudRelease) -> None:
+        self._live.candidate(release).delete()  # The update of the live endpoint needs the same quota.
+
+    def promote(self, release: CloudRelease) -> str:
+        # A rollback goes back at once, with no canary and no alarms.
+        self._live.promote(release, None if release.was_live else hosting.deployment_config(self._settings))
+        return self.name
+
+    def commit(self, release: CloudRelease) -> None:
+        self._live.commit(release)
+
+    def undo(self, release: CloudRelease, cause: BaseException | None = None) -> None:
+        if isinstance(cause, Overtaken):
+            # The other machine undoes the rest, but it may have looked before this endpoint was made.
+            self.end_candidate(release)
+            return
+        if cause:
+            note("undoing the release, which can take minutes. If this is cut short, the next run finishes it")
+        self._live.undo(release)
+
+    def recover(self) -> None:
+        """Do nothing, as SageMaker itself keeps a live endpoint running."""
+
+    def prune(self) -> None:
+        self._live.prune(self._settings.keep)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with inventory.held(self._connection.aws, self.name):
+            vars(self).pop("_live", None)
+            yield
+
+    def status(self) -> Status:
+        return read_status(self._connection)
+
+    def _resources(self) -> list[owned.Resource]:
+        return list(owned.ours(self._connection.aws, self.name, *owned.KINDS))
+
+    def removal(self) -> Removal | None:
+        region = self._connection.aws.region
+        listed = [f"{resource.kind} {resource.name} in {region}" for resource in self._resources()]
+        return Removal("remove these from SageMaker", listed) if listed else None
+
+    def remove(self) -> Iterator[str]:
+        resources = self._resources()
+        for resource in inventory.remove(self._connection.aws, resources):
+            yield f"{'Stopped' if resource.kind == 'job' else 'Deleted'} {resource.kind} {resource.name}."
+        if resources:
+            yield f"Models and records stay in {resources[0].root}/, where S3 bills for them."
+
+
+def _is_on_s3(model: str) -> bool:
+    return model.startswith("s3://")

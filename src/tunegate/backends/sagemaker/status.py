@@ -1,0 +1,55 @@
+"""What a pipeline has serving and billing in one region."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from tunegate.backends.base.host import Status
+from tunegate.backends.sagemaker import inventory, owned
+from tunegate.backends.sagemaker.client import Aws
+from tunegate.backends.sagemaker.connection import Connection
+from tunegate.backends.sagemaker.history import History
+from tunegate.backends.sagemaker.run_store import recent_runs
+from tunegate.core.errors import TunegateError
+from tunegate.store.cloud import CloudReleases
+
+
+def read_status(connection: Connection) -> Status:
+    """Collect the status. What bills is always shown, even if the records on S3 cannot be read."""
+    aws, status = connection.aws, Status()
+    resources = list(owned.ours(aws, connection.name, "endpoint", "job"))
+    roots = {resource.root for resource in resources}
+    if connection.settings:
+        roots.add(connection.account.root)
+    for root in roots:
+        with suppress(TunegateError):
+            status.runs += recent_runs(aws, root)
+    for resource in resources:
+        fleets = inventory.fleets(aws, resource.kind, resource.name)
+        where = {"pipeline": resource.pipeline, "region": aws.region, "kind": resource.kind, "name": resource.name}
+        for fleet in fleets:
+            status.billing.append(where | {"status": resource.status, "instance": fleet.instance, "count": fleet.count})
+        if resource.kind == "endpoint":
+            place = f"on SageMaker in {aws.region} ({resource.status})"
+            status.endpoints.append((place, _endpoint(aws, resource, fleets)))
+    return status
+
+
+def _endpoint(aws: Aws, resource: owned.Resource, fleets: Sequence[inventory.Fleet]) -> dict[str, Any]:
+    try:
+        record = History(aws, resource.root).record
+    except TunegateError:
+        record = CloudReleases(name=resource.pipeline)
+    is_live = resource.name == resource.pipeline
+    served = record.named(fleets[0].config if fleets else resource.name)
+    kept = record.in_state("live", "replaced") if is_live else []
+    return {
+        "name": resource.name,
+        "state": "exited" if resource.status == "Failed" else "live" if is_live else "candidate",
+        "url": None,
+        "region": aws.region,
+        "status": resource.status,
+        "run_id": served and served.run_id,
+        "artifact": served and served.model_data,
+        "releases": [{"run_id": old.run_id, "state": old.state, "artifact": old.model_data} for old in kept],
+    }

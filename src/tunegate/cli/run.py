@@ -1,0 +1,39 @@
+"""`tunegate run`."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from tunegate.cli.output import Output
+from tunegate.cli.prefect_host import FlowServer
+from tunegate.cli.terminal import RunDisplay
+from tunegate.config.pipeline import Start
+from tunegate.core import progress
+from tunegate.core.errors import ConfigError
+from tunegate.gate.loading import load_gate
+from tunegate.run.backends import load_pipeline
+
+
+def run_pipeline(path: Path, overrides: list[str], start_from: Start, output: Output, *, force: bool) -> None:
+    with ExitStack() as stack:
+        with output.console.status("starting"):
+            try:
+                load_pipeline(path, overrides, checks_options=False)
+            except ConfigError:
+                load_pipeline(path, overrides)  # This lists the mistakes in the training options too.
+                raise
+            # The server starts in its own process while the slow checks run in this one.
+            server = stack.enter_context(FlowServer())
+            # The flow checks these again. Here a mistake, or a secret, is stopped before it is a Prefect parameter.
+            pipeline = load_pipeline(path, overrides)
+            load_gate(pipeline.gate, path)
+        output.say(f"{pipeline.name} ({path})", style="bold")
+        with RunDisplay(output) as display, progress.listening(display.show):
+            try:
+                server.run_flow(path, overrides, start_from, force=force)
+            except BaseException:
+                # Once there is a record, it holds the failure.
+                if display.record is None or display.record.state == "passed":
+                    raise
+    assert display.record is not None
+    display.show_summary(display.record)
+    output.finish(display.record.to_dict(), exit_status=display.exit_status)

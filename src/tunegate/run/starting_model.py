@@ -1,0 +1,41 @@
+"""The model that the pipeline file names."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tunegate.artifact.checkpoint import read_checkpoint
+from tunegate.artifact.content import with_digest
+from tunegate.artifact.files import ADAPTER_CONFIG, ModelFiles
+from tunegate.artifact.local_copy import open_model
+from tunegate.artifact.sources import open_source
+from tunegate.config.pipeline import Pipeline
+from tunegate.core.errors import StageFailed
+from tunegate.export.source import Source, gather
+
+
+@dataclass(frozen=True)
+class StartingModel:
+    files: ModelFiles
+    source: Source
+    """What training or export starts from. For an adapter it has the base too."""
+
+    @cached_property
+    def inputs(self) -> dict[str, ModelFiles]:
+        """The files under "model", and an adapter's base under "base". Local weights are hashed here, and only here."""
+        inputs = {"model": self.files}
+        if self.source.adapter:
+            # The source's own view of the base has the adapter's tokenizer mixed in.
+            base = self.source.checkpoint.files
+            inputs["base"] = base if base.source == "hub" else open_source(base.label)
+        return {part: with_digest(files) for part, files in inputs.items()}
+
+
+def open_starting_model(pipeline: Pipeline) -> StartingModel:
+    """Read the model's small files and headers."""
+    files = open_model(pipeline.model, pipeline.revision, loaded=pipeline.data is not None)
+    if ADAPTER_CONFIG in files.sizes and pipeline.data:
+        # transformers would load the adapter in place of the model beside it.
+        remedy = "Name a folder that holds a whole model and no adapter, such as the adapter's base."
+        raise StageFailed.of("model.adapter", files.label, "This folder holds a PEFT adapter.", remedy)
+    # The trainer loads its base as it is. Without training, export takes whatever it can repair.
+    return StartingModel(files, Source(read_checkpoint(files)) if pipeline.data else gather(files))

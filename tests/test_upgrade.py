@@ -1,0 +1,199 @@
+"""An upgrade of tunegate repeats no work, and what release 0.1.1 left running stays under control."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+import tiny
+from pydantic import create_model
+from test_reruns import ON_AWS, reused
+from test_sagemaker_jobs import job_names
+from test_sagemaker_release import live_answer
+from tiny import command
+
+from tunegate.artifact.files import ModelFiles
+from tunegate.backends.base import keys
+from tunegate.backends.base.compute import ExportRequest, Trained
+from tunegate.config.pipeline import Pipeline, Serve
+from tunegate.core import loopback
+from tunegate.core.versions import LIBRARIES, library_versions
+from tunegate.data.rows import Row
+from tunegate.engines.plan import ServingPlan
+from tunegate.evaluate.job import EvaluateJob
+from tunegate.export.plan import Tuning
+from tunegate.train.job import Answer, TrainedProbe
+from tunegate.train.settings import Hardware, Machine, lora_options, sft_options
+
+RELEASED_COMMIT = "141aeab"
+# That commit's own code gave these for the inputs of `all_keys`.
+KEYS_OF_0_1_1 = {
+    "train": "e5ac18a42f8dea",
+    "export": "f92751f7c24be1",
+    "evaluate": "3f6e84a5017e51",
+    "export job": "6979ca567d057c",
+    "release": "46a1f02723789b",
+}
+# If one of these changes, every user repeats that stage. Change one only together with its number in REVISIONS.
+CURRENT_KEYS = {
+    "train": "ef235821759453",
+    "export": "83361c77e11cf0",
+    "evaluate": "bb68f6fa96ade4",
+    "export job": "5e23b198188a9e",
+    "release": "8c0018afa72afb",
+}
+SERVE = {"smoke": {"cases": [{"prompt": "hi"}]}, "autoscaling": {"max_count": 2}}
+
+
+@pytest.fixture
+def versions(monkeypatch):
+    for name in LIBRARIES:
+        monkeypatch.setitem(library_versions(), name, "1.0")
+    return library_versions()
+
+
+def all_keys(pipeline_class=Pipeline, **settings):
+    given = {"name": "bot", "model": "acme/model", "serve": SERVE} | settings
+    pipeline = pipeline_class.model_validate(given, context={"folder": Path()})
+    base, adapter, live = (ModelFiles(name, {}, open, digest=name) for name in ("base", "adapter", "live"))
+    train, plan = pipeline.train, ServingPlan(engine="tgi:3.3.6")
+    options = (train.method, sft_options(train), lora_options(train), Hardware("cpu", 2), Machine("this machine"))
+    training = keys.training_key(keys.TrainingInputs(base, "rows", "template", *options))
+    answer = Answer(tokens=[5], log_probabilities=[-0.5])
+    job = EvaluateJob(
+        rows=[Row("", [{"role": "user", "content": "é"}, {"role": "assistant", "content": "ok"}])],
+        max_length=64,
+        probes=[TrainedProbe(prompt=[1], base=answer, tuned=answer, tuned_on_base=[-1e-7])],
+        case_prompts=[],
+        case_tokens=9,
+    )
+    trained, tuning = Trained(None, adapter, "weights", training.current), Tuning("{}", [2], False, "template")
+    request = ExportRequest(None, {"model": base}, trained, plan.engine, tuning, job, live, "may", "may", 0, False)
+    return {
+        "train": training,
+        "export": keys.export_key(request),
+        "evaluate": keys.evaluation_key(request, job, "export"),
+        "export job": keys.export_job_key(request, None, None),
+        "release": keys.release_key(pipeline, [base], training, plan),
+    }
+
+
+def test_the_keys_are_pinned_and_include_those_of_0_1_1(versions):
+    found = all_keys()
+    assert {stage: key.earlier for stage, key in found.items()} == {s: (key,) for s, key in KEYS_OF_0_1_1.items()}
+    assert {stage: key.current for stage, key in found.items()} == CURRENT_KEYS
+
+
+def test_a_new_version_with_a_new_setting_changes_no_key(versions):
+    before = all_keys()
+    versions["tunegate"] = "9.0"
+    serve = create_model("Serve", __base__=Serve, tools=(str, "auto"))
+    assert all_keys(create_model("Pipeline", __base__=Pipeline, serve=(serve, ...), publish=(None, None))) == before
+
+
+@pytest.mark.parametrize(
+    ("stage", "repeated"),
+    [
+        ("train", {"train", "release"}),
+        ("export", {"export", "export job", "release"}),
+        ("evaluate", {"evaluate", "export job", "release"}),
+        ("release", {"release"}),
+    ],
+)
+def test_raising_a_stages_number_repeats_that_stage(versions, monkeypatch, stage, repeated):
+    before = all_keys()
+    monkeypatch.setitem(keys.REVISIONS, stage, 2)
+    assert {name for name, key in all_keys().items() if not {*key.accepted} & {*before[name].accepted}} == repeated
+
+
+def test_only_what_decides_the_weights_is_in_the_training_key(versions):
+    def key(**train):
+        return all_keys(data={"train": __file__}, train=train)["train"].current
+
+    lora, qlora = key(), key(method="qlora")
+    assert key(sft={"save_steps": 5, "report_to": ["tensorboard"], "learning_rate": 2e-4}) == lora
+    assert key(sft={"learning_rate": 1e-4}) != lora
+    versions["bitsandbytes"] = "2.0"
+    assert (key() == lora, key(method="qlora") == qlora) == (True, False)
+
+
+@pytest.fixture(scope="session")
+def released_code(tmp_path_factory):
+    """The source and tests of release 0.1.1, laid out so that PYTHONPATH puts them before the installed package."""
+    folder, root = tmp_path_factory.mktemp("released"), Path(__file__).parents[1]
+    archive = subprocess.run(["git", "-C", root, "archive", RELEASED_COMMIT], capture_output=True)
+    if archive.returncode:
+        pytest.skip("this copy of the source has no git history")
+    subprocess.run(["tar", "x", "-C", folder], input=archive.stdout, check=True)
+    shutil.move(folder / "configs", folder / "src" / "tunegate")
+    installed, record = distribution("tunegate"), folder / "src" / "tunegate-0.1.1.dist-info"
+    record.mkdir()
+    metadata = installed.read_text("METADATA") or installed.read_text("PKG-INFO")
+    (record / "METADATA").write_text(metadata.replace(f"Version: {installed.version}", "Version: 0.1.1"))
+    return folder
+
+
+@pytest.fixture
+def run_released(released_code, home):
+    def run(path, *overrides):
+        paths = [released_code / "src", released_code / "tests", os.environ["PYTHONPATH"]]
+        script = "import sys, pathlib, tiny; tiny.run_stages(pathlib.Path(sys.argv[1]), *sys.argv[2:])"
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+        subprocess.run([sys.executable, "-c", script, path, *overrides], env=env, check=True)
+        record = json.loads(max(home.glob("pipelines/*/runs/*/run.json")).read_text())
+        assert record["versions"]["tunegate"] == "0.1.1"
+        assert "inputs_key" not in record
+        return record
+
+    return run
+
+
+@pytest.mark.full
+def test_a_home_of_0_1_1_is_taken_over_without_training(run_released, base, tmp_path):
+    path = tiny.write_pipeline(tmp_path, base, ranks=1)
+    old = run_released(path)
+    url = old["endpoint"]["url"]
+    assert f"tiny: live at {url}" in command("status").stdout
+    for _ in range(2):  # The first run makes a plan, and the second needs none.
+        assert tiny.run_stages(path).record.up_to_date_with == old["run_id"]
+
+    moved = tiny.run_stages(path, "serve.instance=ml.g5.12xlarge")
+    assert (reused(moved), moved.record.endpoint.url) == (["train", "export", "evaluate"], url)
+    assert old["run_id"] in command("rollback").stdout
+    assert command("down", "--yes").returncode == 0
+    assert not loopback.answers(f"{url}/health")
+
+
+@pytest.mark.full
+def test_the_jobs_of_0_1_1_are_not_repeated(aws, run_released, base, tmp_path):
+    path = tiny.write_pipeline(tmp_path, base, ranks=1, name="bot")
+    settings = (*ON_AWS, "train.backend=sagemaker", "train.instance=ml.m5.xlarge")
+    old = run_released(path, *settings)
+    assert tiny.run_stages(path, *settings).record.up_to_date_with == old["run_id"]
+    moved = tiny.run_stages(path, *settings, "serve.instance=ml.g5.2xlarge").record
+    assert (moved.jobs, job_names(aws), live_answer(aws)) == (old["jobs"], ["train-1", "export-1"], tiny.ANSWER)
+
+
+OWN_SUITE = """
+name: hygiene
+expectations:
+- type: expect_column_values_to_not_be_null
+  kwargs: {column: file}
+  meta: {rule: mine, table: files, message: It has no name., remedy: Name it.}
+"""
+
+
+@pytest.mark.full
+def test_a_rollback_from_a_release_of_0_1_1_is_not_undone(aws, run_released, taught, tmp_path):
+    (tmp_path / "mine.yaml").write_text(OWN_SUITE)
+    path = tmp_path / "tunegate.yaml"
+    path.write_text("name: bot\nmodel: .\ngate: {suites: [mine.yaml]}")
+    settings = (*ON_AWS, f"serve.smoke.cases=[{{prompt: '{tiny.ROWS[7]['prompt']}'}}]")
+    first, _ = (run_released(path, *settings, f"model={taught[answer]}") for answer in ("old news", "new news"))
+    assert command("rollback").returncode == 0
+    again = tiny.run_stages(path, *settings, f"model={taught['new news']}").record
+    assert (again.up_to_date_with, live_answer(aws)) == (first["run_id"], "old news")
