@@ -1,4 +1,4 @@
-"""State-dict integrity: whether the files hold, whole and sound, the model that the config describes."""
+"""Measures whether the files hold the complete, undamaged model that the config describes."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -22,8 +22,10 @@ WIDE_DTYPES = {"F32": "float32", "F64": "float64"}
 
 
 def measure_integrity(launch: Launch, subject: Subject) -> Facts:
-    checkpoint, adapter = launch.checkpoint, subject.adapter
-    layout, packing = checkpoint.layout, checkpoint.packing
+    checkpoint = launch.checkpoint
+    adapter = subject.adapter
+    layout = checkpoint.layout
+    packing = checkpoint.packing
     parts = [checkpoint] if adapter is None or adapter.own is subject.checkpoint else [adapter.own, checkpoint]
     unreadable = [row for part in parts for row in _unreadable(part, launch, is_adapter=adapter is not None)]
     if adapter and adapter.base_failure:
@@ -44,10 +46,11 @@ def measure_integrity(launch: Launch, subject: Subject) -> Facts:
             "storage": checkpoint.remember("storage", lambda: list(_storage(checkpoint))),
         }
 
-    not_checked, scanned = [], [copies[0] for copies in checkpoint.tensors.values()]
+    not_checked = []
+    scanned = [copies[0] for copies in checkpoint.tensors.values()]
     if layout and checkpoint.headers and (layout.formulas or packing.stored in CHECKED_FORMATS):
         compared = tensors.compare_tensors(launch)
-        measured |= _structure(checkpoint, layout, compared, unreadable)
+        measured |= _tensor_tables(checkpoint, layout, compared, unreadable)
         scanned = compared.used_tensors
         not_checked += ["the tensors of the vision tower"] * layout.is_partial
         if packing.stored not in CHECKED_FORMATS:
@@ -65,7 +68,7 @@ def measure_integrity(launch: Launch, subject: Subject) -> Facts:
     if adapter and values:
         not_checked.append("the base model's weight values")
     if adapter and adapter.config.get("target_parameters"):
-        not_checked.append("LoRA on fused experts (only the merged model's answers show whether it is read rightly)")
+        not_checked.append("LoRA on fused experts (only the merged model's answers show whether it is read correctly)")
     context = {
         "model": parts[0].files.label,
         "serving_dtype": launch.dtype,
@@ -91,9 +94,11 @@ def _why_no_tensors(launch: Launch) -> str:
 
 
 def _unreadable(checkpoint: Checkpoint, launch: Launch, *, is_adapter: bool) -> Iterator[Unreadable]:
-    """Only of the files that are used."""
+    """Report the files that cannot be read, leaving out those that the engine never opens."""
     yield from (
-        Unreadable(odd.place, odd.detail) for odd in checkpoint.files.storage_problems if odd.kind == "unreadable"
+        Unreadable(problem.place, problem.detail)
+        for problem in checkpoint.files.storage_problems
+        if problem.kind == "unreadable"
     )
     for name, cause in checkpoint.failures.items():
         is_unused = (
@@ -112,15 +117,17 @@ def _absent(file: str) -> Unreadable:
     return Unreadable(file, "the index names it, but it is not there")
 
 
-def _structure(
+def _tensor_tables(
     checkpoint: Checkpoint, layout: Layout, compared: tensors.TensorComparison, unreadable: list[Unreadable]
 ) -> dict[str, Table]:
-    """A tensor that is missing with its file is reported as that file, which is added to `unreadable`."""
+    """Build the tables about tensors. A missing file is added to `unreadable`, and its tensors are not listed."""
     matches = compared.matches
     expected = compared.expected
     index = checkpoint.index or {}
-    homes = {index[name] for name in compared.absent if name in index}
-    unreadable += [_absent(file) for file in sorted(homes - set(checkpoint.files.sizes) - set(checkpoint.weight_files))]
+    indexed_files = {index[name] for name in compared.absent if name in index}
+    unreadable += [
+        _absent(file) for file in sorted(indexed_files - set(checkpoint.files.sizes) - set(checkpoint.weight_files))
+    ]
     lacks_a_file = any(row.place.endswith(".safetensors") for row in unreadable)
     if lacks_a_file:
         expected = [row for row in expected if row.stored_as != "nothing"]
@@ -140,9 +147,13 @@ def _structure(
 
 
 def _vocabulary(checkpoint: Checkpoint, layout: Layout) -> tables.Vocabulary:
-    """A special token that no template or setting names, such as Gemma 3's image token, is never produced."""
+    """Compare the tokenizer's size with the embedding's.
+
+    A special token that no template or setting names, such as Gemma 3's image token, does not count as used.
+    """
     assert checkpoint.tokenizer is not None
-    special, ordinary_size = checkpoint.tokenizer.special_tokens, checkpoint.tokenizer.ordinary_size
+    special = checkpoint.tokenizer.special_tokens
+    ordinary_size = checkpoint.tokenizer.ordinary_size
     rows = layout.shapes[layout.embedding][0]
     roles = ("bos_token", "eos_token", "pad_token", "unk_token")
     named = f"{checkpoint.chat_template} {[checkpoint.tokenizer_config.get(role) for role in roles]}"

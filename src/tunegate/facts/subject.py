@@ -1,4 +1,4 @@
-"""What the serving suites judge, apart from the serving plan."""
+"""Holds the model that the serving suites judge, together with how it was given."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,17 +15,17 @@ from tunegate.facts.tables import Scalar
 @dataclass(frozen=True)
 class Subject:
     checkpoint: Checkpoint
-    """With an adapter, the model that the two would make."""
+    """If an adapter is being checked, this is the model that merging it into its base would give."""
     caller: Literal["pipeline", "check"] = "pipeline"
     why_no_values: str = "they are read once the model is exported"
     adapter: Adapter | None = None
     is_exported: bool = False
-    """Whether this is the forecast of an export."""
+    """This is true if the checkpoint is a prediction of what export would write."""
     secrets: Sequence[Secret] = ()
 
     @cached_property
     def as_corrected(self) -> "Subject":
-        """For an alternative: its variables hold no secret, and the address is taken as it was meant."""
+        """Return the subject as an alternative would use it: without secrets, and with a mistyped S3 address fixed."""
         files = self.checkpoint.files
         if not self.secrets and all(problem.kind != "address" for problem in files.storage_problems):
             return self

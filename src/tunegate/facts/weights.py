@@ -1,4 +1,4 @@
-"""What the values of the weights show."""
+"""Measures the values of the weights."""
 
 from collections.abc import Iterator, Mapping
 
@@ -43,21 +43,24 @@ def _role(name: str) -> str:
 
 
 def tied_head_rows(checkpoint: Checkpoint, layout: Layout, matches: Mapping[str, Match]) -> list[tables.TiedHead]:
-    ends = [matches[name].copies for name in (layout.head, layout.embedding) if name in matches]
-    if not layout.tied or len(ends) < 2 or not all(ends) or ends[0][0].name == ends[1][0].name:
+    """Compare the head with the embedding, if the config ties them and both are stored all the same."""
+    stored = [matches[name].copies for name in (layout.head, layout.embedding) if name in matches]
+    if not layout.tied or len(stored) < 2 or not all(stored):
         return []
-    head, embedding = (summary and summary.digest for summary in (checkpoint.summary(copies[0]) for copies in ends))
-    if ends[0][0].offset_bytes == ends[1][0].offset_bytes and ends[0][0].file == ends[1][0].file:
-        return []  # the copy that an export will make
-    return [
-        tables.TiedHead(layout.head, head, embedding)
-        if head and embedding
-        else tables.TiedHead(layout.head, NOT_READ, NOT_READ)
-    ]
+    head, embedding = (copies[0] for copies in stored)
+    # In the prediction of an export, a head that will be copied from the embedding points at the same bytes.
+    if head.name == embedding.name or (head.file, head.offset_bytes) == (embedding.file, embedding.offset_bytes):
+        return []
+    head_digest, embedding_digest = (
+        summary and summary.digest for summary in map(checkpoint.summary, (head, embedding))
+    )
+    if head_digest and embedding_digest:
+        return [tables.TiedHead(layout.head, head_digest, embedding_digest)]
+    return [tables.TiedHead(layout.head, NOT_READ, NOT_READ)]
 
 
 def token_rows(checkpoint: Checkpoint, layout: Layout, matches: Mapping[str, Match]) -> Iterator[TokenRow]:
-    """How far the head's row for each token of the chat format lies from its nearest twin, or from zero.
+    """Measure how far the head's row for each token of the chat format is from the nearest other row, or from zero.
 
     Rows that were never trained stay alike, so the model cannot tell their tokens apart.
     """
@@ -73,7 +76,8 @@ def token_rows(checkpoint: Checkpoint, layout: Layout, matches: Mapping[str, Mat
 
     rows = summary.row_starts / np.float32(summary.largest_magnitude or 1)
     lengths = np.linalg.norm(rows, axis=1)
-    typical, template = float(np.median(lengths)), str(checkpoint.chat_template or "")
+    typical = float(np.median(lengths))
+    template = str(checkpoint.chat_template or "")
     special = checkpoint.tokenizer.special_tokens
     named = [i for i, text in special.items() if template and (text in template or i in checkpoint.stop_token_ids)]
     for token_id in named[:MAX_COMPARED_TOKENS] if typical else []:
