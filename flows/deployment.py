@@ -20,7 +20,7 @@ WORK_POOL = "tunegate"
 
 
 def read_pipeline(config: str | None = None) -> dict[str, object]:
-    """A step of prefect.yaml. That file cannot leave a schedule out, so without one it gets one that is off."""
+    """Give prefect.yaml the pipeline's path and schedule. It needs some schedule, so the default is an inactive one."""
     path = find_pipeline_file(Path(config) if config else None)
     try:
         schedule = load_pipeline(path).schedule

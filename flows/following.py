@@ -31,7 +31,7 @@ def _recent_runs() -> list[FlowRun]:
 
 
 def state_changes(seen: dict[UUID, str]) -> list[str]:
-    """A line for each run that has started or ended since `seen` was last brought up to date."""
+    """Return a line for each run whose state has changed since it was put in `seen`, and update `seen`."""
     lines = []
     for run in reversed(_recent_runs()):
         if (
@@ -45,7 +45,7 @@ def state_changes(seen: dict[UUID, str]) -> list[str]:
 
 
 def cancel_runs() -> list[str]:
-    """Ends the runs under way while there is still a server to record it. Returns their names."""
+    """Cancel the runs under way while there is still a server to record it, and return their names."""
     runs = [run for run in _recent_runs() if run.state_type in UNDER_WAY]
     deadline = time.monotonic() + CANCEL_SECONDS
     with get_client(sync_client=True) as client:

@@ -27,11 +27,11 @@ from tunegate.tasks.notifications import load_blocks
 from tunegate.tasks.publishing import hide_tracebacks
 
 has_ui: ContextVar[bool] = ContextVar("has_ui", default=True)
-"""False on an ephemeral server, where nobody could answer a paused run."""
+"""Whether someone could answer a paused run. A temporary server has no UI."""
 
 
 def _name_and_notified(path: Path) -> tuple[str, list[str]] | None:
-    """Someone who broke the file on Friday should hear of it. If it cannot say whom to tell, its last run can."""
+    """Find the name and the notification blocks of a broken pipeline file, from the file or else from its last run."""
     try:
         return read_pipeline_name(path), read_notified(path)
     except ConfigError:

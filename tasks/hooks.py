@@ -1,4 +1,4 @@
-"""What a worker does once a run's process has gone. When the worker dies too, the next run does the same."""
+"""The hooks that a worker runs once a run's process has gone. If the worker dies too, the next run does this."""
 
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ def _clear_up(flow_run: FlowRun, *, stops_jobs: bool) -> None:
 
 
 def after_cancel(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:
-    """Prefect kills a cancelled run after half a minute, and SageMaker can take longer to let go of an endpoint."""
+    """Finish the clearing up. Prefect kills a cancelled run after half a minute, and SageMaker can take longer."""
     _clear_up(flow_run, stops_jobs=True)
 
 

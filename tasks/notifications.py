@@ -15,7 +15,7 @@ from tunegate.store.runs import RunRecord
 
 
 def load_blocks(names: Sequence[str]) -> list[Any]:
-    """Called as a run starts too, so that a misspelt name is not first found when there is something to say."""
+    """Load the notification blocks. A run does this as it starts too, so that a misspelt name is found early."""
     blocks = []
     for name in names:
         try:
@@ -36,6 +36,7 @@ def notify(names: Sequence[str], record: RunRecord) -> None:
         try:
             (block,) = load_blocks([name])
             block.notify("\n".join([subject, *summary_lines(record), *link]), subject)
-        except Exception as error:  # each service fails in its own way, and its words may hold the webhook's address
+        # Each service fails in its own way, and its message may hold the webhook's secret address.
+        except Exception as error:
             logger = get_run_logger() if FlowRunContext.get() else get_logger()
             logger.warning("The notification through %s failed (%s).", name, type(error).__name__)

@@ -142,7 +142,7 @@ def test_the_deployment_completes_and_its_endpoint_outlives_prefect(server, home
     wait_for(lambda: f"Completed. Serving at {records(home)[0]['endpoint']['url']}" in Path("up.log").read_text())
     server.process.terminate()
     server.process.wait(60)
-    assert loopback.answers(records(home)[0]["endpoint"]["url"] + "/health")
+    assert loopback.is_answering(records(home)[0]["endpoint"]["url"] + "/health")
 
 
 @pytest.mark.full

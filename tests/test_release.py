@@ -122,7 +122,7 @@ def serving(url):
 
 def failing_at(failing_gate):
     def smoke_test(gate, url):
-        assert loopback.answers(f"{url}/health")
+        assert loopback.is_answering(f"{url}/health")
         if gate == failing_gate:
             raise GateBlocked.of("smoke.stops", "hi", "It ran on.", "Train more.")
 

@@ -175,7 +175,9 @@ def quality_facts(folder, tuned=1.0, live=1.0, answer="yes", drift=0.01, separat
 def smoke_facts(folder, status=200, text="It is all going very well here.", finish_reason="stop", probed="Yes", **case):
     probe = Probe([{"role": "user", "content": "Hi"}], SmokeCase(prompt="Hi", **case or {"pattern": ".?"}))
     known = ProbeAnswers(base="No", tuned="Yes", certain="Yes", base_ended=True, tuned_ended=True, certain_ended=True)
-    smoke = SmokePlan([probe], max_new_tokens=16, chat=True, taught_to_stop=True, identifying=[probe], known=[known])
+    smoke = SmokePlan(
+        [probe], max_new_tokens=16, chat=True, taught_to_stop=True, identity_probes=[probe], identity_answers=[known]
+    )
     return measure_smoke(smoke, [Reply(status, "overloaded", text, finish_reason, 5), Reply(200, text=probed)])
 
 

@@ -161,7 +161,7 @@ def test_a_dead_runs_job_is_stopped_by_a_run_with_other_inputs(aws, pipeline, mo
 
 @full
 def test_a_throttled_log_does_not_stop_the_job(aws, pipeline, monkeypatch):
-    monkeypatch.setattr("tunegate.backends.sagemaker.waiting.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("tunegate.backends.sagemaker.waiting.OUTAGE_SECONDS", 0)
     aws.faults["logs:DescribeLogStreams"].extend(["throttled"] * 999)
     assert tiny.run_stages(pipeline, "serve=null", "export.backend=local").record.state == "passed"
 
@@ -169,7 +169,7 @@ def test_a_throttled_log_does_not_stop_the_job(aws, pipeline, monkeypatch):
 @full
 @pytest.mark.parametrize("action", ["CreateTrainingJob", "DescribeTrainingJob"])
 def test_lasting_throttling_leaves_no_job(aws, pipeline, live, monkeypatch, action):
-    monkeypatch.setattr("tunegate.backends.sagemaker.waiting.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("tunegate.backends.sagemaker.waiting.OUTAGE_SECONDS", 0)
     aws.faults["job"].append("never starts")
 
     def throttle(event):

@@ -93,7 +93,7 @@ FAULTS = {
     with_quick(FAULTS, "a failed health check", "wrong after promotion", "a silent rollback"),
 )
 def test_a_failed_release_leaves_the_old_one(aws, ship, monkeypatch, faults, rule, words):
-    monkeypatch.setattr("tunegate.backends.sagemaker.waiting.PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("tunegate.backends.sagemaker.waiting.OUTAGE_SECONDS", 1)
     ship("old", "serve.candidate=false")
     for place, queue in faults.items():
         aws.faults[place].extend(queue)
@@ -179,7 +179,7 @@ def test_another_machine_waits_for_the_lease_until_its_holder_falls_silent(aws, 
             ship("new")
         assert "is running this pipeline" in command("down", "--yes").stderr
         assert live_answer(aws) == "old news"
-        monkeypatch.setattr("tunegate.backends.sagemaker.lease.SILENCE", timedelta(0))
+        monkeypatch.setattr("tunegate.backends.sagemaker.lease.EXPIRY", timedelta(0))
         ship("new", "serve.candidate=false")
     assert live_answer(aws) == "new news"
 

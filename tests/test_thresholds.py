@@ -47,7 +47,9 @@ def edited(tmp_path):
 def smoke_facts(text="Fine.", taught=(), probed=("Yes",)):
     known = ProbeAnswers(base="No", tuned="Yes", certain="Yes", base_ended=True, tuned_ended=True, certain_ended=True)
     count = len(probed)
-    smoke = SmokePlan([PROBE], 64, True, True, taught, identifying=[PROBE] * count, known=[known] * count)
+    smoke = SmokePlan(
+        [PROBE], 64, True, True, taught, identity_probes=[PROBE] * count, identity_answers=[known] * count
+    )
     return measure_smoke(smoke, [Reply(200, "", text, "stop", 9), *(Reply(200, text=answer) for answer in probed)])
 
 

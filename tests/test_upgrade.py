@@ -165,7 +165,7 @@ def test_a_home_of_0_1_1_is_taken_over_without_training(run_released, base, tmp_
     assert (reused(moved), moved.record.endpoint.url) == (["train", "export", "evaluate"], url)
     assert old["run_id"] in command("rollback").stdout
     assert command("down", "--yes").returncode == 0
-    assert not loopback.answers(f"{url}/health")
+    assert not loopback.is_answering(f"{url}/health")
 
 
 @pytest.mark.full

@@ -1,4 +1,4 @@
-"""`tunegate export`: from whatever training left to what an engine serves correctly."""
+"""Implements `tunegate export`, which turns whatever training left into a model that an engine serves correctly."""
 
 import os
 import shlex
@@ -48,7 +48,7 @@ def export(
     try:
         target = _target(os.fspath(out), overwrite=options.overwrite)
         _require_apart(target, [address, options.base])
-        target.require_free()
+        target.require_writable()
     except (OSError, RuntimeError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise ConfigError.of("config.invalid", "out", f"Not a usable path: {cause}.", "Name another folder.") from None
@@ -75,7 +75,7 @@ def _target(out: str, *, overwrite: bool) -> Target:
 
 
 def _places(files: ModelFiles) -> list[str]:
-    """With the files that its links lead to."""
+    """List the model's address, and the paths of its files that are symbolic links."""
     paths = (files.local_folder / name for name in files.sizes) if files.local_folder else ()
     return [files.label, *(str(path) for path in paths if path.is_symlink())]
 

@@ -25,7 +25,7 @@ SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold 
 
 
 def plain(value: object, style: str = "") -> Text:
-    """Text that can neither be read as markup nor steer the terminal."""
+    """Return text that can neither be read as markup nor steer the terminal."""
     return Text(CONTROL_CHARACTERS.sub("\ufffd", str(value)), style=style)
 
 
@@ -37,7 +37,7 @@ class Output:
         self.log: Path | None = None
 
     def say(self, line: object = "", style: str = "") -> None:
-        """Never wrapped, so that a command or a path can be copied."""
+        """Print a line without wrapping it, so that a command or a path can be copied."""
         self.console.print(plain(line, style), soft_wrap=True)
 
     def finding(self, finding: Finding, console: Console | None = None) -> None:
@@ -71,7 +71,7 @@ def _log_file(command: str) -> Path:
         log.parent.mkdir(parents=True, exist_ok=True)
         log.touch()
     except OSError:
-        if command not in ("check", "export"):  # which keep no state, and so work without a home
+        if command not in ("check", "export"):  # These two keep no state, so they work without a home folder.
             raise
         return Path(os.devnull)
     return log
@@ -79,7 +79,7 @@ def _log_file(command: str) -> Path:
 
 @contextmanager
 def command_output(command: str, *, as_json: bool = False) -> Iterator[Output]:
-    """Also turns every failure into findings and an exit status."""
+    """Set up a command's output, and turn every failure into findings and an exit status."""
     with ExitStack() as stack:
         stdout, stderr = (stack.enter_context(os.fdopen(os.dup(fd), "w", errors="replace")) for fd in (1, 2))
         output = Output(stdout, stderr, as_json=as_json)

@@ -49,7 +49,7 @@ class FlowServer:
         from prefect.settings import get_current_settings
 
         url = get_current_settings().api.url
-        if not url or (local_port(url) and not loopback.answers(f"{url}/health")):
+        if not url or (local_port(url) and not loopback.is_answering(f"{url}/health")):
             port = loopback.available_port()
             self._url = f"http://{loopback.ADDRESS}:{port}/api"
             self._process = processes.start(

@@ -22,7 +22,7 @@ MAX_CELL_CHARACTERS = 300
 
 
 def _program() -> str:
-    """`make demo` runs tunegate from an environment that is not active."""
+    """Return the command that starts tunegate. It is a full path if the environment is not active."""
     beside_python = Path(sys.executable).with_name("tunegate")
     return "tunegate" if shutil.which("tunegate") or not beside_python.exists() else shlex.quote(str(beside_python))
 
@@ -68,7 +68,7 @@ class RunDisplay:
                 self._show_step(step, total, f"step {step}/{total}, loss {loss:.3f}")
             case progress.GateJudged(gate, report):
                 warnings = sum(finding.severity == "warning" for finding in report.findings)
-                counts = f"{report.rules_judged} judged" + f", warnings: {warnings}" * bool(warnings)
+                counts = f"{report.rules_judged} judged" + (f", warnings: {warnings}" if warnings else "")
                 say(f"  {gate} gate: {report.verdict} ({counts})", style="red" if report.errors else "green")
             case progress.StageEnded(_, seconds, passed):
                 say(f"  {'done in' if passed else 'stopped after'} {seconds:.0f} s", style="dim")

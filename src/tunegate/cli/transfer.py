@@ -12,7 +12,7 @@ LOGGED_BYTES = 10**9
 
 @contextmanager
 def byte_progress(output: Output) -> Iterator[Callable[[int, int], None]]:
-    """A log cannot be redrawn, so it gets a line for each tenth of a large transfer."""
+    """Yield a callback that shows progress. A log cannot be redrawn, so it gets a line for each tenth instead."""
     columns = (TextColumn("{task.description}"), BarColumn(), DownloadColumn(), TransferSpeedColumn())
     is_terminal, tenths = output.errors.is_terminal, 0
     options = {"transient": True, "redirect_stdout": False, "redirect_stderr": False, "disable": not is_terminal}

@@ -11,7 +11,7 @@ from tunegate.core.findings import Alternative, MemoryEstimate, Report
 
 
 def show_report(output: Output, report: Report, hardware: Mapping[str, str] | None = None) -> None:
-    """`hardware` are the options that an alternative without an instance keeps."""
+    """Print a report. `hardware` has the GPU options to repeat for an alternative that names no instance."""
     for finding in report.findings:
         output.finding(finding)
     if report.memory:
@@ -23,7 +23,9 @@ def show_report(output: Output, report: Report, hardware: Mapping[str, str] | No
     if report.not_checked:
         output.say(f"Not checked: {'; '.join(report.not_checked)}.", style="dim")
     if report.errors:
-        output.say(f"Stopped by {len(report.errors)} error{'s' * (len(report.errors) > 1)}.", style="bold red")
+        output.say(
+            f"Stopped by {len(report.errors)} {'error' if len(report.errors) == 1 else 'errors'}.", style="bold red"
+        )
     else:
         output.say("Passed.", style="bold green")
 
@@ -33,7 +35,7 @@ def _as_options(alternative: Alternative, hardware: Mapping[str, str]) -> str:
     options |= {} if alternative.instance else hardware
     words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
     words += [word for name, value in alternative.env.items() for word in ("--env", f"{name}={value}")]
-    return "after an export: " * alternative.needs_export + shlex.join(words)
+    return ("after an export: " if alternative.needs_export else "") + shlex.join(words)
 
 
 def _memory_table(memory: MemoryEstimate) -> Table:

@@ -43,7 +43,7 @@ def _is_auto(value: object) -> bool:
     return value is None or str(value).strip().lower() == "auto"
 
 
-def modernised(section: str, given: dict[str, Any]) -> tuple[dict[str, Any], list[Problem]]:
+def translate_old_options(section: str, given: dict[str, Any]) -> tuple[dict[str, Any], list[Problem]]:
     """Return the options of the `sft` or `lora` section under their current names, and any problems with them."""
     options = {key: value for key, value in given.items() if not (key in ("bf16", "fp16", "tf32") and _is_auto(value))}
     problems = []

@@ -14,7 +14,7 @@ from unittest.mock import patch
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from tunegate.config.defaults import NOT_FOR_TRL, SFT_DEFAULTS
-from tunegate.config.old_names import modernised
+from tunegate.config.old_names import translate_old_options
 from tunegate.config.problems import Problem, suggest, validate
 
 _Positive = Annotated[int, Field(gt=0)]
@@ -34,7 +34,7 @@ _NARROWED: dict[str, Any] = {
     "init_lora_weights": Literal[True, "gaussian", "orthogonal"],
     "peft_type": Literal["LORA"],
     "inference_mode": Literal[False],
-    "packing_strategy": Literal["bfd"],  # the others cut rows in two, or let them attend to each other
+    "packing_strategy": Literal["bfd"],  # The other strategies cut rows in two, or let them attend to each other.
     "task_type": Literal["CAUSAL_LM"],
 }
 
@@ -146,7 +146,7 @@ def _refused_together(sft: dict[str, Any]) -> list[Problem]:
 def check_options(section: str, given: dict[str, Any]) -> tuple[dict[str, Any], list[Problem]]:
     """Return the options converted to their declared types, and what is wrong with them."""
     known = _sections()[section]
-    given, problems = modernised(section, given)
+    given, problems = translate_old_options(section, given)
     checked, found = validate(known.model, {key: value for key, value in given.items() if key not in known.refused})
     problems += found + [
         Problem(key, f"This option cannot be set: {known.refused[key]}.", "Remove it.")

@@ -94,7 +94,7 @@ class SmokeCase(StrictModel):
     @field_validator("json_schema")
     @classmethod
     def _is_schema(cls, schema: dict[str, Any] | None) -> dict[str, Any] | None:
-        from jsonschema import Draft202012Validator, SchemaError  # slow to import, and seldom needed
+        from jsonschema import Draft202012Validator, SchemaError  # jsonschema is slow to import, and seldom needed.
 
         try:
             Draft202012Validator.check_schema(schema or {})

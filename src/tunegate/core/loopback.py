@@ -22,7 +22,7 @@ def available_port(port: int = 0) -> int | None:
         return None
 
 
-def answers(url: str) -> bool:
+def is_answering(url: str) -> bool:
     """Return whether a GET request to the URL succeeds."""
     try:
         return httpx.get(url, timeout=10, trust_env=False).is_success
@@ -32,7 +32,7 @@ def answers(url: str) -> bool:
 
 def wait_until_answering(child: "subprocess.Popen[bytes]", url: str, log: Path, timeout_seconds: float) -> None:
     deadline = time.monotonic() + timeout_seconds
-    while not answers(url):
+    while not is_answering(url):
         if child.poll() is not None:
             cause = f"The server exited with status {child.returncode} while starting: {last_line(log)}"
         elif time.monotonic() > deadline:

@@ -25,7 +25,7 @@ class Prefix:
         self._uploads: dict[str, tuple[str, list[dict[str, Any]]]] = {}
         self._small_files: dict[str, bytes] = {}
 
-    def require_free(self) -> None:
+    def require_writable(self) -> None:
         # The console's marker of an empty folder is no content, and is removed: it would fail the deployment.
         present = [name for name in self._s3.objects(self.label) if name]
         require_replaceable(self.label, present, overwrite=self._overwrite)
@@ -67,7 +67,7 @@ class Prefix:
             parts += [future.result() for future in sending]
 
     def _publish(self, last: str) -> None:
-        self.require_free()
+        self.require_writable()
         s3, prefix = self._s3, self.label
         for name in sorted(s3.objects(prefix), key=lambda name: (name != last, name.endswith(".safetensors"))):
             s3.call("delete_object", prefix + name)

@@ -23,7 +23,7 @@ Write = Callable[[str, Iterable[bytes | memoryview]], None]
 class Target(Protocol):
     label: str
 
-    def require_free(self) -> None:
+    def require_writable(self) -> None:
         """Raise ConfigError if the destination holds something that may not be replaced."""
 
     def publishing(self, size_bytes: int, last: str) -> AbstractContextManager[Write]:
@@ -63,7 +63,7 @@ class Folder:
         found = self._path.iterdir() if self._path.is_dir() else ()
         return sorted(path for path in found if path not in (self._staging, self._lock) and path.name != "lost+found")
 
-    def require_free(self) -> None:
+    def require_writable(self) -> None:
         if self._path.exists() and not self._path.is_dir():
             raise ConfigError.of("export.exists", self.label, "This is a file.", "Name a folder.")
         names = [f"{path.name}/" if path.is_dir() else path.name for path in self._existing_entries()]
@@ -108,7 +108,7 @@ class Folder:
             verify_file(name, self._staging / name)
 
     def _publish(self, last: str) -> None:
-        self.require_free()
+        self.require_writable()
         (self._staging / f"{last}.partial").rename(self._staging / last)
         if self._in_place:
             for path in sorted(self._existing_entries(), key=lambda path: path.name != last):

@@ -55,7 +55,9 @@ def measure_smoke(smoke: SmokePlan, replies: Sequence[Reply]) -> Facts:
             "generations": generations or NO_ANSWERS,
             "repetitions": repetitions if generations else NO_ANSWERS,
             "comparisons": comparisons or NotChecked("what the answers say (no smoke case expects anything)"),
-            "likeness": NotChecked(NO_DATA) if smoke.known is None else measure_likeness(smoke.known, identifying),
+            "likeness": NotChecked(NO_DATA)
+            if smoke.identity_answers is None
+            else measure_likeness(smoke.identity_answers, identifying),
         },
         {"max_new_tokens": smoke.max_new_tokens, "taught_to_stop": smoke.taught_to_stop},
     )

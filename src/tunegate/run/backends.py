@@ -183,13 +183,21 @@ class HostFinder:
 
     def in_region(self, region: str) -> list[Host[Any]]:
         aws = self._by_region[region]
-        names = [self._name] if self._name else sorted({r.pipeline for r in owned.ours(aws, None, "endpoint", "job")})
+        names = (
+            [self._name]
+            if self._name
+            else sorted({r.pipeline for r in owned.tagged_resources(aws, None, "endpoint", "job")})
+        )
         return [SageMakerHost(Connection(name, self._settings, aws)) for name in names]
 
     def serving(self) -> Host[Any]:
         """Return the named pipeline's host that has the endpoint. One that only trained on AWS serves here."""
         (local,) = self.on_this_machine()
         for region, aws in list(self._by_region.items())[:1]:
-            if self._is_region_named or any(owned.ours(aws, self._name, "endpoint")) or not live_release(local):
+            if (
+                self._is_region_named
+                or any(owned.tagged_resources(aws, self._name, "endpoint"))
+                or not live_release(local)
+            ):
                 return self.in_region(region)[0]
         return local

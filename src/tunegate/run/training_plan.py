@@ -23,7 +23,7 @@ from tunegate.facts.data import measure_data
 from tunegate.facts.tables import Facts, NotChecked, Table
 from tunegate.store.reuse import Key
 from tunegate.train.memory import TrainingMemory, estimate_training
-from tunegate.train.rehearsal import Fitted, fit_adapter
+from tunegate.train.rehearsal import AdapterFit, fit_adapter
 from tunegate.train.settings import (
     Hardware,
     Machine,
@@ -87,7 +87,7 @@ class TrainingPlan:
             f"{data.source_trained_tokens:,} trained tokens; {len(data.train):,} to train on, "
             f"{len(data.held_out):,} held out",
             *(f"{source} at {commit[:8]}" for source, commit in data.commits.items()),
-            *(f"passed over {what}" for what in data.skipped[:SHOWN_SKIPS]),
+            *(f"skipped {what}" for what in data.skipped[:SHOWN_SKIPS]),
         ]
         if len(data.skipped) > SHOWN_SKIPS:
             lines.append(f"and {len(data.skipped) - SHOWN_SKIPS:,} more, which --json lists")
@@ -112,7 +112,7 @@ def plan_training(
     assert pipeline.data is not None
     train, sft = pipeline.train, sft_options(pipeline.train)
     is_whole = train.method == "full" or not base.is_causal
-    fitted = Fitted(sum(base.parameter_counts), False, None) if is_whole else fit_adapter(base.config, train.lora)
+    fit = AdapterFit(sum(base.parameter_counts), False, None) if is_whole else fit_adapter(base.config, train.lora)
     stops = served_stop_tokens(base) + ([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])
     encoding = Encoding(tokenizer, sft["max_length"], stops, base.geometry.positions or None)
     data = prepare_data(pipeline.data, encoding, pipeline.quality.max_rows, folder)
@@ -122,20 +122,20 @@ def plan_training(
     tuning = Tuning(
         trained_tokenizer_json(base, tokenizer, texts),
         data.stop_token_ids,
-        fitted.unties_head,
+        fit.unties_head,
         tokenizer.chat_template if pipeline.data.chat_template else None,
     )
     value_bytes = 2 if trains_in_bfloat16(train, hardware) else 4
     longest = data.train.longest_example_tokens
-    memory = estimate_training(base, train.method, fitted.parameters, sft, longest, hardware.ranks, value_bytes)
-    facts = measure_data(data, _frozen_stop_rows(base, data, fitted))
+    memory = estimate_training(base, train.method, fit.parameters, sft, longest, hardware.ranks, value_bytes)
+    facts = measure_data(data, _frozen_stop_rows(base, data, fit))
     return TrainingPlan(
         data, machine, hardware, train.method, sft, lora_options(train), tuning, facts, memory, _probes(data)
     )
 
 
-def _frozen_stop_rows(base: Checkpoint, data: PreparedData, fitted: Fitted) -> Table:
-    if fitted.trained_head_rows is None or not (frozen := data.ending_token_ids - fitted.trained_head_rows):
+def _frozen_stop_rows(base: Checkpoint, data: PreparedData, fit: AdapterFit) -> Table:
+    if fit.trained_head_rows is None or not (frozen := data.ending_token_ids - fit.trained_head_rows):
         return []
     rows = measure_stop_rows(base, frozen, special_tokens(data.encoding.tokenizer))
     return (

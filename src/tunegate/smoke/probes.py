@@ -49,14 +49,14 @@ class SmokePlan:
     """Answers that are known to be good, from the training rows and the configured cases."""
     total_tokens: int | None = None
     """The engine's limit on prompt and answer together. It refuses a request that could exceed this."""
-    identifying: Sequence[Probe] = ()
+    identity_probes: Sequence[Probe] = ()
     """The requests whose answers show whether the endpoint serves the tuned model or the base model."""
-    known: Sequence[ProbeAnswers] | None = None
-    """The answers of the tuned and the base model to the `identifying` requests, or None if nothing was trained."""
+    identity_answers: Sequence[ProbeAnswers] | None = None
+    """The answers of the tuned and the base model to `identity_probes`, or None if nothing was trained."""
 
     @property
     def requests(self) -> list[Probe]:
-        return [*self.probes, *self.identifying]
+        return [*self.probes, *self.identity_probes]
 
     def new_tokens(self, probe: Probe) -> int:
         wanted = probe.most_new_tokens or self.max_new_tokens
@@ -65,7 +65,7 @@ class SmokePlan:
     def with_identity(self, known: Sequence[tuple[Sequence[Message], ProbeAnswers]], tokenizer: Any) -> "SmokePlan":
         """Return this plan with requests added that tell the tuned model from the base model."""
         probes = [_rendered(Probe(question, most_new_tokens=PROBE_TOKENS), tokenizer) for question, _ in known]
-        return replace(self, identifying=probes, known=[answers for _, answers in known])
+        return replace(self, identity_probes=probes, identity_answers=[answers for _, answers in known])
 
 
 def answer_limit(smoke: Smoke, model: Checkpoint, trained: Split | None) -> int:

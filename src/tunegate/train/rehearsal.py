@@ -8,7 +8,7 @@ from tunegate.config.defaults import LORA_DEFAULTS
 from tunegate.core.errors import ConfigError
 
 
-class Fitted(NamedTuple):
+class AdapterFit(NamedTuple):
     """What an adapter will train."""
 
     parameters: int
@@ -17,7 +17,7 @@ class Fitted(NamedTuple):
     """The ids of the tokens whose rows in the output head are trained, or None if all of them are."""
 
 
-def fit_adapter(config: Mapping[str, Any], lora: Mapping[str, Any]) -> Fitted:
+def fit_adapter(config: Mapping[str, Any], lora: Mapping[str, Any]) -> AdapterFit:
     """Return what the adapter would train, or raise ConfigError if it does not fit the model."""
     from peft import LoraConfig, get_peft_model
 
@@ -39,7 +39,7 @@ def fit_adapter(config: Mapping[str, Any], lora: Mapping[str, Any]) -> Fitted:
     tokens = getattr(head, "token_adapter", None)
     rows = tokens.token_indices["default"] if tokens else ()
     unties_head = (embedding, head) != original_layers and not (tokens and tokens.tied_adapter)
-    return Fitted(trained, unties_head, None if hasattr(head, "modules_to_save") and not rows else set(rows))
+    return AdapterFit(trained, unties_head, None if hasattr(head, "modules_to_save") and not rows else set(rows))
 
 
 def _has_matrix(module: Any) -> bool:

@@ -156,7 +156,7 @@ def train(job: TrainJob, folder: Path) -> TrainResult | None:
     )
 
 
-def leave() -> NoReturn:
+def exit_rank() -> NoReturn:
     """Wait for all ranks, then exit the process without tearing down the process group."""
     if wandb := sys.modules.get("wandb"):  # It sends its last values at a normal exit, which os._exit skips.
         wandb.finish()
@@ -167,7 +167,7 @@ def leave() -> NoReturn:
 
 def main() -> None:
     workers.work(TrainJob, train)
-    leave()
+    exit_rank()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Where a pipeline's things lie in an AWS account, and how they are marked as its own."""
+"""Where a pipeline's resources lie in an AWS account, and the tags that mark them as its own."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ ROOT_TAG = "tunegate:root"
 class Account:
     aws: Aws
     name: str
-    """The pipeline's."""
+    """The name of the pipeline."""
     settings: AwsSettings
     number: str
     role: str
@@ -43,7 +43,7 @@ def open_account(name: str, settings: AwsSettings, aws: Aws) -> Account:
     number, partition = caller["Account"], caller["Arn"].split(":")[1]
     role = settings.role or f"tunegate-execution-{aws.region}"
     if not role.startswith("arn:"):
-        try:  # its ARN may have a path, as those that the console makes do
+        try:  # The role is looked up because its ARN may have a path, as roles made in the console do.
             found = aws.find("iam", "get_role", RoleName=role)
         except Denied:
             found = None

@@ -39,7 +39,7 @@ def _direct() -> list[str]:
 
 
 def pinned_versions(more: Sequence[str] = ()) -> dict[str, str]:
-    """With what those libraries need in turn, except that torch's CUDA libraries are the image's."""
+    """Return the installed version of each library that a job needs. torch's CUDA libraries come with the image."""
     pins, waiting = {}, [*_direct(), *more]
     while waiting:
         if (name := waiting.pop()) not in pins:

@@ -12,7 +12,7 @@ from tunegate.core.masking import mask
 from tunegate.core.s3 import NOT_THERE, S3
 
 ATTEMPTS = 8
-INVOKE_SECONDS = 70  # SageMaker itself gives up after 60
+INVOKE_SECONDS = 70  # SageMaker itself gives up after 60.
 THROTTLED = re.compile(r"Throttl|TooManyRequests|RequestLimitExceeded|SlowDown")
 DENIED = re.compile(r"AccessDenied|Unauthorized|Forbidden|^403$")
 SIGNED_OUT = re.compile(r"ExpiredToken|InvalidClientTokenId|UnrecognizedClient|InvalidAccessKeyId|Signature")
@@ -29,7 +29,7 @@ class Refused(StageFailed):
         return str(self.reply["Error"].get("Code", ""))
 
     @property
-    def words(self) -> str:
+    def message(self) -> str:
         return str(self.reply["Error"].get("Message", ""))
 
 
@@ -102,7 +102,8 @@ class Aws:
             # A request to a model is never sent twice unasked: one that timed out would only time out again.
             attempts = 1 if service == "sagemaker-runtime" else int(os.environ.get("AWS_MAX_ATTEMPTS") or ATTEMPTS)
             config = Config(retries={"mode": "standard", "total_max_attempts": attempts}, read_timeout=INVOKE_SECONDS)
-            region = "us-east-1" if service == "pricing" else self.region  # which has every region's prices
+            # The Pricing API of this one region has the prices of all regions.
+            region = "us-east-1" if service == "pricing" else self.region
             self._clients[service] = self.session.client(service, region_name=region, config=config)
         return self._clients[service]
 
@@ -116,7 +117,7 @@ class Aws:
             return getattr(self.client(service), operation)(**request)
 
     def find(self, service: str, operation: str, **request: Any) -> Any:
-        """None where the thing is not there."""
+        """Like `call`, but return None if the resource is not there."""
         try:
             return self.call(service, operation, **request)
         except Missing:

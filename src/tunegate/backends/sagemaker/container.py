@@ -24,13 +24,13 @@ class ContainerJob(BaseModel):
     stage: Literal["train", "export"]
     region: str
     secrets: dict[str, str]
-    """Variables, and the secrets that hold them."""
+    """The name of the secret that holds each environment variable."""
     models: dict[str, str]
-    """By their part in the job: a Hub name with its commit, an archive on S3, or `channel:NAME`."""
+    """Each model by its role in the job, as a Hub name with its commit, an archive on S3, or `channel:NAME`."""
 
 
 def read_secret(region: str, secret: str) -> str:
-    """The secret is the token, or the one key and value that the console stores as JSON."""
+    """Read a secret that is plain text, or one key and value in JSON, which is how the console stores it."""
     import boto3
 
     text = boto3.client("secretsmanager", region_name=region).get_secret_value(SecretId=secret)["SecretString"].strip()
@@ -66,7 +66,7 @@ def _train(models: dict[str, str], inputs: Path, output: Path) -> None:
     }
     if result := worker.train(job.model_copy(update=places), output):
         write_record(output / RESULT_FILE, result)
-    worker.leave()
+    worker.exit_rank()
 
 
 def _export(models: dict[str, str], inputs: Path, output: Path) -> None:

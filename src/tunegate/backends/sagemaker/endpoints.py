@@ -20,7 +20,7 @@ MOST_SECONDS = 8 * 3600
 CLOCK_SLACK_SECONDS = 5
 # What SageMaker says to a request whose first try arrived, and whose answer was lost.
 REPEATED = ("Cannot create already existing", "Cannot update in-progress endpoint")
-LAG_SECONDS = 30  # for SageMaker's other calls to know of a change
+LAG_SECONDS = 30  # SageMaker's other calls can take this long to know of a change.
 POLICY = "tunegate"
 
 
@@ -32,12 +32,12 @@ def send(aws: Aws, operation: str, request: dict[str, Any]) -> None:
     try:
         waiting.with_retries(lambda: aws.call("sagemaker", operation, **request))
     except Refused as error:
-        if not error.words.startswith(REPEATED):
+        if not error.message.startswith(REPEATED):
             raise
 
 
 def delete_config(aws: Aws, name: str) -> None:
-    """Looks first: a policy that allows only tagged resources refuses a deletion of what is not there."""
+    """Delete a config if it exists. A policy for tagged resources would refuse to delete one that does not."""
     if waiting.with_retries(lambda: aws.find("sagemaker", "describe_endpoint_config", EndpointConfigName=name)):
         waiting.with_retries(lambda: aws.find("sagemaker", "delete_endpoint_config", EndpointConfigName=name))
 
@@ -54,7 +54,7 @@ class Endpoint:
     tags: Sequence[dict[str, str]] = ()
 
     def settled(self) -> Any:
-        """Its description once nothing is under way, or None if it is not there."""
+        """Wait until no change is under way. Return the endpoint's description, or None if it is not there."""
         said = None
 
         def look() -> tuple[Any] | None:
@@ -69,14 +69,14 @@ class Endpoint:
         return waiting.until(look, self.name, MOST_SECONDS)[0]
 
     def delete(self) -> None:
-        """SageMaker cannot cancel a start, so this waits for one to end. It returns once nothing bills."""
+        """Delete the endpoint, and return once nothing bills. SageMaker cannot cancel a start, so one is awaited."""
         while self.settled():
             with suppress(Missing):
                 send(self.aws, "delete_endpoint", {"EndpointName": self.name})
             time.sleep(waiting.LEAST_PAUSE_SECONDS)
 
     def switch_to(self, config: str, **update_options: Any) -> None:
-        """Raises with the cause unless the endpoint ends in service on this config."""
+        """Create or update the endpoint, and raise with the cause unless it ends in service on this config."""
         before, started = self.settled(), time.time() - CLOCK_SLACK_SECONDS
         if before and before["EndpointStatus"] == "Failed":
             self.delete()
@@ -90,7 +90,7 @@ class Endpoint:
             raise self._failure(after or {"EndpointStatus": "deleted"}, started)
 
     def _change(self, operation: str, request: dict[str, Any], before: Any) -> None:
-        """A new config may not be known yet, and a description may still be the one from before."""
+        """Send a change and wait until it shows. SageMaker is slow to know a new config and to describe a change."""
         deadline = time.monotonic() + LAG_SECONDS
 
         def sent() -> bool | None:
@@ -134,7 +134,7 @@ class Endpoint:
         }
 
     def stop_scaling(self) -> None:
-        """SageMaker refuses to change the instance type of a variant that is being scaled."""
+        """Turn autoscaling off, as SageMaker refuses to change the instance type of a variant that is being scaled."""
         target = self._target()
         waiting.with_retries(lambda: self.aws.find("application-autoscaling", "deregister_scalable_target", **target))
 
@@ -159,5 +159,5 @@ def _stamp(found: Any) -> Any:
 
 
 def serves(found: Any, config: str) -> bool:
-    """A rolled-back update also ends InService."""
+    """Say whether an endpoint is in service on this config. An update that was rolled back also ends InService."""
     return bool(found) and (found["EndpointStatus"], found["EndpointConfigName"]) == ("InService", config)

@@ -33,7 +33,7 @@ class ExportResult(BaseModel):
 def export_and_measure(
     job: ExportJob, files: ModelFiles, trained: ModelFiles | None, base: str | None, live: Path | None, output: Path
 ) -> ExportResult:
-    """Takes every measurement that needs the weights, so that the flow's machine judges without reading them."""
+    """Export, and take every measurement that needs the weights, so that the flow's machine need not read them."""
     folder = output / EXPORT_FOLDER
     source = Source(read_checkpoint(files)) if trained else gather(files, base)
     manifest = export_model(source, trained, job.engine, job.tuning, folder)

@@ -15,7 +15,7 @@ from tunegate.backends.sagemaker.connection import Connection
 from tunegate.backends.sagemaker.endpoints import send
 from tunegate.backends.sagemaker.images import with_image, with_variables
 from tunegate.backends.sagemaker.live_endpoint import LiveEndpoint
-from tunegate.backends.sagemaker.shared_record import Overtaken
+from tunegate.backends.sagemaker.shared_record import TakenOver
 from tunegate.backends.sagemaker.status import read_status
 from tunegate.config.pipeline import Serve
 from tunegate.core.errors import GateBlocked, StageFailed
@@ -144,7 +144,7 @@ class SageMakerHost:
         self._live.commit(release)
 
     def undo(self, release: CloudRelease, cause: BaseException | None = None) -> None:
-        if isinstance(cause, Overtaken):
+        if isinstance(cause, TakenOver):
             # The other machine undoes the rest, but it may have looked before this endpoint was made.
             self.end_candidate(release)
             return
@@ -168,7 +168,7 @@ class SageMakerHost:
         return read_status(self._connection)
 
     def _resources(self) -> list[owned.Resource]:
-        return list(owned.ours(self._connection.aws, self.name, *owned.KINDS))
+        return list(owned.tagged_resources(self._connection.aws, self.name, *owned.KINDS))
 
     def removal(self) -> Removal | None:
         region = self._connection.aws.region

@@ -16,7 +16,7 @@ MOST_VOLUME_GB = 512
 
 
 def start_seconds(size_bytes: int, *, quantizes: bool) -> tuple[int, int]:
-    """For the download, and for the container to pass its health check."""
+    """Return the time limits for the model's download and for the container's health check."""
     rates = (DOWNLOAD_SECONDS_PER_GB, LOAD_SECONDS_PER_GB * (1 + quantizes))
     download, load = (min(MOST_SECONDS, LEAST_SECONDS + math.ceil(rate * size_bytes / 1e9)) for rate in rates)
     return download, load
@@ -54,8 +54,8 @@ def config_request(account: Account, release: CloudRelease, size_bytes: int) -> 
 
 
 def watch_seconds(serve: Serve) -> tuple[int, int]:
-    """How long the canary is watched, and how long the old fleet then stays for an alarm to go back to."""
-    return serve.bake_seconds * bool(serve.canary_percent), serve.bake_seconds * bool(serve.alarms)
+    """Return how long the canary is watched, and how long the old instances then stay in case an alarm goes off."""
+    return serve.bake_seconds if serve.canary_percent else 0, serve.bake_seconds if serve.alarms else 0
 
 
 def deployment_config(serve: Serve) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a pipeline's resources hold, and removing them. Whatever lacks its tags is never touched."""
+"""Counts and removes a pipeline's resources. A resource that lacks the pipeline's tags is never touched."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,8 +11,8 @@ from tunegate.backends.sagemaker.endpoints import Endpoint, delete_config, delet
 from tunegate.backends.sagemaker.history import History
 from tunegate.backends.sagemaker.lease import leased
 from tunegate.backends.sagemaker.live_endpoint import LiveEndpoint
-from tunegate.backends.sagemaker.owned import KINDS, Resource, ours
-from tunegate.backends.sagemaker.shared_record import Overtaken
+from tunegate.backends.sagemaker.owned import KINDS, Resource, tagged_resources
+from tunegate.backends.sagemaker.shared_record import TakenOver
 from tunegate.core import progress
 from tunegate.core.errors import StageFailed, TunegateError
 from tunegate.core.findings import Report
@@ -28,7 +28,7 @@ class Fleet:
 
 
 def fleets(aws: Aws, kind: str, name: str) -> list[Fleet]:
-    """The instances that a job or an endpoint holds."""
+    """List the instances that a job or an endpoint holds."""
     if kind == "job":
         job = jobs.describe(aws, name) or {}
         resources, spot = job.get("ResourceConfig", {}), job.get("EnableManagedSpotTraining", False)
@@ -43,7 +43,7 @@ def fleets(aws: Aws, kind: str, name: str) -> list[Fleet]:
     config = found["EndpointConfigName"]
     counts = {v["VariantName"]: v.get("CurrentInstanceCount") for v in found.get("ProductionVariants", [])}
     described = aws.find("sagemaker", "describe_endpoint_config", EndpointConfigName=config)
-    if described is None:  # an endpoint goes on billing after its config is deleted
+    if described is None:  # An endpoint goes on billing after its config is deleted.
         return [Fleet(name, "an unknown type", sum(filter(None, counts.values())) or 1, config=config)]
     return [
         Fleet(name, v["InstanceType"], counts.get(v["VariantName"]) or v.get("InitialInstanceCount", 1), config=config)
@@ -54,7 +54,7 @@ def fleets(aws: Aws, kind: str, name: str) -> list[Fleet]:
 
 def find_live_endpoint(aws: Aws, pipeline: str) -> LiveEndpoint:
     """Find the history through the endpoint's tags, so that another machine needs only the name and the region."""
-    endpoints = sorted(ours(aws, pipeline, "endpoint"), key=lambda endpoint: endpoint.name != pipeline)
+    endpoints = sorted(tagged_resources(aws, pipeline, "endpoint"), key=lambda endpoint: endpoint.name != pipeline)
     if not endpoints or not (found := describe(aws, endpoints[0].name)):
         message = f"There is no endpoint of this name with tunegate's tags in {aws.region}."
         raise StageFailed.of("rollback.none", pipeline, message, "Check the name and the region.")
@@ -65,12 +65,12 @@ def find_live_endpoint(aws: Aws, pipeline: str) -> LiveEndpoint:
 
 @contextmanager
 def held(aws: Aws, pipeline: str) -> Iterator[None]:
-    """Takes the leases that the pipeline's resources lead to. One that is out of reach holds up nothing."""
+    """Take the lease of each prefix that the pipeline's resources name. A lease that cannot be read is skipped."""
     with ExitStack() as leases:
-        for root in {resource.root for resource in ours(aws, pipeline, *KINDS)}:
+        for root in {resource.root for resource in tagged_resources(aws, pipeline, *KINDS)}:
             try:
                 leases.enter_context(leased(aws, root, History(aws, root).record.kms_key))
-            except Overtaken:
+            except TakenOver:
                 raise
             except StageFailed as error:
                 progress.note(f"going on without the lease: {error}")
@@ -78,11 +78,11 @@ def held(aws: Aws, pipeline: str) -> Iterator[None]:
 
 
 def remove(aws: Aws, resources: list[Resource]) -> Iterator[Resource]:
-    """Yields each once it is gone. What bills goes first, whatever state the history is in."""
+    """Remove the resources, and yield each once it is gone. What bills goes first, whatever the history says."""
     failures = Report()
     for resource in sorted(resources, key=lambda resource: list(KINDS).index(resource.kind)):
         if failures.findings and resource.kind in ("config", "model"):
-            break  # an endpoint that is left still needs them
+            break  # An endpoint that could not be deleted still needs its config and model.
         try:
             _remove(aws, resource)
             yield resource
@@ -102,6 +102,6 @@ def _remove(aws: Aws, resource: Resource) -> None:
     if resource.kind == "job":
         jobs.stop(aws, resource.name)
     elif resource.kind == "endpoint":
-        Endpoint(aws, resource.name).delete()  # which ends its autoscaling too
+        Endpoint(aws, resource.name).delete()  # This ends its autoscaling too.
     else:
         (delete_config if resource.kind == "config" else delete_model)(aws, resource.name)

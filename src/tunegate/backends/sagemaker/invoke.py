@@ -34,10 +34,10 @@ def _send(aws: Aws, endpoint: str, body: dict[str, Any]) -> Reply:
     except Refused as error:
         if error.code != "ModelError":
             raise
-        if "invocation timed out" in error.words:
+        if "invocation timed out" in error.message:
             return Reply(0, TIMED_OUT)
         return Reply(
-            error.reply.get("OriginalStatusCode") or 0, (error.reply.get("OriginalMessage") or error.words)[:300]
+            error.reply.get("OriginalStatusCode") or 0, (error.reply.get("OriginalMessage") or error.message)[:300]
         )
     return replace(read_completion(content), seconds=time.monotonic() - started)
 

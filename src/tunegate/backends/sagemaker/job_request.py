@@ -1,4 +1,4 @@
-"""Has the SDK's ModelTrainer upload a job's code and word its request."""
+"""Uses the SDK's ModelTrainer to upload a job's code and to build its request."""
 
 import math
 import os
@@ -34,13 +34,13 @@ class JobSpec:
     disk_bytes: int
     nodes: int = 1
     ranks_per_node: int | None = None
-    """None for one plain process."""
+    """The processes that torchrun starts on each node, or None for one plain process."""
     spot: bool = False
     reuse: Reuse = "may"
     packages: Sequence[str] = ()
-    """Beyond tunegate's own."""
+    """The packages to install besides tunegate's own dependencies."""
     channels: Mapping[str, str] = field(default_factory=dict)
-    """Names, and S3 prefixes."""
+    """The S3 prefix of each input channel, by the channel's name."""
 
     def checkpoints(self, account: Account) -> str:
         """Return the prefix of the checkpoints. Attempts with the same key share it, so that a later one resumes."""
@@ -48,14 +48,14 @@ class JobSpec:
 
 
 def job_request(account: Account, spec: JobSpec, name: str, job_folder: Path) -> dict[str, Any]:
-    """`ModelTrainer.train` would name the job for the time of day, so that a retry started a second one."""
+    """Build the request for a job of this name. `ModelTrainer.train` would add the time, and so defeat retries."""
     from sagemaker.core.helper.session_helper import Session
     from sagemaker.train import ModelTrainer, configs
     from sagemaker.train.distributed import Torchrun
 
     class Trainer(ModelTrainer):  # type: ignore[misc]
         def _resolve_staging_bucket(self) -> tuple[str, None]:
-            """The SDK's own lists every bucket, and makes one where it finds none."""
+            """Use the pipeline's bucket. The SDK would list every bucket, and create one if it found none."""
             return account.bucket, None
 
     settings, seconds = account.settings, math.ceil(spec.max_hours * 3600)

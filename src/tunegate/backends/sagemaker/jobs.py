@@ -1,4 +1,4 @@
-"""A SageMaker training job from start to end. The same inputs never have two jobs under way."""
+"""Runs a SageMaker training job from start to end. The same inputs never have two jobs under way."""
 
 import itertools
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from tunegate.backends.sagemaker.account import ROOT_TAG, Account, tags_of
 from tunegate.backends.sagemaker.client import Aws, Refused
 from tunegate.backends.sagemaker.job_request import JobSpec, job_request
 from tunegate.backends.sagemaker.logs import JobLog
-from tunegate.backends.sagemaker.owned import BILLING, NAME_CHARACTERS, ours
+from tunegate.backends.sagemaker.owned import BILLING, NAME_CHARACTERS, tagged_resources
 from tunegate.core import progress
 from tunegate.core.errors import StageFailed, TransientFailure, TunegateError
 from tunegate.core.signatures import MAX_SEARCHED_CHARACTERS, explain_failure
@@ -36,7 +36,7 @@ ENDINGS = {
 @dataclass(frozen=True)
 class JobOutput:
     prefix: str
-    """What the job left in /opt/ml/model."""
+    """The S3 prefix of what the job left in /opt/ml/model."""
     result: bytes
 
 
@@ -53,7 +53,7 @@ def _output(aws: Aws, job: Any) -> JobOutput | None:
 
 
 def _is_untouched(aws: Aws, job: Any) -> bool:
-    """Whether it has a result, and nothing has been written there since it ended."""
+    """Say whether the job has a result, and nothing has been written to its output since it ended."""
     if not (output := _output(aws, job)):
         return False
     written = max(item["LastModified"] for item in aws.s3.objects(output.prefix).values())
@@ -71,7 +71,7 @@ def key_in_use(account: Account, stage: str, key: Key) -> str:
 
 
 def _choose_name(account: Account, spec: JobSpec) -> str:
-    """That of the newest attempt which is under way or has a result, or else of one yet to be made."""
+    """Return the name of the newest attempt that is under way or has a result, or else a name for a new attempt."""
     usable = None
     for attempt in itertools.count(1):
         name = _job_name(account, spec.stage, spec.key, attempt)
@@ -87,7 +87,10 @@ def _choose_name(account: Account, spec: JobSpec) -> str:
 
 
 def run_job(account: Account, spec: JobSpec, run: Run, write_inputs: Callable[[], tuple[JobSpec, Path]]) -> JobOutput:
-    """`write_inputs` is called only for a new job. It gives the spec with its channels, and the job's own files."""
+    """Start the job or attach to it, and wait for its output.
+
+    `write_inputs` is called only for a new job. It returns the spec with its channels, and the job's own folder.
+    """
     aws, jobs = account.aws, run.record.jobs
     name = jobs[spec.stage] = jobs.get(spec.stage) or _choose_name(account, spec)
     run.save()
@@ -121,26 +124,28 @@ def _create(aws: Aws, request: dict[str, Any]) -> None:
     try:
         aws.call("sagemaker", "create_training_job", **request)
     except Refused as error:
-        if error.code != "ResourceInUse":  # which says that an earlier try arrived, and only its answer was lost
+        # ResourceInUse means that an earlier try arrived, and only its answer was lost.
+        if error.code != "ResourceInUse":
             raise
 
 
 def stop(aws: Aws, name: str) -> None:
-    """Returns once the job no longer bills."""
+    """Stop a job, and return once it no longer bills."""
 
     def ask() -> None:
         try:
             aws.call("sagemaker", "stop_training_job", TrainingJobName=name)
             progress.note(f"stopping job {name}")
         except Refused as error:
-            if error.code != "ValidationException":  # it ended by itself meanwhile
+            # A ValidationException means that the job has ended by itself meanwhile.
+            if error.code != "ValidationException":
                 raise
 
     def has_ended() -> bool | None:
         try:
             job = describe(aws, name)
         except TransientFailure:
-            ask()  # each call is throttled on its own, so this one may get through
+            ask()  # Each call is throttled on its own, so this one may get through.
             raise
         if job and job["TrainingJobStatus"] == "InProgress":
             ask()
@@ -150,8 +155,8 @@ def stop(aws: Aws, name: str) -> None:
 
 
 def stop_others(account: Account, wanted: str | None = None) -> None:
-    """The caller holds the lease, so any other job of the pipeline is a dead run's."""
-    for job in list(ours(account.aws, account.name, "job")):
+    """Stop the pipeline's jobs except `wanted`. The caller holds the lease, so they are those of dead runs."""
+    for job in list(tagged_resources(account.aws, account.name, "job")):
         if job.name != wanted and job.root == account.root:
             stop(account.aws, job.name)
 
@@ -164,7 +169,7 @@ def _follow(aws: Aws, name: str, log: Path) -> Any:
     def ended() -> Any:
         nonlocal last_status, is_over
         job = aws.call("sagemaker", "describe_training_job", TrainingJobName=name)
-        with suppress(TunegateError):  # hours of training are not given up for their log
+        with suppress(TunegateError):  # A log that cannot be read is no reason to give up hours of training.
             for lines in remote.new_lines():
                 _forward(lines, log)
         if job["SecondaryStatus"] != last_status:

@@ -6,29 +6,29 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
 from tunegate.backends.sagemaker.client import Aws
-from tunegate.backends.sagemaker.shared_record import Overtaken, SharedRecord
+from tunegate.backends.sagemaker.shared_record import SharedRecord, TakenOver
 from tunegate.core import progress
 from tunegate.core.errors import TunegateError
 from tunegate.store.cloud import Lease
 from tunegate.store.home import this_machine
 
-SILENCE = timedelta(minutes=15)
+EXPIRY = timedelta(minutes=15)
 RENEWAL_SECONDS = 60
 
 
 @contextmanager
 def leased(aws: Aws, root: str, kms_key: str | None) -> Iterator[Callable[[], None]]:
-    """Yields a check that raises once the lease is lost, as it is to a machine that slept.
+    """Hold the lease, and yield a function that renews it. That raises if it was lost, as after a long sleep.
 
     The caller holds this machine's lock, so a lease that names this machine is a dead run's.
     """
     shared = SharedRecord(aws, f"{root}/lease.json", Lease())
     lease, ended, writing = shared.record, threading.Event(), threading.Lock()
     if lease.held and lease.writer != this_machine():
-        if lease.written_at and datetime.now(UTC) - lease.written_at < SILENCE:
-            remedy = f"Wait for it. If it has died, it is taken over after {SILENCE.seconds // 60} minutes."
-            raise Overtaken.of("run.in-progress", root, f"{lease.writer} is running this pipeline.", remedy)
-        progress.note(f"taking over from {lease.writer}, which has fallen silent")
+        if lease.written_at and datetime.now(UTC) - lease.written_at < EXPIRY:
+            remedy = f"Wait for it. If it has died, it is taken over after {EXPIRY.seconds // 60} minutes."
+            raise TakenOver.of("run.in-progress", root, f"{lease.writer} is running this pipeline.", remedy)
+        progress.note(f"taking over from {lease.writer}, which has stopped renewing its lease")
     lease.held = True
     shared.save(kms_key)
 
@@ -38,7 +38,7 @@ def leased(aws: Aws, root: str, kms_key: str | None) -> Iterator[Callable[[], No
 
     def keep_renewing() -> None:
         while not ended.wait(RENEWAL_SECONDS):
-            with suppress(TunegateError):  # the run's own next check says so
+            with suppress(TunegateError):  # The run's own next renewal reports the failure.
                 renew()
 
     renewing = threading.Thread(target=keep_renewing, daemon=True)
@@ -49,5 +49,5 @@ def leased(aws: Aws, root: str, kms_key: str | None) -> Iterator[Callable[[], No
         ended.set()
         renewing.join()
         lease.held = False
-        with suppress(TunegateError):  # it then runs out by itself
+        with suppress(TunegateError):  # A lease that cannot be released expires by itself.
             shared.save(kms_key)

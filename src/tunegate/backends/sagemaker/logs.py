@@ -11,14 +11,15 @@ NEWEST_STREAMS = 4
 
 
 class JobLog:
-    """Each node has a stream, and a new one after a spot interruption."""
+    """Follows a job's log. Each node has a stream, and gets a new one after a spot interruption."""
 
     def __init__(self, aws: Aws, job: str) -> None:
-        self._aws, self._job = aws, job
+        self._aws = aws
+        self._job = job
         self._read_up_to: dict[str, dict[str, str]] = {}
 
     def new_lines(self) -> Iterator[list[str]]:
-        """A page at a time."""
+        """Yield the lines that were written since the last call, a page at a time."""
         try:
             streams = self._aws.listed(
                 "logs",
@@ -27,7 +28,7 @@ class JobLog:
                 logGroupName=JOB_GROUP,
                 logStreamNamePrefix=f"{self._job}/",
             )
-        except Missing:  # an account's first job makes the group
+        except Missing:  # The log group does not exist until the account's first job writes to it.
             return
         for stream in (entry["logStreamName"] for entry in streams):
             while True:
@@ -38,12 +39,12 @@ class JobLog:
                 self._read_up_to[stream] = {"nextToken": page["nextForwardToken"]}
                 if page["events"]:
                     yield [line for event in page["events"] for line in mask(event["message"]).splitlines()]
-                if self._read_up_to[stream] == place:  # an empty page alone does not mean the end
+                if self._read_up_to[stream] == place:  # An empty page alone does not mean the end.
                     break
 
 
 def endpoint_log(aws: Aws, endpoint: str, since_seconds: float = 0, instances: int = NEWEST_STREAMS) -> str:
-    """The ends of the newest instances' logs. `since_seconds` leaves out the fleets of earlier releases."""
+    """Return the ends of the newest instances' logs. `since_seconds` leaves out those of earlier releases."""
     group = f"/aws/sagemaker/Endpoints/{endpoint}"
     found = aws.find("logs", "describe_log_streams", logGroupName=group, orderBy="LastEventTime", descending=True)
     streams = [entry for entry in (found or {}).get("logStreams", []) if entry["creationTime"] >= 1000 * since_seconds]

@@ -1,4 +1,4 @@
-"""What is looked up in the account before anything is spent. What the caller may not read is listed as not checked."""
+"""Looks up the account before anything is spent. What the caller may not read is listed as not checked."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -106,7 +106,7 @@ class Lookups:
         assert self.account.settings.vpc is not None
         found = self.account.aws.find("ec2", "describe_subnets", SubnetIds=self.account.settings.vpc.subnets)
         zones = {subnet["AvailabilityZone"] for subnet in found["Subnets"]} if found else set()
-        return "in one availability zone" if len(zones) == 1 else "spread"  # a missing subnet is its own finding
+        return "in one availability zone" if len(zones) == 1 else "spread"  # A missing subnet has a finding of its own.
 
     def _alarm(self, name: str) -> str:
         kinds = ["MetricAlarm", "CompositeAlarm"]
@@ -147,14 +147,14 @@ class Lookups:
             )
 
     def _holders(self, kind: str) -> list[inventory.Fleet]:
-        """Leaves out this pipeline's jobs and candidates: a run attaches to those, or removes them."""
+        """List the instances in use, without this pipeline's jobs and candidates, which a run reuses or removes."""
         aws, name = self.account.aws, self.account.name
-        passing = {resource.name for resource in owned.ours(aws, name, kind)} - {name}
+        passing = {resource.name for resource in owned.tagged_resources(aws, name, kind)} - {name}
         names = [item[f"{owned.KINDS[kind][2]}Name"] for item in owned.listed(aws, kind)]
         return [fleet for other in names if other not in passing for fleet in inventory.fleets(aws, kind, other)]
 
     def hourly_price(self, demand: Demand) -> float | None:
-        """On demand, which spot never exceeds."""
+        """Return the on-demand price, which a spot price never exceeds."""
         aws, component = self.account.aws, "Training" if demand.kind == "job" else "Hosting"
         terms = {"regionCode": aws.region, "instanceName": demand.instance, "component": component}
         filters = [{"Type": "TERM_MATCH", "Field": key, "Value": value} for key, value in terms.items()]

@@ -1,4 +1,4 @@
-"""What carries tunegate's tags in a region."""
+"""Finds the resources that carry tunegate's tags in a region."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,7 +9,7 @@ from tunegate.backends.sagemaker.account import PIPELINE_TAG, ROOT_TAG, tags_of
 from tunegate.backends.sagemaker.client import Aws, Missing
 
 BILLING = ("InProgress", "Stopping")
-NAME_CHARACTERS = 36  # of the pipeline's name, which leaves room for the rest of a job's
+NAME_CHARACTERS = 36  # A job's name has room for this much of the pipeline's name.
 # As the API spells each kind: the call that lists it, and the stem of its keys.
 KINDS = {
     "job": ("list_training_jobs", "TrainingJobSummaries", "TrainingJob"),
@@ -29,18 +29,18 @@ class Resource:
 
 
 def listed(aws: Aws, kind: str, **filters: str) -> list[Any]:
-    """Of jobs, those that bill."""
+    """List the resources of one kind. Jobs that no longer bill are left out."""
     operation, key, _ = KINDS[kind]
     statuses = [{"StatusEquals": status} for status in BILLING] if kind == "job" else [{}]
     return [item for status in statuses for item in aws.listed("sagemaker", operation, key, **filters | status)]
 
 
-def ours(aws: Aws, pipeline: str | None, *kinds: str) -> Iterator[Resource]:
+def tagged_resources(aws: Aws, pipeline: str | None, *kinds: str) -> Iterator[Resource]:
     filters = {"NameContains": pipeline[:NAME_CHARACTERS].rstrip("-")} if pipeline else {}
     for kind in kinds:
         stem = KINDS[kind][2]
         for item in listed(aws, kind, **filters):
-            with suppress(Missing):  # deleted since it was listed
+            with suppress(Missing):  # It may have been deleted since it was listed.
                 tags = tags_of(aws, item[f"{stem}Arn"])
                 if PIPELINE_TAG in tags and ROOT_TAG in tags and pipeline in (None, tags[PIPELINE_TAG]):
                     yield Resource(

@@ -67,7 +67,7 @@ def _room(pipeline: Pipeline, demands: Sequence[Demand], work: Workload) -> Iter
 
 
 def _sources(lookups: Lookups, models: Sequence[ModelFiles]) -> Iterator[AwsResource]:
-    """What a job must be able to fetch."""
+    """Measure whether a job could fetch each model from the Hub without a token."""
     for files in models:
         if files.source == "hub" and not lookups.account.settings.hub_token_secret:
             if (is_closed := needs_token(files)) is None:

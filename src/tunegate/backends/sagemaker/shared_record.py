@@ -1,4 +1,4 @@
-"""A record on S3 that two machines never both change."""
+"""A record on S3 with conditional writes, so that two machines never overwrite each other's changes."""
 
 from datetime import UTC, datetime
 from typing import Generic, TypeVar
@@ -14,13 +14,15 @@ from tunegate.store.home import this_machine
 Record = TypeVar("Record", bound=Shared)
 
 
-class Overtaken(StageFailed):
-    """Another machine answers for the pipeline, and for clearing up after it."""
+class TakenOver(StageFailed):
+    """Another machine has taken the pipeline over, and is the one to clear up after it."""
 
 
 class SharedRecord(Generic[Record]):
     def __init__(self, aws: Aws, uri: str, empty: Record) -> None:
-        self.aws, self._uri, self._empty = aws, uri, empty
+        self.aws = aws
+        self._uri = uri
+        self._empty = empty
         self.record, self._condition = self._read()
 
     def _read(self) -> tuple[Record, dict[str, str]]:
@@ -30,7 +32,8 @@ class SharedRecord(Generic[Record]):
         return parse_record(found["Body"].read(), self._uri, type(self._empty)), {"IfMatch": found["ETag"]}
 
     def save(self, kms_key: str | None = None) -> None:
-        self.record.writer, self.record.written_at = this_machine(), datetime.now(UTC)
+        self.record.writer = this_machine()
+        self.record.written_at = datetime.now(UTC)
         request = encryption(kms_key) | self._condition
         try:
             reply = waiting.with_retries(
@@ -43,6 +46,6 @@ class SharedRecord(Generic[Record]):
             stored, condition = self._read()
             if stored.writer != self.record.writer:
                 message = f"{stored.writer} changed this record meanwhile."
-                raise Overtaken.of("run.in-progress", self._uri, message, "See `tunegate status`.") from None
-            self._condition = condition  # an earlier write arrived, and its answer did not
+                raise TakenOver.of("run.in-progress", self._uri, message, "See `tunegate status`.") from None
+            self._condition = condition  # An earlier write of ours arrived, and only its answer was lost.
             self.save(kms_key)

@@ -17,7 +17,7 @@ from tunegate.store.cloud import CloudReleases
 def read_status(connection: Connection) -> Status:
     """Collect the status. What bills is always shown, even if the records on S3 cannot be read."""
     aws, status = connection.aws, Status()
-    resources = list(owned.ours(aws, connection.name, "endpoint", "job"))
+    resources = list(owned.tagged_resources(aws, connection.name, "endpoint", "job"))
     roots = {resource.root for resource in resources}
     if connection.settings:
         roots.add(connection.account.root)

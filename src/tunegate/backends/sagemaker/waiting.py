@@ -1,4 +1,4 @@
-"""Waiting on AWS. botocore's waiters give up too early, and take a rolled-back update for a finished one."""
+"""Waits for AWS. botocore's waiters give up too early, and take a rolled-back update for a finished one."""
 
 import time
 from collections.abc import Callable
@@ -10,11 +10,11 @@ Value = TypeVar("Value")
 
 LEAST_PAUSE_SECONDS = 0.5
 MOST_PAUSE_SECONDS = 15
-PATIENCE_SECONDS = 600
+OUTAGE_SECONDS = 600
 
 
 def until(look: Callable[[], Value | None], what: str, most_seconds: float = float("inf")) -> Value:
-    """Looks until there is a value. Throttling and outages are sat out, for a time."""
+    """Poll until `look` returns a value. Throttling and outages are tolerated for up to `OUTAGE_SECONDS`."""
     started = answered = time.monotonic()
     while True:
         try:
@@ -22,7 +22,7 @@ def until(look: Callable[[], Value | None], what: str, most_seconds: float = flo
                 return value
             answered = time.monotonic()
         except TransientFailure as error:
-            if time.monotonic() - answered > PATIENCE_SECONDS:
+            if time.monotonic() - answered > OUTAGE_SECONDS:
                 raise StageFailed(error.report) from None
         waited = time.monotonic() - started
         if waited > most_seconds:
@@ -32,5 +32,5 @@ def until(look: Callable[[], Value | None], what: str, most_seconds: float = flo
 
 
 def with_retries(act: Callable[[], Value]) -> Value:
-    """For what is safe to ask twice."""
+    """Call an idempotent AWS operation, retrying throttling and network errors."""
     return until(lambda: (act(),), "a call to AWS")[0]
