@@ -205,7 +205,7 @@ class Checkpoint:
         token = self.tokenizer_config.get("eos_token") or self.documents.get(SPECIAL_TOKENS, {}).get("eos_token")
         text = token.get("content") if isinstance(token, dict) else token
         if self.tokenizer and isinstance(text, str):
-            return self.tokenizer.backend.token_to_id(text.encode(errors="replace").decode())  # type: ignore[no-any-return]
+            return self.tokenizer.ids.get(text.encode(errors="replace").decode())
         return None
 
     @property

@@ -10,10 +10,14 @@ WRAPPERS = {
     "TRL's value head": r"^pretrained_model\.",
 }
 _ANY = re.compile("|".join(f"({pattern})" for pattern in WRAPPERS.values()))
+# Each pattern above contains one of these words. Looking for them is several times faster, and most names have none.
+_ANY_CLUE = re.compile(r"base_|module\.|_orig_mod|pretrained_")
 
 
 def unwrap(name: str) -> tuple[str, list[str]]:
     """Return the name without those parts, and the names of the wrappers that added them."""
+    if not _ANY_CLUE.search(name):
+        return name, []
     found = []
     while match := _ANY.search(name):
         found.append(list(WRAPPERS)[(match.lastindex or 1) - 1])

@@ -1,14 +1,14 @@
 """Reads from a tokenizer.json what the checks need."""
 
-import copy
-import itertools
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer
+
+from tunegate.artifact.bpe import read_bpe
 
 PAIRED_MERGES = "merges as pairs"
 # Newer releases of tokenizers write these forms and older ones cannot parse them. A token cannot match a pattern,
@@ -23,38 +23,45 @@ NEWER_FORMS = {
 
 @dataclass(frozen=True)
 class TokenizerFile:
-    backend: Any
-    """This is a `tokenizers.Tokenizer`."""
+    text: str = field(repr=False)
+    is_bpe: bool
+    ids: Mapping[str, int] = field(repr=False)
+    """This maps every token, the added ones included, to its id."""
+    special_tokens: Mapping[int, str]
+    ordinary_size: int
+    """This is one more than the highest id of a token that is not special."""
     newer_forms: tuple[str, ...]
 
     @cached_property
+    def backend(self) -> Any:
+        """Build the `tokenizers.Tokenizer`, which a check does not need."""
+        return Tokenizer.from_str(self.text)
+
+    @property
     def with_joined_merges(self) -> "TokenizerFile":
-        older = copy.copy(self)  # Unlike `dataclasses.replace`, this keeps the cached properties.
-        object.__setattr__(older, "newer_forms", tuple(form for form in self.newer_forms if form != PAIRED_MERGES))
-        return older
-
-    @cached_property
-    def special_tokens(self) -> dict[int, str]:
-        added = self.backend.get_added_tokens_decoder().items()
-        return {token_id: token.content for token_id, token in added if token.special}
-
-    @cached_property
-    def ordinary_size(self) -> int:
-        """Return one more than the highest id of a token that is not special."""
-        ids: Iterable[int] = range(self.backend.get_vocab_size(with_added_tokens=False))
-        # Ids nearly always count up from 0, and confirming that is much faster than copying the vocabulary.
-        if None in map(self.backend.model.id_to_token, ids):
-            ids = self.backend.get_vocab().values()
-        else:
-            ids = itertools.chain(ids, self.backend.get_added_tokens_decoder())
-        return int(max((token_id for token_id in ids if token_id not in self.special_tokens), default=-1)) + 1
+        """Describe the file as an export writes it for older libraries, with each merge as one string."""
+        return replace(self, newer_forms=tuple(form for form in self.newer_forms if form != PAIRED_MERGES))
 
 
 def parse_tokenizer(text: str) -> TokenizerFile:
+    """Read a tokenizer.json. One that the tokenizers library cannot load raises ValueError."""
+    if vocabulary := read_bpe(text):
+        ids, special = vocabulary
+        is_bpe = True
+    else:
+        backend = _build(text)
+        ids = backend.get_vocab()
+        special = {number: t.content for number, t in backend.get_added_tokens_decoder().items() if t.special}
+        is_bpe = type(backend.model).__name__ == "BPE"
+    ordinary_size = max((number for number in ids.values() if number not in special), default=-1) + 1
+    newer_forms = tuple(name for name, form in NEWER_FORMS.items() if form.search(text))
+    return TokenizerFile(text, is_bpe, ids, special, ordinary_size, newer_forms)
+
+
+def _build(text: str) -> Any:
     try:
-        backend = Tokenizer.from_str(text)
+        return Tokenizer.from_str(text)
     except BaseException as error:  # A panic in the library's Rust code is not an Exception.
         if isinstance(error, KeyboardInterrupt):
             raise
         raise ValueError(f"it is not a tokenizer ({error})") from None
-    return TokenizerFile(backend, tuple(name for name, form in NEWER_FORMS.items() if form.search(text)))

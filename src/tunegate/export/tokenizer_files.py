@@ -56,7 +56,7 @@ def tokenizer_files(
     ):
         files[TOKENIZER] = with_joined_merges
         changes.append(f"{TOKENIZER}: wrote each merge as one string")
-    is_bpe = type(source.tokenizer.backend.model).__name__ == "BPE"
+    is_bpe = source.tokenizer.is_bpe
     if (
         source.model_type in engine.slow_tokenizer_types
         and is_bpe
