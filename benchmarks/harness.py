@@ -1,4 +1,4 @@
-"""True-size models, and whole processes timed in turn."""
+"""Builds models at their true size, and times whole processes against each other."""
 
 import json
 import os
@@ -14,8 +14,10 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 import sparse
 
-LLAMA_70B, QWEN_7B = (sparse.MODELS[name]["config"] for name in (sparse.LLAMA_70B, sparse.QWEN_7B))
-# Run in a process of its own, as a child's peak memory starts at that of its parent.
+LLAMA_70B = sparse.MODELS[sparse.LLAMA_70B]["config"]
+QWEN_7B = sparse.MODELS[sparse.QWEN_7B]["config"]
+MIXTURE_90K = sparse.mixture(layers=60, experts=498)  # It has 90,063 tensors.
+# This small process starts each command, because a child's peak memory starts at that of its parent.
 TIMER = """
 import os, subprocess, sys
 child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -25,7 +27,7 @@ print(os.waitstatus_to_exitcode(status), usage.ru_maxrss)
 
 
 def write_large_tokenizer(folder: Path, config: dict) -> None:
-    """As many tokens and merges as the real one, which takes a noticeable share of a quick check to read."""
+    """Write about as many tokens as the model has, each with a merge, because reading them is part of a check."""
     letters = [chr(0x100 + number) for number in range(400)]
     merges = [f"{a} {b}" for a in letters for b in letters][: config["vocab_size"] - 1000]
     tokens = [*letters, *(merge.replace(" ", "") for merge in merges), "</s>"]
@@ -53,7 +55,7 @@ def fill_with_weights(folder: Path) -> None:
 def compare(
     commands: dict[str, tuple[list[object], int]], runs: int = 5, before: Callable[[], object] = os.sync
 ) -> None:
-    """Runs them in turn. Each has its expected exit status."""
+    """Run the commands in turn and print their median times. Each is given with the exit status that it must have."""
     seconds: dict[str, list[float]] = {label: [] for label in commands}
     peaks_mb = dict.fromkeys(commands, 0.0)
     for _ in range(runs):
@@ -69,5 +71,5 @@ def compare(
     first = statistics.median(next(iter(seconds.values())))
     for label, times in seconds.items():
         median = statistics.median(times)
-        spread = f"from {min(times):.1f} to {max(times):.1f}"
-        print(f"{label}: {median:.1f} s, {spread} ({median / first:.2f} of the first), peak {peaks_mb[label]:.0f} MB")
+        spread = f"from {min(times):.2f} to {max(times):.2f}"
+        print(f"{label}: {median:.2f} s, {spread} ({median / first:.2f} of the first), peak {peaks_mb[label]:.0f} MB")

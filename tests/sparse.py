@@ -1,4 +1,4 @@
-"""Models at true size whose files are holes: real headers, no disk. Their shapes come from transformers."""
+"""Builds models at their true size as sparse files, which take no disk space. Their shapes come from transformers."""
 
 import copy
 import json
@@ -23,12 +23,33 @@ MISTRAL_24B = "mistralai/Mistral-Small-24B-Instruct-2501"
 COSMO = "allenai/cosmo-xl"
 
 
+def mixture(layers, experts):
+    """Return the config of a mixture-of-experts model, which has three tensors for each expert in each layer."""
+    return {
+        "model_type": "mixtral",
+        "architectures": ["MixtralForCausalLM"],
+        "num_hidden_layers": layers,
+        "num_local_experts": experts,
+        "num_experts_per_tok": 8,
+        "hidden_size": 4096,
+        "intermediate_size": 256,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+        "max_position_embeddings": 32768,
+        "rope_theta": 1e6,
+        "tie_word_embeddings": False,
+        "torch_dtype": "bfloat16",
+        "eos_token_id": 2,
+    }
+
+
 def size_of(tensor):
     return math.prod(tensor[1]) * WIDTHS[tensor[0]]
 
 
 def write_safetensors(path, tensors, short_by=0):
-    """`tensors` maps names to (dtype, shape). Returns where the values start."""
+    """`tensors` maps names to (dtype, shape). Return the offset at which the values start."""
     header, offset = {}, 0
     for name, tensor in tensors.items():
         header[name] = {
@@ -63,7 +84,7 @@ def _shapes(config_text):
     with torch.device("meta"):
         model = auto.from_config(CONFIG_MAPPING[document["model_type"]].from_dict(copy.deepcopy(document)))
     tied = set(model.all_tied_weights_keys)
-    if document.get("tie_word_embeddings") is False:  # which transformers 5 overrides for T5
+    if document.get("tie_word_embeddings") is False:  # transformers 5 overrides this setting for T5.
         tied.discard("lm_head.weight")
     state = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
     return {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, state).items()}

@@ -1,4 +1,4 @@
-"""The layouts kept as data, against what transformers and bitsandbytes really save."""
+"""The layout files agree with what transformers and bitsandbytes really save."""
 
 import json
 
@@ -47,7 +47,7 @@ def test_every_layout_is_compared():
 def test_a_layout_is_what_transformers_saves(tmp_path, model_type, options, tied):
     auto = AutoModelForSeq2SeqLM if model_type == "t5" else AutoModelForCausalLM
     model = auto.from_config(AutoConfig.for_model(model_type, **SIZES | options, tie_word_embeddings=tied))
-    if model_type == "t5" and not tied:  # as loading an untied checkpoint leaves it
+    if model_type == "t5" and not tied:  # Loading an untied checkpoint leaves the model in this state.
         model.lm_head.weight = torch.nn.Parameter(torch.ones(50, 48))
     model.save_pretrained(tmp_path)
     with safe_open(tmp_path / "model.safetensors", "pt") as file:

@@ -30,7 +30,7 @@ SHARES_ITS_FIXTURES = settings(
 
 @pytest.fixture
 def damaged(model):
-    """With faults that show only in the values and in a stray file."""
+    """Build a model whose faults show only in its values and in a stray file."""
     edit_weights(model, lambda tensors: tensors[UP][5, :3].fill_(math.inf))
     edit_json(model / "config.json", tie_word_embeddings=True)
     (model / ".env").write_text("AWS_ACCESS_KEY_ID=AKIA" + "Q7" * 8)
@@ -48,7 +48,7 @@ def test_every_source_gives_the_folders_findings(damaged, s3, tmp_path):
     linked.mkdir()
     for path in damaged.iterdir():
         (linked / path.name).symlink_to(path)
-    upload(s3, damaged, "run-10/")  # a neighbour whose name starts alike
+    upload(s3, damaged, "run-10/")  # This other prefix starts with the same letters.
     sources = [
         linked,
         pack(damaged),

@@ -12,10 +12,11 @@ from pydantic_core import from_json
 from tokenizers import Tokenizer
 
 
-def read_bpe(text: str) -> tuple[dict[str, int], dict[int, str]] | None:
+def read_bpe(text: str, *, has_paired_merges: bool = False) -> tuple[dict[str, int], dict[int, str]] | None:
     """Return the id of every token and the special tokens by id, or None if the library has to read the file."""
     try:
-        document = from_json(text, allow_inf_nan=False)
+        # Pairs repeat their tokens, so sharing equal strings saves memory. Otherwise it only costs time.
+        document = from_json(text, allow_inf_nan=False, cache_strings=has_paired_merges)
         model = document["model"]
         ids = model["vocab"]
         if model["type"] != "BPE" or model.get("continuing_subword_prefix"):

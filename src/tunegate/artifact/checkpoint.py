@@ -71,7 +71,7 @@ class Checkpoint:
     contents: Mapping[str, Content] = field(default_factory=dict)
     scans: Mapping[str, Scan] | None = None
     weight_cache: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
-    """The results of `remember_for_weights`. Copies made by `dataclasses.replace` share them."""
+    """This holds the results of `remember_for_weights`. Copies made by `dataclasses.replace` share it."""
 
     @property
     def config(self) -> Document:

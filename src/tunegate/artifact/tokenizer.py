@@ -45,7 +45,8 @@ class TokenizerFile:
 
 def parse_tokenizer(text: str) -> TokenizerFile:
     """Read a tokenizer.json. One that the tokenizers library cannot load raises ValueError."""
-    if vocabulary := read_bpe(text):
+    newer_forms = tuple(name for name, form in NEWER_FORMS.items() if form.search(text))
+    if vocabulary := read_bpe(text, has_paired_merges=PAIRED_MERGES in newer_forms):
         ids, special = vocabulary
         is_bpe = True
     else:
@@ -54,7 +55,6 @@ def parse_tokenizer(text: str) -> TokenizerFile:
         special = {number: t.content for number, t in backend.get_added_tokens_decoder().items() if t.special}
         is_bpe = type(backend.model).__name__ == "BPE"
     ordinary_size = max((number for number in ids.values() if number not in special), default=-1) + 1
-    newer_forms = tuple(name for name, form in NEWER_FORMS.items() if form.search(text))
     return TokenizerFile(text, is_bpe, ids, special, ordinary_size, newer_forms)
 
 

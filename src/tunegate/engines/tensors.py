@@ -14,7 +14,7 @@ from tunegate.artifact.packing import CHECKED_FORMATS, FLOAT, Part, packed_parts
 from tunegate.engines.launch import Launch
 
 LAYER_NUMBER = re.compile(r"\.(\d{1,9})\.")
-# The first match wins. Buffers are what older transformers saved and every loader recomputes.
+# The first match wins. Older releases of transformers saved buffers, which every loader computes afresh.
 EXTRA_KINDS = {
     "buffer": r"\.(inv_freq|cos_cached|sin_cached|masked_bias|attn\.bias|attention\.bias|[kv]v?_scale)$"
     r"|EncDecAttention\.relative_attention_bias",
@@ -63,7 +63,7 @@ class Match(NamedTuple):
 
 @dataclass(frozen=True)
 class TensorComparison:
-    """The stored tensors matched with the expected ones, and the tables that follow from that."""
+    """Holds the stored tensors matched with the expected ones, and computes the tables that follow from that."""
 
     checkpoint: Checkpoint
     layout: Layout

@@ -1,4 +1,4 @@
-"""The one module that talks to Great Expectations. Its import takes seconds, so each function imports it on use."""
+"""Only this module calls Great Expectations. Importing it takes seconds, so each function does that on first use."""
 
 import threading
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""The result of running one expectation on one table, whichever evaluator ran it."""
+"""Describes the result of running one expectation on one table, whichever evaluator ran it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

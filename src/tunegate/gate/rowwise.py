@@ -35,7 +35,7 @@ class _Declined(Exception):
 
 @dataclass(frozen=True)
 class _Predicate:
-    """A test of the values that one row has in some columns."""
+    """Tests the values that one row has in some columns."""
 
     columns: tuple[str, ...]
     holds: Callable[..., bool]
@@ -150,7 +150,7 @@ def _row_condition(condition: Any) -> tuple[list[_Predicate], bool]:
 
 
 class RowwiseExpectation:
-    """One rule, ready to run on tables. `compile_rule` makes it."""
+    """Runs one simple rule on tables. Use `compile_rule` to make one."""
 
     def __init__(self, type_name: str, kwargs: Mapping[str, Any]) -> None:
         arguments = dict(kwargs)

@@ -34,7 +34,7 @@ class Validation:
         self._gate = gate
         self._forecast = forecast
         self._forecasts: dict[str, Subject] = {}
-        self._file_facts: dict[object, tuple[Facts, Facts]] = {}
+        self._file_facts: dict[object, Facts] = {}
         self._known_errors: KnownErrors = {}
 
     def report(self, plan: ServingPlan) -> Report:
@@ -69,9 +69,10 @@ class Validation:
             *(candidate.plan.engine, candidate.needs_export, candidate.is_alternative),
             *(launch.loader, launch.dtype, launch.trusts_remote_code, launch.fetches_from_hub),
         )
-        if key not in self._file_facts:
-            self._file_facts[key] = (measure_hygiene(launch, subject), measure_integrity(launch, subject))
-        yield from self._file_facts[key]
+        for measure in (measure_hygiene, measure_integrity):
+            if (measure, key) not in self._file_facts:
+                self._file_facts[measure, key] = measure(launch, subject)
+            yield self._file_facts[measure, key]
 
     def _subject_of(self, candidate: Candidate) -> Subject:
         engine = candidate.plan.engine
