@@ -39,7 +39,7 @@ def serve_deployment(pipeline_file: Path, schedule: Schedule | None, port: int, 
         # By default any web page in the user's browser may call the API, and so run commands through the worker.
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"{address},http://localhost:{port}",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        "PREFECT_WORKER_QUERY_SECONDS": "2",
+        "PREFECT_WORKER_QUERY_SECONDS": "1",
     }
     logs = {name: home() / "logs" / f"prefect-{name}.log" for name in ("server", "worker")}
     with suppress(KeyboardInterrupt), ExitStack() as stack:
