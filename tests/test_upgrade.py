@@ -26,6 +26,7 @@ from tunegate.data.rows import Row
 from tunegate.engines.plan import ServingPlan
 from tunegate.evaluate.job import EvaluateJob
 from tunegate.export.plan import Tuning
+from tunegate.store.reuse import Key
 from tunegate.train.job import Answer, TrainedProbe
 from tunegate.train.settings import Hardware, Machine, lora_options, sft_options
 
@@ -40,11 +41,11 @@ KEYS_OF_0_1_1 = {
 }
 # If one of these changes, every user repeats that stage. Change one only together with its number in REVISIONS.
 CURRENT_KEYS = {
-    "train": "ef235821759453",
+    "train": "1274cc16aeccbf",
     "export": "83361c77e11cf0",
     "evaluate": "bb68f6fa96ade4",
     "export job": "5e23b198188a9e",
-    "release": "8c0018afa72afb",
+    "release": "dbfc8f09ddbea3-96eeee366d24be",
 }
 SERVE = {"smoke": {"cases": [{"prompt": "hi"}]}, "autoscaling": {"max_count": 2}}
 
@@ -56,13 +57,14 @@ def versions(monkeypatch):
     return library_versions()
 
 
-def all_keys(pipeline_class=Pipeline, **settings):
+def all_inputs(pipeline_class=Pipeline, **settings):
     given = {"name": "bot", "model": "acme/model", "serve": SERVE} | settings
     pipeline = pipeline_class.model_validate(given, context={"folder": Path()})
     base, adapter, live = (ModelFiles(name, {}, open, digest=name) for name in ("base", "adapter", "live"))
     train, plan = pipeline.train, ServingPlan(engine="tgi:3.3.6")
     options = (train.method, sft_options(train), lora_options(train), Hardware("cpu", 2), Machine("this machine"))
-    training = keys.training_key(keys.TrainingInputs(base, "rows", "template", *options))
+    training_inputs = keys.TrainingInputs(base, "rows", "template", *options)
+    training, release = keys.training_key(training_inputs), keys.ReleaseInputs(pipeline, [base], training_inputs, plan)
     answer = Answer(tokens=[5], log_probabilities=[-0.5])
     job = EvaluateJob(
         rows=[Row("", [{"role": "user", "content": "é"}, {"role": "assistant", "content": "ok"}])],
@@ -73,13 +75,35 @@ def all_keys(pipeline_class=Pipeline, **settings):
     )
     trained, tuning = Trained(None, adapter, "weights", training.current), Tuning("{}", [2], False, "template")
     request = ExportRequest(None, {"model": base}, trained, plan.engine, tuning, job, live, "may", "may", 0, False)
+    return request, release
+
+
+def all_keys(*arguments, **settings):
+    request, release = all_inputs(*arguments, **settings)
+    earlier = release.key_0_1_1({})
     return {
-        "train": training,
+        "train": keys.training_key(release.training),
         "export": keys.export_key(request),
-        "evaluate": keys.evaluation_key(request, job, "export"),
+        "evaluate": keys.evaluation_key(request, request.evaluation, "export"),
         "export job": keys.export_job_key(request, None, None),
-        "release": keys.release_key(pipeline, [base], training, plan),
+        "release": Key(release.key(), (earlier,) if release.made(earlier, {}) else ()),
     }
+
+
+def test_a_suite_that_is_added_with_the_upgrade_is_a_change(versions):
+    Path("mine.yaml").write_text(OWN_SUITE)
+    assert all_inputs()[1].made(KEYS_OF_0_1_1["release"], {})
+    assert not all_inputs(gate={"suites": ["mine.yaml"]})[1].made(KEYS_OF_0_1_1["release"], {})
+
+
+def test_a_rolled_back_release_is_known_through_any_upgrade(versions, monkeypatch):
+    _, release = all_inputs()
+    stored = release.key()
+    versions["transformers"] = "2.0"
+    for stage in keys.REVISIONS:
+        monkeypatch.setitem(keys.REVISIONS, stage, 2)
+    assert (release.made(stored, {}), release.were_given_to(stored, {})) == (False, True)
+    assert not all_inputs(quality={"max_rows": 9})[1].were_given_to(stored, {})
 
 
 def test_the_keys_are_pinned_and_include_those_of_0_1_1(versions):
@@ -188,12 +212,18 @@ expectations:
 
 
 @pytest.mark.full
-def test_a_rollback_from_a_release_of_0_1_1_is_not_undone(aws, run_released, taught, tmp_path):
+def test_a_rollback_from_a_release_of_0_1_1_is_not_undone(aws, run_released, taught, tmp_path, monkeypatch):
     (tmp_path / "mine.yaml").write_text(OWN_SUITE)
     path = tmp_path / "tunegate.yaml"
     path.write_text("name: bot\nmodel: .\ngate: {suites: [mine.yaml]}")
     settings = (*ON_AWS, f"serve.smoke.cases=[{{prompt: '{tiny.ROWS[7]['prompt']}'}}]")
-    first, _ = (run_released(path, *settings, f"model={taught[answer]}") for answer in ("old news", "new news"))
+    first, second = (run_released(path, *settings, f"model={taught[answer]}") for answer in ("old news", "new news"))
+
+    def up_to_date_with():
+        return tiny.run_stages(path, *settings, f"model={taught['new news']}").record.up_to_date_with
+
+    assert up_to_date_with() == second["run_id"]
     assert command("rollback").returncode == 0
-    again = tiny.run_stages(path, *settings, f"model={taught['new news']}").record
-    assert (again.up_to_date_with, live_answer(aws)) == (first["run_id"], "old news")
+    assert up_to_date_with() == first["run_id"]
+    monkeypatch.setenv("TUNEGATE_HOME", str(tmp_path / "a machine without the runs"))
+    assert (up_to_date_with(), live_answer(aws)) == (first["run_id"], "old news")

@@ -70,9 +70,15 @@ def stop(name: str | None, region: str | None, output: Output, *, confirmed: boo
         _confirm(name, f"{question[0].upper()}{question[1:]}?", output)
     with pipeline_lock(name), _narrated(output):
         # Each host looks again, as a run may have gone on while the question waited.
-        for host in dict.fromkeys([local, *(host for host, _ in running)]):
-            with collecting(failures), host.held():
-                for line in host.remove():
-                    output.say(line)
+        _remove(local, output)
         processes.stop_orphans(runs_folder, ())
+        for host in (host for host, _ in running if host is not local):
+            with collecting(failures):
+                _remove(host, output)
     raise_collected(failures)
+
+
+def _remove(host: Host[Any], output: Output) -> None:
+    with host.held():
+        for line in host.remove():
+            output.say(line)

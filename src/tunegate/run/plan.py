@@ -40,6 +40,8 @@ def plan(run: RunContext) -> Plan | None:
 
         planned = make_plan(pipeline, run.pipeline_file, backends, model, run.examples)
         note(*planned.summary)
+        if inputs_key(pipeline, model) != record.inputs_key:
+            record.inputs_key = None  # A file changed while it was read, so it is not known which version was planned.
         # A run with nothing to do spends nothing, so it is not held up by a quota or a budget.
         if not any(report.errors for gate, report in planned.reports.items() if gate not in planned.spending.reports):
             _record_lineage(run, planned)
@@ -51,7 +53,7 @@ def plan(run: RunContext) -> Plan | None:
 
 def _record_lineage(run: RunContext, planned: Plan) -> None:
     record = run.record
-    record.release_key = planned.release_key().current
+    record.release_key = planned.release_inputs.key()
     if (training := planned.training) and (key := planned.training_key):
         record.training_key = key.current
         record.data_digest = training.data.digest

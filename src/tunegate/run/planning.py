@@ -1,7 +1,6 @@
 """Works out all that can be known before training, from the data and from the base model's small files and headers."""
 
 import operator
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from tunegate.artifact.files import ModelFiles
 from tunegate.artifact.local_copy import open_model
 from tunegate.backends.base.compute import Compute
 from tunegate.backends.base.host import Host
-from tunegate.backends.base.keys import release_key
+from tunegate.backends.base.keys import ReleaseInputs, training_key
 from tunegate.backends.base.spending import Workload
 from tunegate.config.pipeline import Pipeline, Serve
 from tunegate.config.problems import Problem, raise_problems
@@ -68,11 +67,15 @@ class Plan:
         return self.training.tuning if self.training else None
 
     @property
-    def training_key(self) -> Key | None:
-        return self.training.key(self.model.inputs["model"]) if self.training else None
+    def release_inputs(self) -> ReleaseInputs:
+        models = self.model.inputs
+        training = self.training.inputs(models["model"]) if self.training else None
+        return ReleaseInputs(self.pipeline, list(models.values()), training, self.serving)
 
-    def release_key(self, judged_suites: Mapping[str, str] | None = None) -> Key:
-        return release_key(self.pipeline, self.model.inputs.values(), self.training_key, self.serving, judged_suites)
+    @property
+    def training_key(self) -> Key | None:
+        training = self.release_inputs.training
+        return training_key(training) if training else None
 
     @property
     def summary(self) -> list[str]:

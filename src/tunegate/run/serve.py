@@ -41,7 +41,7 @@ def serve(run: RunContext, plan: Plan, approved: Approved) -> Endpoint:
             model=approved.model,
             receipt=require_receipt(approved.receipt, approved.model, plan.serving, plan.gate, digest),
             example_request=bodies[0],
-            release_key=plan.release_key().current,
+            release_key=plan.release_inputs.key(),
             training_key=trained.key if trained else None,
             weights=trained.digest if trained else None,
         )

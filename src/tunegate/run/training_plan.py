@@ -8,7 +8,7 @@ import numpy as np
 
 from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.artifact.files import ModelFiles
-from tunegate.backends.base.keys import TrainingInputs, training_key
+from tunegate.backends.base.keys import TrainingInputs
 from tunegate.config.pipeline import Pipeline
 from tunegate.core.masking import mask
 from tunegate.data.encode import marked_text, prompt_ids, special_tokens
@@ -21,7 +21,6 @@ from tunegate.export.repair import served_stop_tokens
 from tunegate.export.tokenizer_files import trained_tokenizer_json
 from tunegate.facts.data import measure_data
 from tunegate.facts.tables import Facts, NotChecked, Table
-from tunegate.store.reuse import Key
 from tunegate.train.memory import TrainingMemory, estimate_training
 from tunegate.train.rehearsal import AdapterFit, fit_adapter
 from tunegate.train.settings import (
@@ -54,13 +53,9 @@ class TrainingPlan:
     probes: list[tuple[list[Message], list[int]]]
     """The held-out questions that identify the tuned model, each with its token ids."""
 
-    def key(self, model: ModelFiles) -> Key:
-        template = self.tuning.chat_template
-        return training_key(
-            TrainingInputs(
-                model, self.data.digest, template, self.method, self.sft, self.lora, self.hardware, self.machine
-            )
-        )
+    def inputs(self, model: ModelFiles) -> TrainingInputs:
+        settings = (self.method, self.sft, self.lora, self.hardware, self.machine)
+        return TrainingInputs(model, self.data.digest, self.tuning.chat_template, *settings)
 
     def to_dict(self) -> dict[str, Any]:
         data, example = self.data, next((row.examples[0] for row in self.data.train.first), None)

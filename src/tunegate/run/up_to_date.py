@@ -5,6 +5,7 @@
 """
 
 import os
+from pathlib import Path
 from typing import Any
 
 from tunegate.artifact.content import content_of
@@ -39,7 +40,9 @@ def inputs_key(pipeline: Pipeline, model: StartingModel) -> str | None:
     except (TunegateError, OSError):
         return None
     models = [content_of(files) for files in model.inputs.values()]
-    machine = (this_machine(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    # Counting the GPUs would import torch, so their device files stand for them.
+    gpus = sorted(path.name for path in Path("/dev").glob("nvidia[0-9]*"))
+    machine = (this_machine(), gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
     return digest_of(pipeline.model_dump(mode="json"), models, files, suites, machine, library_versions(), REVISIONS)
 
 
@@ -72,7 +75,7 @@ def is_up_to_date(run: RunContext, plan: Plan) -> bool:
     host = _host_to_ask(run)
     if not host or not (live := live_release(host)):
         return False
-    is_same = live.release_key in plan.release_key().accepted
+    is_same = plan.release_inputs.made(live.release_key, _unchanged_suites(plan.pipeline, live))
     # The next scheduled run must not undo a rollback.
     is_rolled_back = not is_same and _was_rolled_back(host, live, plan)
     if not is_same and not is_rolled_back:
@@ -94,13 +97,24 @@ def is_up_to_date(run: RunContext, plan: Plan) -> bool:
     return True
 
 
+def _unchanged_suites(pipeline: Pipeline, live: StoredRelease) -> dict[str, str]:
+    """Return the digests of the suites that judged the live release, if the user's suite files are untouched since."""
+    record = stored_record(pipeline.name, live.run_id)
+    paths = pipeline.gate.suites
+    if not record or record.pipeline.get("gate", {}).get("suites") != list(map(str, paths)):
+        return {}
+    is_untouched = all(path.stat().st_ctime < record.started_at.timestamp() for path in paths)
+    return record.report.suites if is_untouched else {}
+
+
 def _was_rolled_back(host: Host[Any], live: StoredRelease, plan: Plan) -> bool:
-    """Say whether the plan's release came after the live one, and was rolled back."""
+    """Say whether a release of the plan's inputs came after the live one, and was rolled back."""
     history = list(host.releases())
     for release in history[history.index(live) + 1 :]:
         if release.rolled_back:
             record = stored_record(host.name, release.run_id)
-            if release.release_key in plan.release_key(record.report.suites if record else None).accepted:
+            suites = record.report.suites if record else release.judged_suites
+            if plan.release_inputs.were_given_to(release.release_key, suites):
                 return True
     return False
 

@@ -41,6 +41,10 @@ class CloudRelease(BaseModel):
     def model_digest(self) -> str | None:
         return self.model_data_digest
 
+    @property
+    def judged_suites(self) -> dict[str, str]:
+        return self.receipt.suites
+
 
 class Shared(BaseModel):
     format: Literal[1] = 1

@@ -34,6 +34,10 @@ class Release(BaseModel):
     def model_digest(self) -> str:
         return self.artifact_digest
 
+    @property
+    def judged_suites(self) -> dict[str, str]:
+        return {}
+
 
 class Releases(BaseModel):
     format: Literal[1] = 1

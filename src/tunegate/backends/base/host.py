@@ -38,6 +38,10 @@ class StoredRelease(Protocol):
     def model_digest(self) -> str | None:
         """What `Host.digest` gave for the model when it was released."""
 
+    @property
+    def judged_suites(self) -> dict[str, str]:
+        """The digests of the suites in the release's receipt, if the host stores that."""
+
 
 Release = TypeVar("Release", bound=StoredRelease)
 

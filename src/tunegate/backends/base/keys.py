@@ -5,7 +5,7 @@ results wrong, raise that stage's number in `REVISIONS`. Keys list their inputs 
 adding one with a default leaves them alone. tests/test_upgrade.py pins them.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,16 +58,21 @@ def _contents(models: Iterable[ModelFiles | None]) -> list[str]:
     return [content_of(files) for files in models if files]
 
 
-def training_key(given: TrainingInputs) -> Key:
-    (model,), hardware, remote = _contents([given.model]), given.hardware, given.machine.deciding_settings
+def _training_inputs(given: TrainingInputs) -> object:
     sft = {name: value for name, value in given.sft.items() if name not in BOOKKEEPING_OPTIONS}
+    hardware = (given.hardware.device, given.hardware.ranks, given.machine.deciding_settings)
+    return content_of(given.model), given.data_digest, given.chat_template, given.method, sft, given.lora, hardware
+
+
+def _training_key_0_1_1(given: TrainingInputs) -> str:
+    settings = (given.method, given.sft, given.lora, given.hardware, given.chat_template)
+    return keys_0_1_1.training(content_of(given.model), given.data_digest, *settings, given.machine.deciding_settings)
+
+
+def training_key(given: TrainingInputs) -> Key:
     # An optimizer that the user names may be one of bitsandbytes.
-    versions = _versions(TRAINING_LIBRARIES, quantized=given.method == "qlora" or "optim" in sft)
-    settings = (given.method, sft, given.lora, hardware.device, hardware.ranks, given.chat_template, remote)
-    earlier = keys_0_1_1.training(
-        model, given.data_digest, given.method, given.sft, given.lora, hardware, given.chat_template, remote
-    )
-    return _key(["train"], (versions, model, given.data_digest, settings), earlier)
+    versions = _versions(TRAINING_LIBRARIES, quantized=given.method == "qlora" or "optim" in given.sft)
+    return _key(["train"], (versions, _training_inputs(given)), _training_key_0_1_1(given))
 
 
 def _tuning(tuning: Tuning | None) -> object:
@@ -114,32 +119,47 @@ def own_suites(pipeline: Pipeline) -> list[str]:
     return [repr(read_yaml(path)) for path in pipeline.gate.suites]
 
 
-def release_key(
-    pipeline: Pipeline,
-    models: Iterable[ModelFiles],
-    training: Key | None,
-    serving: ServingPlan,
-    judged_suites: Mapping[str, str] | None = None,
-) -> Key:
-    """Return the key of all that a release is made of. The shipped suites count through the stage's revision.
+@dataclass(frozen=True)
+class ReleaseInputs:
+    pipeline: Pipeline
+    models: Sequence[ModelFiles]
+    training: TrainingInputs | None
+    serving: ServingPlan
 
-    Release 0.1.1 hashed the user's suites together with its own, which are gone. So its key can be rebuilt for a
-    pipeline with suites only from `judged_suites`, the digests that a run of that release recorded.
-    """
-    contents = _contents(models)
-    settings = pipeline.model_dump(
-        mode="json",
-        include={"quality", "serve", "aws", "gate"},
-        exclude={
-            "serve": {"approval", "approval_hours", "keep"},
-            "aws": {"max_cost_usd", "hub_token_secret", "secrets"},
-            "gate": {"suites"},
-        },
-        exclude_defaults=True,
-    )
-    plan = serving.model_dump(mode="json", exclude_defaults=True)
-    inputs = (contents, training and training.current, settings, own_suites(pipeline), plan)
-    earlier_training = training.accepted[-1] if training else None
-    earlier = keys_0_1_1.release(pipeline, contents, earlier_training, serving, judged_suites or {})
-    key = _key(["export", "evaluate", "release"], inputs, earlier)
-    return Key(key.current) if pipeline.gate.suites and not judged_suites else key
+    def key(self) -> str:
+        """Return a digest of what the user gave, a hyphen, and a digest of the code that makes a release of it.
+
+        The shipped suites count only through the revision of "release".
+        """
+        settings = self.pipeline.model_dump(
+            mode="json",
+            include={"quality", "serve", "aws", "gate"},
+            exclude={
+                "serve": {"approval", "approval_hours", "keep"},
+                "aws": {"max_cost_usd", "hub_token_secret", "secrets"},
+                "gate": {"suites"},
+            },
+            exclude_defaults=True,
+        )
+        training = self.training
+        given = (_contents(self.models), training and _training_inputs(training), settings, own_suites(self.pipeline))
+        revisions = [REVISIONS[stage] for stage in ("export", "evaluate", "release")]
+        plan = self.serving.model_dump(mode="json", exclude_defaults=True)
+        code = (revisions, _versions(MODEL_LIBRARIES), training and training_key(training).current, plan)
+        return f"{digest_of(given, self.serving.engine)}-{digest_of(code)}"
+
+    def key_0_1_1(self, judged_suites: Mapping[str, str]) -> str:
+        """Return the key as 0.1.1 stored it. The user's suites are in it by the digests that its gates recorded."""
+        training = _training_key_0_1_1(self.training) if self.training else None
+        return keys_0_1_1.release(self.pipeline, _contents(self.models), training, self.serving, judged_suites)
+
+    def made(self, stored_key: str | None, judged_suites: Mapping[str, str]) -> bool:
+        """Say whether the release with this key is what these inputs would give now."""
+        knows_suites = bool(judged_suites) or not self.pipeline.gate.suites
+        accepts_0_1_1 = knows_suites and set(REVISIONS.values()) == {1}
+        return stored_key == self.key() or (accepts_0_1_1 and stored_key == self.key_0_1_1(judged_suites))
+
+    def were_given_to(self, stored_key: str | None, judged_suites: Mapping[str, str]) -> bool:
+        """Say whether the user gave these inputs to the release with this key, whatever code made it."""
+        given = self.key().partition("-")[0]
+        return (stored_key or "").partition("-")[0] in (given, self.key_0_1_1(judged_suites))
