@@ -1,6 +1,7 @@
 """The commands. Heavy libraries, Prefect among them, are imported only by the commands that need them."""
 
 import gc
+import os
 import signal
 from importlib.metadata import version
 from pathlib import Path
@@ -102,6 +103,8 @@ def check(
         )
         options = options.model_copy(update={"env": parse_env(env or [], load_engine(options.engine))})
         with output.console.status("checking"):
+            # A check multiplies no matrices, so starting BLAS's threads would only slow NumPy's import.
+            os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
             # A check makes millions of objects for a large model and hardly any garbage, so collecting is wasted time.
             gc.disable()
             try:
