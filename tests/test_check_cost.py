@@ -10,6 +10,7 @@ import sparse
 
 from tunegate import check_model
 from tunegate.engines import tensors
+from tunegate.export import plan
 from tunegate.gate.validation import Validation
 
 SLOW_IMPORTS = {"great_expectations", "pandas", "torch", "transformers", "prefect", "boto3", "httpx", "huggingface_hub"}
@@ -50,6 +51,17 @@ def test_a_search_compares_the_tensors_once_and_judges_few_plans(tmp_path, monke
     assert counts["compare_tensors"] > 1
     assert counts["_match_tensors"] == 1
     assert counts["_passes"] < 100
+
+
+def test_engines_that_need_the_same_tensors_share_one_forecast_of_them(tmp_path, monkeypatch):
+    counts = Counter()
+    count_calls(monkeypatch, counts, plan, "plan_weights")
+    count_calls(monkeypatch, counts, plan, "repair_documents")
+    config = sparse.mixture(layers=2, experts=32)
+    wrapped = {f"_orig_mod.{name}": tensor for name, tensor in sparse.float_tensors(config).items()}
+    report = check_model(sparse.write_model(tmp_path / "model", config, wrapped), gpus=1, gpu_memory=2, quick=True)
+    assert report.alternatives[0].needs_export
+    assert 0 < counts["plan_weights"] < counts["repair_documents"]
 
 
 def python_calls(work):

@@ -61,7 +61,7 @@ class Match(NamedTuple):
     wrapper: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TensorComparison:
     """Holds the stored tensors matched with the expected ones, and computes the tables that follow from that."""
 

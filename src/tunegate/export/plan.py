@@ -13,12 +13,13 @@ from tunegate.artifact.files import file_kind
 from tunegate.artifact.headers import INDEX_FILE, SINGLE_FILE, Header, Tensor
 from tunegate.artifact.own_code import code_files, is_own_module
 from tunegate.artifact.packing import FLOAT
+from tunegate.artifact.values import Scan
 from tunegate.core.errors import StageFailed
 from tunegate.engines.catalog import Engine
 from tunegate.export.recipes import Recipe, Stored, are_equal
 from tunegate.export.repair import repair_documents
 from tunegate.export.tokenizer_files import Writer, tokenizer_files
-from tunegate.export.weights import Comparison, WeightOptions, Weights, plan_weights
+from tunegate.export.weights import Comparison, WeightOptions, Weights, engine_demands, plan_weights
 
 SERVED_KINDS = ("config", "vocabulary", "settings", "notice")
 
@@ -120,8 +121,12 @@ def forecast_export(
 
     options = WeightOptions(unties_head=bool((tuning and tuning.unties_head) or (adapter and adapter.unties_head)))
     weights = Weights()
+    # A search forecasts for several engines, and most of them need the same tensors.
+    key = (options, engine_demands(source, engine))
     with suppress(StageFailed):
-        planned = plan_weights(source, None, engine, options, have_equal_digests)
+        planned = source.remember(
+            ("plan", key), lambda: plan_weights(source, None, engine, options, have_equal_digests)
+        )
         weights = planned if planned.loads_as_stored or tuning is None else weights
     plan = _plan_small_files(source, weights, engine, tuning or Tuning())
     kept = [*plan.small_files, *([] if weights.outputs else [*source.weight_files, INDEX_FILE])]
@@ -141,26 +146,29 @@ def forecast_export(
         failures={name: cause for name, cause in source.failures.items() if name in kept},
         contents={name: content for name, content in source.contents.items() if name in kept},
     )
-    return _with_outputs(forecast, plan) if weights.outputs else forecast
+    if not weights.outputs:
+        return forecast
+    header, scan = source.remember(("planned file", key), lambda: _as_one_file(source, weights))
+    forecast = replace(
+        forecast,
+        files=replace(files, sizes={**files.sizes, SINGLE_FILE: header.required_bytes}),
+        all_headers={SINGLE_FILE: header},
+        weight_files=[SINGLE_FILE],
+        index=None,
+        scans=None if source.scans is None else {SINGLE_FILE: scan},
+    )
+    is_untied = "tie_word_embeddings" in weights.config_edits
+    return replace(forecast, layout=expected_layout(forecast)) if is_untied else forecast
 
 
-def _with_outputs(forecast: Checkpoint, plan: ExportPlan) -> Checkpoint:
-    """Replace the forecast's weights with the planned tensors, as if they were in one file."""
+def _as_one_file(source: Checkpoint, weights: Weights) -> tuple[Header, Scan]:
+    """Return the header and the value summaries that the planned tensors would have if they were in one file."""
     tensors = []
     scan = {}
     offset = 0
-    for name, output in plan.weights.outputs.items():
+    for name, output in weights.outputs.items():
         tensors.append(Tensor(name, SINGLE_FILE, output.dtype, output.recipe.shape, offset, output.size_bytes))
-        if isinstance(output.recipe, Stored) and (summary := plan.source.summary(output.recipe.tensor)):
+        if isinstance(output.recipe, Stored) and (summary := source.summary(output.recipe.tensor)):
             scan[offset] = summary
         offset += output.size_bytes
-    forecast = replace(
-        forecast,
-        files=replace(forecast.files, sizes={**forecast.files.sizes, SINGLE_FILE: offset}),
-        all_headers={SINGLE_FILE: Header(SINGLE_FILE, tuple(tensors), offset)},
-        weight_files=[SINGLE_FILE],
-        index=None,
-        scans=None if plan.source.scans is None else {SINGLE_FILE: scan},
-    )
-    is_untied = "tie_word_embeddings" in plan.weights.config_edits
-    return replace(forecast, layout=expected_layout(forecast)) if is_untied else forecast
+    return Header(SINGLE_FILE, tuple(tensors), offset), scan

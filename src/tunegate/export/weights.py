@@ -1,7 +1,7 @@
 """Plans the name, dtype and recipe of each exported tensor, and refuses weights that are missing or misshapen."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -136,10 +136,25 @@ def plan_weights(
     return weights
 
 
+def engine_demands(source: Checkpoint, engine: Engine) -> Hashable:
+    """Return all that `plan_weights` reads from the engine. Engines with equal demands get the same tensors."""
+    model_type = source.model_type
+    is_compared = source.layout is not None and source.packing.stored in CHECKED_FORMATS
+    return (
+        _compare(source, engine) if is_compared else None,
+        model_type in engine.explicit_head_types,
+        engine.stored_buffers.get(model_type),
+        model_type in (*engine.loader_of_prefixed, *engine.bare_only_types),
+    )
+
+
+def _compare(source: Checkpoint, engine: Engine) -> comparison.TensorComparison:
+    return comparison.compare_tensors(Launch(source, ServingPlan(engine=engine.name), given_files=source.weight_files))
+
+
 def _base_recipes(source: Checkpoint, layout: Layout, engine: Engine, weights: Weights) -> dict[str, Recipe]:
     """Return a recipe for each tensor of the source, renamed and dequantized, and record the changes in `weights`."""
-    launch = Launch(source, ServingPlan(engine=engine.name), given_files=source.weight_files)
-    compared = comparison.compare_tensors(launch)
+    compared = _compare(source, engine)
     matches = dict(compared.matches)
     if layout.tied and not matches[layout.embedding].copies and layout.head in matches:
         matches[layout.embedding] = matches.pop(layout.head)
