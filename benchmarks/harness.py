@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -27,12 +28,18 @@ print(os.waitstatus_to_exitcode(status), usage.ru_maxrss)
 
 
 def write_large_tokenizer(folder: Path, config: dict) -> None:
-    """Write about as many tokens as the model has, each with a merge, because reading them is part of a check."""
-    letters = [chr(0x100 + number) for number in range(400)]
-    merges = [f"{a} {b}" for a in letters for b in letters][: config["vocab_size"] - 1000]
-    tokens = [*letters, *(merge.replace(" ", "") for merge in merges), "</s>"]
+    """Write a tokenizer of the real size, because reading it is part of a check.
+
+    Like Llama 3's, it has about two merges for each token, and saves each merge as a pair.
+    """
+    letters = [chr(0x100 + number) for number in range(60)]
+    pairs = list(map("".join, product(letters, repeat=2)))
+    triples = list(map("".join, product(letters, repeat=3)))[: config["vocab_size"] - len(pairs) - 1000]
+    merges = [[token[:cut], token[cut:]] for token in (*pairs, *triples) for cut in range(1, len(token))]
+    tokens = [*letters, *pairs, *triples, "</s>"]
     model = {"type": "BPE", "vocab": {token: number for number, token in enumerate(tokens)}, "merges": merges}
-    (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": model}, indent=2))
+    text = json.dumps({"version": "1.0", "model": model}, indent=2, ensure_ascii=False)
+    (folder / "tokenizer.json").write_text(text, encoding="utf-8")
 
 
 def build(folder: Path, config: dict) -> Path:

@@ -9,7 +9,6 @@ from enum import Enum
 from functools import cache
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal, get_args, get_type_hints
-from unittest.mock import patch
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
@@ -127,6 +126,8 @@ def trackers(sft: dict[str, Any]) -> list[str]:
 
 def _refused_together(sft: dict[str, Any]) -> list[Problem]:
     """Ask TRL whether the options work together. What depends on the hardware is left to the plan."""
+    from unittest.mock import patch
+
     from accelerate import PartialState
     from trl import SFTConfig
 
