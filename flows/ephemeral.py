@@ -3,24 +3,22 @@
 Prefect would start one in the caller's process group. Ctrl-C would then end it before the flow could report its end.
 """
 
-import gc
 import os
 import sys
 import threading
 import time
 
+from tunegate.core.startup import without_garbage_collection
+
 
 def main() -> None:
     parent = os.getppid()
     os.environ["PREFECT_UI_ENABLED"] = "0"
-    # Starting up makes millions of objects and no garbage, so looking for some would only cost time.
-    gc.disable()
-    import uvicorn
-    from prefect.server.api.server import create_app
+    with without_garbage_collection():
+        import uvicorn
+        from prefect.server.api.server import create_app
 
-    app = create_app(ephemeral=True, final=True)
-    gc.freeze()
-    gc.enable()
+        app = create_app(ephemeral=True, final=True)
     server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=int(sys.argv[1]), log_level="error"))
 
     def stop_with_parent() -> None:

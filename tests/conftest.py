@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tunegate.core.startup import collect_garbage_rarely
 from tunegate.core.switches import disable_telemetry
 
 disable_telemetry()
+collect_garbage_rarely()
 os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "AWS_EC2_METADATA_DISABLED": "true", "CUDA_VISIBLE_DEVICES": ""}
 # Two tests run at once, and threads that spin while they wait for a core make training fifty times as slow.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -1,6 +1,5 @@
 """The commands. Heavy libraries, Prefect among them, are imported only by the commands that need them."""
 
-import gc
 import os
 import signal
 from importlib.metadata import version
@@ -17,6 +16,7 @@ from tunegate.config.export_options import ExportOptions
 from tunegate.config.loading import find_pipeline_file
 from tunegate.config.pipeline import Start
 from tunegate.config.problems import validate_options
+from tunegate.core.startup import collect_garbage_rarely, without_garbage_collection
 from tunegate.core.switches import disable_telemetry
 from tunegate.engines.catalog import DEFAULT_ENGINE, load_engine
 from tunegate.engines.pasted import named_engine, parse_env
@@ -106,14 +106,10 @@ def check(
             # A check multiplies no matrices, so starting BLAS's threads would only slow NumPy's import.
             os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
             # A check makes millions of objects for a large model and hardly any garbage, so collecting is wasted time.
-            gc.disable()
-            try:
+            with without_garbage_collection():
                 from tunegate.api import checking
 
                 checked = checking.check(model, options)
-            finally:
-                gc.freeze()
-                gc.enable()
         if checked.plan:
             output.say(f"Judged for {checked.plan}")
         hardware = {"gpus": gpus, "gpu-memory": gpu_memory}
@@ -155,6 +151,7 @@ def export(
 @app.command()
 def plan(config: Config = None, overrides: Overrides = None, as_json: Json = False) -> None:
     """Check all that can be known before training."""
+    collect_garbage_rarely()
     with command_output("plan", as_json=as_json) as output:
         path = find_pipeline_file(config)
         with output.console.status("planning"):
@@ -182,6 +179,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run the train-and-serve flow."""
+    collect_garbage_rarely()
     with command_output("run", as_json=as_json) as output:
         from tunegate.cli.run import run_pipeline
 
@@ -194,6 +192,7 @@ def up(
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port of Prefect's UI and API.")] = 4200,
 ) -> None:
     """Start a Prefect server and a worker, and register the deployment. Runs until Ctrl-C."""
+    collect_garbage_rarely()
     with command_output("up") as output:
         from tunegate.cli.up import serve_deployment
         from tunegate.run.backends import load_pipeline

@@ -3,12 +3,12 @@
 Evaluation compares the exported model with its base model, with the live release, and with what the trainer recorded.
 """
 
-import sys
 from pathlib import Path
 
 from pydantic import Field
 
 from tunegate.core import workers
+from tunegate.core.startup import module_command
 from tunegate.data.rows import Message, Row
 from tunegate.train.job import TrainedProbe, WorkerMessage
 
@@ -84,6 +84,6 @@ class Evaluation(WorkerMessage):
 
 
 def evaluate_locally(job: EvaluateJob, folder: Path) -> Evaluation:
-    command = [sys.executable, "-m", "tunegate.evaluate.worker"]
+    command = module_command("tunegate.evaluate.worker")
     remedy = "Evaluation loads one whole model at a time, so check that it fits in memory."
     return workers.run_job("evaluate", command, job, folder, Evaluation, remedy)

@@ -1,4 +1,4 @@
-"""The evaluation process, started as `python -m tunegate.evaluate.worker FOLDER`. It holds one model at a time."""
+"""The evaluation process. `main` takes the job's folder as its argument, and holds one model at a time."""
 
 import gc
 import math
@@ -169,5 +169,5 @@ def compare(job: EvaluateJob, _folder: Path) -> Evaluation:
     )
 
 
-if __name__ == "__main__":
+def main() -> None:
     workers.work(EvaluateJob, compare)

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from tunegate.core import loopback, progress, workers
+from tunegate.core.startup import LAUNCHER, module_command
 from tunegate.train.job import LOSS_MARK, LoggedLoss, TrainJob, TrainResult
 from tunegate.train.settings import Hardware
 
@@ -27,9 +28,9 @@ def train_locally(job: TrainJob, hardware: Hardware, folder: Path) -> TrainResul
     job = job.model_copy(update={"rendezvous_file": folder / "ranks.rendezvous"})
     # torchrun's TCP store listens on every network interface. Ranks on one machine can rendezvous through a file.
     command = [
-        *(sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={hardware.ranks}"),
+        *(*module_command("torch.distributed.run"), "--nnodes=1", f"--nproc-per-node={hardware.ranks}"),
         *("--rdzv-backend=c10d", "--rdzv-endpoint=torchrun.rendezvous", "--rdzv-conf=store_type=file"),
-        *(f"--local-addr={loopback.ADDRESS}", "--module", WORKER_MODULE),
+        *(f"--local-addr={loopback.ADDRESS}", "--module", LAUNCHER, WORKER_MODULE),
     ]
     interface = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     cores = len(psutil.Process().cpu_affinity() or [1]) if sys.platform == "linux" else psutil.cpu_count() or 1

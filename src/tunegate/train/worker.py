@@ -1,4 +1,4 @@
-"""One rank of a training job. torchrun starts it as `python -m tunegate.train.worker FOLDER`."""
+"""One rank of a training job. torchrun starts `main`, with the job's folder as its argument."""
 
 import os
 import shutil
@@ -168,7 +168,3 @@ def exit_rank() -> NoReturn:
 def main() -> None:
     workers.work(TrainJob, train)
     exit_rank()
-
-
-if __name__ == "__main__":
-    main()

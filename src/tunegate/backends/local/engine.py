@@ -1,12 +1,12 @@
 """The embedded engine: `transformers serve` on loopback, in a process that outlives the run."""
 
-import sys
 from pathlib import Path
 
 import psutil
 
 from tunegate.core import loopback, processes
 from tunegate.core.errors import StageFailed
+from tunegate.core.startup import module_command
 from tunegate.store.releases import Release, Releases, ReleaseState
 
 START_TIMEOUT_SECONDS = 900
@@ -31,7 +31,7 @@ def start_engine(release: Release, releases: Releases) -> None:
     # Most CPUs only emulate bfloat16.
     placement = ["--device=auto"] if torch.cuda.device_count() else ["--device=cpu", "--dtype=float32"]
     command = [
-        *(sys.executable, "-m", "transformers.cli.transformers", "serve", str(release.artifact)),
+        *(*module_command("transformers.cli.transformers"), "serve", str(release.artifact)),
         *(f"--host={loopback.ADDRESS}", f"--port={claim_port(release.port)}", *placement),
     ]
     log = log_file(release)
