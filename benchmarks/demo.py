@@ -1,4 +1,4 @@
-"""Time and peak memory of the demo through `prefect deployment run --watch`, and of an unchanged rerun."""
+"""Time and peak memory of the demo through `prefect deployment run --watch`, and of unchanged reruns."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
 import psutil
 
@@ -15,10 +16,12 @@ from tunegate.core import loopback, processes
 from tunegate.core.switches import disable_telemetry
 
 SAMPLE_SECONDS = 0.25
+SETTLE_SECONDS = 10  # The worker has to start, and the previous run's processes have to end.
+RERUNS = 5
 
 
 def resident_bytes(root: psutil.Process) -> int:
-    """Summed over the process tree. Pages that processes share count once for each, so this errs upwards."""
+    """Sum the resident memory of a process tree. Shared pages count once for each process, so this errs upwards."""
     total = 0
     with suppress(psutil.NoSuchProcess):
         for process in (root, *root.children(recursive=True)):
@@ -29,6 +32,7 @@ def resident_bytes(root: psutil.Process) -> int:
 
 def measure(label: str, up: psutil.Process, folder: Path) -> float:
     command = [sys.executable, "-m", "prefect", "deployment", "run", "train-and-serve", "--watch"]
+    time.sleep(SETTLE_SECONDS)
     started, peak_bytes = time.monotonic(), 0
     with (folder / "watch.log").open("w") as log:
         process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
@@ -39,7 +43,7 @@ def measure(label: str, up: psutil.Process, folder: Path) -> float:
     if process.returncode:
         sys.exit((folder / "watch.log").read_text())
     record = json.loads(max(folder.glob("home/pipelines/*/runs/*/run.json")).read_text())
-    print(f"{label}: {seconds:.0f} s, peak {peak_bytes / 1e9:.1f} GB")
+    print(f"{label}: {seconds:.1f} s, peak {peak_bytes / 1e9:.1f} GB")
     print(f"  stages: {record['stage_seconds']}\n  held-out loss: {record['metrics']}")
     return seconds
 
@@ -57,9 +61,9 @@ def main() -> None:
                 if up.poll() is not None:
                     sys.exit(log.read_text())
                 time.sleep(1)
-            time.sleep(10)  # for the worker to start
-            first, second = (measure(label, psutil.Process(up.pid), folder) for label in ("first run", "rerun"))
-            print(f"ratio: {second / first:.3f}")
+            labels = ["first run", *["rerun"] * RERUNS]
+            first, *reruns = (measure(label, psutil.Process(up.pid), folder) for label in labels)
+            print(f"median rerun: {median(reruns):.1f} s, {median(reruns) / first:.3f} of the first run")
         finally:
             up.terminate()
             up.wait()

@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
@@ -68,6 +70,13 @@ class FlowServer:
     def _wait(self) -> None:
         if self._process:
             loopback.wait_until_answering(self._process, f"{self._url}/health", self._log, START_TIMEOUT_SECONDS)
+
+    def import_while_starting(self, modules: Iterable[str]) -> None:
+        """Import modules in turn, for as long as a temporary server is not up yet."""
+        for module in modules:
+            if not self._process or loopback.is_answering(f"{self._url}/health"):
+                return
+            import_module(module)
 
     def run_flow(self, pipeline_file: Path, overrides: list[str], start_from: Start, *, force: bool) -> None:
         from prefect.settings import PREFECT_API_URL, temporary_settings

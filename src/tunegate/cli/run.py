@@ -6,11 +6,20 @@ from pathlib import Path
 from tunegate.cli.output import Output
 from tunegate.cli.prefect_host import FlowServer
 from tunegate.cli.terminal import RunDisplay
-from tunegate.config.pipeline import Start
+from tunegate.config.pipeline import Pipeline, Start
 from tunegate.core import progress
 from tunegate.core.errors import ConfigError
 from tunegate.gate.loading import load_gate
 from tunegate.run.backends import load_pipeline
+from tunegate.store.runs import stored_runs
+
+PLAN_MODULES = ("tunegate.flows.train_and_serve", "torch", "great_expectations", "peft")
+
+
+def _repeats_last_run(pipeline: Pipeline) -> bool:
+    """Say whether the last run served a model with these settings. If so, this one will probably need no plan."""
+    last = next(stored_runs(pipeline.name), None)
+    return bool(last and last.record.endpoint and last.record.pipeline == pipeline.model_dump(mode="json"))
 
 
 def run_pipeline(path: Path, overrides: list[str], start_from: Start, output: Output, *, force: bool) -> None:
@@ -26,6 +35,8 @@ def run_pipeline(path: Path, overrides: list[str], start_from: Start, output: Ou
             # The flow checks these again. Here a mistake, or a secret, is stopped before it is a Prefect parameter.
             pipeline = load_pipeline(path, overrides)
             load_gate(pipeline.gate, path)
+            if force or start_from != "auto" or not _repeats_last_run(pipeline):
+                server.import_while_starting(PLAN_MODULES)
         output.say(f"{pipeline.name} ({path})", style="bold")
         with RunDisplay(output) as display, progress.listening(display.show):
             try:
