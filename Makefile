@@ -42,7 +42,7 @@ verdicts: install
 docs: install
 	$(BIN)/python -m tunegate.gate.reference > docs/rules.md
 
-# Resolves afresh, and pins the result. torch's local suffix is dropped, so that its CPU and CUDA builds both fit.
+# Resolves the dependencies afresh and pins them. torch's local suffix is dropped, so its CPU and CUDA builds both fit.
 lock:
 	$(PYTHON) -m venv --clear build/lock
 	build/lock/bin/python -m pip install --quiet --editable '.[train,aws,dev]'

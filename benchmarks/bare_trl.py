@@ -1,4 +1,4 @@
-"""The demo's training as a plain TRL script, in one process: `python bare_trl.py ROWS.json FOLDER`."""
+"""Runs the demo's training as a plain TRL script, in one process: `python bare_trl.py ROWS.json FOLDER`."""
 
 import json
 import sys

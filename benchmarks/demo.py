@@ -1,4 +1,4 @@
-"""Time and peak memory of the demo through `prefect deployment run --watch`, and of unchanged reruns."""
+"""Measures the time and peak memory of the demo and of unchanged reruns, through `prefect deployment run`."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Time and peak memory of `tunegate export` beside PEFT, transformers and cp. It needs 36 GB of temporary disk.
+"""Compares the time and peak memory of `tunegate export` with PEFT, transformers and cp. It needs 36 GB of disk.
 
 python benchmarks/export.py [FOLDER]    # with FOLDER, the inputs are kept there for another run
 """
@@ -36,7 +36,7 @@ model.dequantize(dtype=torch.bfloat16).save_pretrained(sys.argv[2], save_origina
 
 
 def with_adapter(folder: Path, config: dict) -> tuple[Path, Path]:
-    """A model of random weights, and LoRA on all its linear layers."""
+    """Build a model with random weights, and a LoRA adapter on all its linear layers."""
     base, adapter = folder / "base", folder / "adapter"
     if not adapter.exists():
         fill_with_weights(build(base, config))

@@ -1,4 +1,4 @@
-"""`tunegate plan` on 100,000 and 1,000,000 rows like the demo's, each with a prompt of its own."""
+"""Measures `tunegate plan` on 100,000 and 1,000,000 rows like the demo's, each with a different prompt."""
 
 import json
 import os

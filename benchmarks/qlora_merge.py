@@ -1,4 +1,4 @@
-"""Which base a QLoRA adapter should be merged onto: held-out loss of the demo's model, trained on its nf4 form."""
+"""Compares the held-out loss of a QLoRA adapter merged onto the original base and onto its nf4 form."""
 
 import json
 import tempfile

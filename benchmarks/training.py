@@ -1,4 +1,4 @@
-"""Tokens a second from the first step to the last, beside a plain TRL script with the same rows and settings."""
+"""Compares training speed, in tokens a second, with a plain TRL script that has the same rows and settings."""
 
 import json
 import os

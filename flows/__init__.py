@@ -1,1 +1,1 @@
-"""Prefect flows: the order of stages and nothing else."""
+"""The Prefect flow, which calls the stages in order, and the code that deploys and follows it."""

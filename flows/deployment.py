@@ -1,4 +1,4 @@
-"""The deployment on a Prefect server."""
+"""Registers the flow's deployment on a Prefect server."""
 
 from pathlib import Path
 

@@ -25,7 +25,7 @@ def ask_for_approval(notified: Sequence[str], run: Run, hours: float) -> None:
     form = Approval.with_initial_data(description=approval_markdown(record))
     notify(notified, record)
     try:
-        # Under the run's own key, or a Retry would find the earlier answer.
+        # The pause has the run's own key, because a Retry would otherwise find the earlier answer.
         answer = pause_flow_run(form, timeout=round(hours * 3600), poll_interval=POLL_SECONDS, key=record.run_id)
     except FlowPauseTimeout:
         message = f"Nobody answered within {hours:g} hours."

@@ -1,4 +1,4 @@
-"""Forwards what a run says to Prefect's log, artifacts and notifications."""
+"""Forwards a run's progress events to Prefect's log, artifacts and notifications."""
 
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Tells people through Prefect's notification blocks, which keep their own secrets."""
+"""Sends notifications through Prefect's notification blocks, which keep their own secrets."""
 
 from collections.abc import Sequence
 from typing import Any

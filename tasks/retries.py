@@ -1,4 +1,4 @@
-"""When Prefect tries a task again."""
+"""Decides which failures of a task Prefect retries."""
 
 from typing import Any
 

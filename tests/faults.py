@@ -1,4 +1,4 @@
-"""An input for each serving rule that tests/test_rules.py does not reach, as `check_model` is given it."""
+"""Faulty inputs to `check_model`, one for each serving rule that tests/test_rules.py does not reach."""
 
 import io
 import json

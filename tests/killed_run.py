@@ -1,4 +1,4 @@
-"""`tunegate run`, which kills itself at a named moment: `python killed_run.py MOMENT [ARGUMENTS]`."""
+"""Runs `tunegate run` and kills it at a named moment: `python killed_run.py MOMENT [ARGUMENTS]`."""
 
 import os
 import signal

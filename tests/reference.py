@@ -1,4 +1,4 @@
-"""What transformers and PEFT compute, for exports to be compared with."""
+"""Computes reference results with transformers and PEFT, to compare exports with."""
 
 import torch
 from bitsandbytes import functional

@@ -1,4 +1,4 @@
-"""`check` on the founding failures at true size, on sound models, and against what TGI itself did."""
+"""Tests `check` on known deployment failures at true size, on sound models, and against TGI's recorded runs."""
 
 import json
 import random

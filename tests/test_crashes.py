@@ -1,4 +1,4 @@
-"""SIGKILL at each stage, on both back ends. The next run ends with one live release, and nothing twice or left over."""
+"""After SIGKILL at any stage, on either back end, the next run leaves one live release and repeats no finished work."""
 
 import json
 import signal

@@ -1,4 +1,4 @@
-"""The same rows from every kind of file, in every form, as people save them."""
+"""Every supported file format and row form gives the same training rows."""
 
 import csv
 import datetime

@@ -1,4 +1,4 @@
-"""Logs as they are really saved. The lines are written for these tests, around the errors of public reports."""
+"""Tests `diagnose` on logs in each saved form. The logs are written for these tests, around publicly reported errors."""
 
 import csv
 import gzip

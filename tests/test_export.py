@@ -1,4 +1,4 @@
-"""An export is a folder that the engine's older libraries read as it is meant."""
+"""An engine's older libraries read an exported folder correctly."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Facts measure and suites judge, and the gate fails closed."""
+"""Suites alone decide the verdict, and a gate blocks when a rule could not be judged."""
 
 import json
 import math

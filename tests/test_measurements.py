@@ -1,4 +1,4 @@
-"""Our own parsers and arithmetic, against safetensors, torch and brute force."""
+"""Compares tunegate's own parsers and arithmetic with safetensors, torch and brute force."""
 
 import io
 import math

@@ -1,4 +1,4 @@
-"""The memory estimate beside public reports. docs/benchmarks.md lists them."""
+"""Compares the memory estimate with public reports. docs/benchmarks.md lists them."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""`--env` takes variables as people have them."""
+"""`--env` reads variables pasted from notebooks, Compose files, docker commands and .env files."""
 
 import json
 import shlex

@@ -1,4 +1,4 @@
-"""What is known about a run on SageMaker before anything is spent."""
+"""Tests the checks that come before a run on SageMaker spends anything."""
 
 import json
 import re

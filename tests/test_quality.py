@@ -1,4 +1,4 @@
-"""The flow stops a model that starts, and is not the one that was wanted."""
+"""The flow stops a model that would start, but answers badly or is not the one that was trained."""
 
 import json
 import shutil

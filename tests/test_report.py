@@ -1,4 +1,4 @@
-"""The page of a run, and its artifact."""
+"""Tests a run's HTML report and its Prefect artifact."""
 
 import math
 from html.parser import HTMLParser

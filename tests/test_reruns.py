@@ -1,4 +1,4 @@
-"""A run does nothing needless, trusts nothing unseen, and keeps what a release needs."""
+"""A rerun repeats no finished work, verifies each result that it reuses, and keeps what a release needs."""
 
 import dataclasses
 import json

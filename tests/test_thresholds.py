@@ -1,4 +1,4 @@
-"""Suites judge: a user's suite can move each threshold, and the names that it relies on stay."""
+"""A user's suite can change each threshold, and the table and column names that it relies on do not change."""
 
 import re
 from pathlib import Path

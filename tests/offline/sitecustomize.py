@@ -1,4 +1,4 @@
-"""On the path of every process that a test starts: refuses and records any address but loopback."""
+"""Refuses and records connections to any address but loopback. Every process that a test starts imports this."""
 
 import os
 import sys

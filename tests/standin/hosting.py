@@ -1,4 +1,4 @@
-"""An endpoint, through the states that SageMaker gives it."""
+"""A stand-in endpoint that goes through the same states as one on SageMaker."""
 
 import secrets
 import threading

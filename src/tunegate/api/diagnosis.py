@@ -1,4 +1,4 @@
-"""`tunegate diagnose` for a saved log or a SageMaker endpoint."""
+"""Implements `tunegate diagnose`, for a saved log or a SageMaker endpoint."""
 
 import re
 from pathlib import Path

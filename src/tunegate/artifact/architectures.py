@@ -85,7 +85,7 @@ def _values(architecture: Architecture, config: Mapping[str, Any], stored: Colle
 
 
 def layout_from_data(config: Mapping[str, Any], stored: Collection[str]) -> Layout:
-    """`stored` holds the names of the checkpoint's tensors. A bad config raises ValueError."""
+    """Build the layout for a checkpoint whose tensor names are `stored`. A bad config raises ValueError."""
     architecture = _architecture(config["model_type"])
     values = _values(architecture, config, stored)
     unused = ("text_config", "multi_query", *architecture.other_names)

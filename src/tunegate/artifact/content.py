@@ -1,4 +1,4 @@
-"""What identifies a model's content, wherever the model lies."""
+"""Identifies a model's content, wherever the model is stored."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ from tunegate.artifact.files import ModelFiles, file_kind
 
 
 def needed_files(files: ModelFiles) -> list[str]:
-    """List the model's files without what only lies beside them, such as optimizer state or a .env file."""
+    """List the model's own files, leaving out others in its folder, such as optimizer state or a .env file."""
     is_whole = any(name.endswith(".safetensors") and "/" not in name for name in files.sizes)
     unused = ("other", "gguf", *(("checkpoint", "pickle") if is_whole else ()))
     return [name for name in files.sizes if file_kind(name) not in unused]

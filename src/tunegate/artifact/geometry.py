@@ -9,7 +9,7 @@ MAX_SIZE = 2**31
 
 @dataclass(frozen=True)
 class Geometry:
-    """0 stands for a size that the model does not have, or that its config does not give."""
+    """A model's sizes. 0 stands for a size that the model does not have, or that its config does not give."""
 
     layers: int = 0
     hidden: int = 0

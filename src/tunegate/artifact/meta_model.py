@@ -45,7 +45,7 @@ def meta_model(document: Mapping[str, Any]) -> Any:
 
 
 def layout_from_transformers(document: Mapping[str, Any]) -> Layout | None:
-    """Return None if transformers has no language model of this type. A bad config raises ValueError."""
+    """Return the layout, or None if transformers has no language model of this type. A bad config raises ValueError."""
     _check_size(document)
     from transformers.core_model_loading import revert_weight_conversion
 

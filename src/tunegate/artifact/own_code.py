@@ -16,5 +16,5 @@ def code_files(checkpoint: Checkpoint) -> set[str]:
 
 
 def is_own_module(name: str) -> bool:
-    """A model's own modules import each other, so any of them may be needed."""
+    """Return whether a file is one of the model's own Python modules, which may import each other."""
     return name.endswith(".py") and "/" not in name and name not in ("inference.py", "handler.py", "train.py")

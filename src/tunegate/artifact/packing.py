@@ -63,7 +63,10 @@ def tensor_traits(tensors: Tensors) -> TensorTraits:
 
 
 def read_packing(config: Mapping[str, Any], side_file: Mapping[str, Any], traits: TensorTraits) -> Packing:
-    """`side_file` is the settings file that older GPTQ and AWQ tools wrote. Bad settings raise ValueError."""
+    """Read how the weights are quantized. `side_file` holds the settings that older GPTQ and AWQ tools wrote.
+
+    Bad settings raise ValueError.
+    """
     claimed = config.get("quantization_config") or config.get("compression_config") or {}
     if not isinstance(claimed, dict):
         raise ValueError("quantization_config is not a JSON object")
@@ -97,7 +100,7 @@ def read_packing(config: Mapping[str, Any], side_file: Mapping[str, Any], traits
 
 
 def is_byte_column(tensor: Tensor) -> bool:
-    """bitsandbytes keeps a 4-bit matrix as one column, in whatever dtype it was told to store."""
+    """Return whether a tensor is a single column, which is how bitsandbytes stores a 4-bit matrix in any dtype."""
     return tensor.name.endswith(".weight") and len(tensor.shape) == 2 and tensor.shape[0] > tensor.shape[1] == 1
 
 

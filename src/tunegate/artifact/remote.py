@@ -30,6 +30,9 @@ class _Remote(io.RawIOBase):
 
 
 def remote_stream(connect: Callable[[], Any], explained: Explained) -> BinaryIO:
-    """`connect` returns an object with `read(size)` and `close()`. Every call on the network runs in `explained`."""
+    """Open the stream that `connect` returns, which must have `read(size)` and `close()`.
+
+    Every call on the network runs in the `explained` context.
+    """
     with explained():
         return cast(BinaryIO, io.BufferedReader(_Remote(connect(), explained), HEADER_BLOCK_BYTES))

@@ -1,4 +1,4 @@
-"""transformers 5 keeps RoPE settings in `rope_parameters`. Older readers do not know it, and silently use defaults."""
+"""Translates transformers 5's `rope_parameters` for older readers, which ignore it and silently use defaults."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -27,7 +27,7 @@ EMBEDDING_OR_HEAD = re.compile(
     r"(^|\.)(lm_head|embed_out|embed_tokens|embed_in|wte|word_embeddings|shared|output)(\.base_layer)?\.weight$"
 )
 FLOAT_DTYPES = ("F16", "BF16", "F32", "F64")
-# Without its sign bit, a float's bits sort as its magnitude does. From these on, they are infinite or NaN.
+# With the sign bit cleared, a float's bits sort like its magnitude. Bits at or above these mean infinity or NaN.
 FIRST_NONFINITE = {
     "F8_E4M3": 0x7F,
     "F8_E5M2": 0x7C,

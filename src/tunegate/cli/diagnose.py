@@ -1,4 +1,4 @@
-"""`tunegate diagnose`."""
+"""The `tunegate diagnose` command."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`tunegate rollback` and `down`."""
+"""The `tunegate rollback` and `tunegate down` commands."""
 
 import sys
 from collections.abc import Iterator
@@ -51,7 +51,8 @@ def stop(name: str | None, region: str | None, output: Output, *, confirmed: boo
     failures: list[Report] = []
     running: list[tuple[Host[Any], Removal]] = []
     (local,) = hosts.on_this_machine()
-    local.releases()  # This raises if they are damaged, as the endpoint could then be taken for a left-over process.
+    # This raises if the stored releases are damaged. The endpoint could then be mistaken for a left-over process.
+    local.releases()
     for host in [local, *(host for region in hosts.regions for host in hosts.in_region(region))]:
         with collecting(failures):
             if removal := host.removal():
@@ -69,7 +70,7 @@ def stop(name: str | None, region: str | None, output: Output, *, confirmed: boo
         question = " and ".join(dict.fromkeys(removal.action for _, removal in reversed(running)))
         _confirm(name, f"{question[0].upper()}{question[1:]}?", output)
     with pipeline_lock(name), _narrated(output):
-        # Each host looks again, as a run may have gone on while the question waited.
+        # Each host looks again, because a run may have changed things while the user was being asked.
         _remove(local, output)
         processes.stop_orphans(runs_folder, ())
         for host in (host for host, _ in running if host is not local):

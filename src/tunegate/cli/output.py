@@ -1,4 +1,4 @@
-"""Keeps the terminal for tunegate's own words. Whatever libraries and child processes print goes to a log."""
+"""Keeps the terminal for tunegate's own output. Whatever libraries and child processes print goes to a log."""
 
 import json
 import os
@@ -25,7 +25,7 @@ SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold 
 
 
 def plain(value: object, style: str = "") -> Text:
-    """Return text that can neither be read as markup nor steer the terminal."""
+    """Return the text with markup and terminal control characters made harmless."""
     return Text(CONTROL_CHARACTERS.sub("\ufffd", str(value)), style=style)
 
 

@@ -1,4 +1,4 @@
-"""`tunegate run`."""
+"""The `tunegate run` command."""
 
 from contextlib import ExitStack
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`tunegate init`."""
+"""The `tunegate init` command."""
 
 import re
 import shlex
@@ -9,7 +9,7 @@ from tunegate.config.values import valid_name
 from tunegate.core.errors import ConfigError
 from tunegate.core.shipped import DEMO_PIPELINE
 
-# A folder's own are kept.
+# If the folder already has one of these files, it is kept and the hint is printed.
 PREFECT_FILES = {
     "prefect.toml": "the short `prefect deployment run` needs plugins.enabled = true in it",
     "prefect.yaml": f"tunegate's own is in {DEMO_PIPELINE.parent}",
@@ -18,7 +18,7 @@ PREFECT_FILES = {
 
 def write_starter(folder: Path, output: Output) -> None:
     contents = {path.name: path.read_bytes() for path in sorted(DEMO_PIPELINE.parent.iterdir()) if path.is_file()}
-    # Pipelines of one name share their endpoint, so this one takes its folder's.
+    # Pipelines with the same name share an endpoint, so the new one is named after its folder.
     name_line = f'name: "{valid_name(folder.resolve().name)}"'.encode()
     contents[DEMO_PIPELINE.name] = re.sub(rb"(?m)^name: .*$", name_line, contents[DEMO_PIPELINE.name])
     differing = [

@@ -1,4 +1,4 @@
-"""`tunegate status`."""
+"""The `tunegate status` command."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a person sees of a run: its stages, a training bar and a closing summary."""
+"""Shows a run in the terminal: its stages, a training bar and a closing summary."""
 
 import shlex
 import shutil

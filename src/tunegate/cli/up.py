@@ -1,4 +1,4 @@
-"""`tunegate up`."""
+"""The `tunegate up` command."""
 
 import os
 import sys

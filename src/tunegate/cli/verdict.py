@@ -1,4 +1,4 @@
-"""A report, as a person reads it."""
+"""Prints a report in the terminal."""
 
 import shlex
 from collections.abc import Mapping

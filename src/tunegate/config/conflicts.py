@@ -1,4 +1,4 @@
-"""Settings that are each valid, and cannot hold together."""
+"""Finds settings that are each valid but contradict one another."""
 
 from collections.abc import Iterator
 

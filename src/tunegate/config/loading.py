@@ -72,7 +72,7 @@ def read_pipeline(
     require_train_extra()
     folder = path.absolute().parent
     if path == DEMO_PIPELINE:
-        # Nobody means the package's folder by a path in --set.
+        # A relative path in --set starts from the current folder, and not from the demo's folder in the package.
         raw["data"]["train"] = str(folder / raw["data"]["train"])
         folder = Path.cwd()
 

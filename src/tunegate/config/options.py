@@ -135,7 +135,7 @@ def _refused_together(sft: dict[str, Any]) -> list[Problem]:
         return [Problem("packing", "Packing needs a max_length.", "Set one.")]
     options = {key: value for key, value in sft.items() if key not in (*NOT_FOR_TRL, "bf16", "fp16", "tf32")}
     try:
-        # It sets variables and a global state, which training must not inherit.
+        # SFTConfig sets environment variables and a global state, which training must not inherit.
         with patch.dict(os.environ), patch.dict(PartialState._shared_state), warnings.catch_warnings(action="ignore"):
             SFTConfig(**SFT_DEFAULTS | options, use_cpu=True, bf16=False)
     except (ValueError, TypeError, ImportError, OSError) as error:

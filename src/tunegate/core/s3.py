@@ -1,4 +1,4 @@
-"""The one way to S3, for models, data sets, exports and a pipeline's state. Objects are named by s3:// addresses."""
+"""All access to S3, for models, data sets, exports and a pipeline's state. Objects are named by s3:// addresses."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -24,7 +24,7 @@ def encryption(kms_key: str | None) -> dict[str, str]:
 class S3:
     client: Any
     explained: Callable[[str], AbstractContextManager[None]]
-    """Takes an operation's name, and turns its failure into a finding that suits the caller."""
+    """A context manager that takes an operation's name, and turns its failure into a finding that suits the caller."""
 
     def call(self, operation: str, uri: str, **request: Any) -> Any:
         bucket, key = bucket_and_key(uri)

@@ -17,7 +17,7 @@ LAUNCHER = "tunegate.core.startup"
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """Pause the collector, and afterwards keep it away from all that the block has made."""
+    """Pause the garbage collector, and afterwards exclude the objects made so far from collection."""
     gc.disable()
     try:
         yield

@@ -25,7 +25,7 @@ def normalize_name(name: object) -> str:
 
 
 def _one_of(names: tuple[str, ...], present: Mapping[str, str]) -> str | None:
-    """Return the one of `names` that is present, if any. The first name wins, and any other tie is an error."""
+    """Return the one of `names` that is present, if any. Several are an error, unless `names[0]` is among them."""
     found = [name for name in names if name in present]
     # If there is another prompt column, `input` is Alpaca's context and `user` is a user id.
     found = [name for name in found if name not in ("input", "user")] or found
@@ -61,10 +61,11 @@ def find_parts(keys: tuple[str, ...], columns: ColumnMapping = ()) -> Mapping[st
             prompt = completion = None
         if prompt and completion:
             parts |= {"prompt": prompt, "completion": completion}
-            if (prompt, completion) != ("prompt", "completion"):  # Those two names take no extra context.
+            # Columns named exactly `prompt` and `completion` take no context from other columns.
+            if (prompt, completion) != ("prompt", "completion"):
                 parts |= {name: name for name in ("input", "context", "history") if name in free and name != prompt}
         elif (prompt or completion) and not parts.get("messages"):
-            free.pop("text", None)  # It is more likely the missing half of the pair than plain text.
+            free.pop("text", None)  # A `text` column is more likely the missing half of the pair than plain text.
     if "text" in free and not given.keys() - EXTRAS.keys():
         parts["text"] = "text"
     found = {part: name for part, name in (parts | given).items() if name}

@@ -56,7 +56,7 @@ class PreparedData:
 
     @property
     def digest(self) -> str:
-        """A digest of the rows in each split. File names, file formats and unused columns do not affect it."""
+        """Return a digest of the rows in each split. File names, file formats and unused columns do not affect it."""
         sides = (hashlib.sha256(split.contents).digest() for split in (self.train, self.held_out))
         return f"sha256:{hashlib.sha256(b''.join(sides)).hexdigest()}"
 

@@ -40,12 +40,12 @@ class Row:
 
     @property
     def prompt_key(self) -> str:
-        """A key that is equal for rows with the same prompt."""
+        """Return a key that is equal for rows with the same prompt."""
         return json.dumps([(turn["role"], turn["content"]) for turn in self.messages[:-1] or self.messages])
 
     @property
     def content_key(self) -> str:
-        """A key that is equal for rows with the same turns, tools and trained answers."""
+        """Return a key that is equal for rows with the same turns, tools and trained answers."""
         return json.dumps([self.messages, self.tools, self.untrained_turns])
 
     @property
@@ -55,7 +55,7 @@ class Row:
 
     @property
     def question(self) -> list[Message]:
-        """The row's prompt in a form that any endpoint accepts: text only, with no tools.
+        """Return the row's prompt in a form that any endpoint accepts: text only, with no tools.
 
         For a row of plain text, this is its opening words.
         """

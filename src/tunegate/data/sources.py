@@ -28,7 +28,7 @@ class DataFile:
     label: str
     fetch: Callable[[], Path]
     version: Callable[[], str]
-    """Returns a digest, ETag or commit that changes whenever the content does."""
+    """A function that returns a digest, ETag or commit, which changes whenever the content does."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _on_s3(source: str, other: str | None, scratch: Path, *, held_out: bool) -> 
         return DataFile(uri, fetch, lambda: etag or str(storage.call("head_object", uri)["ETag"]))
 
     prefix = source.rstrip("/") + "/"
-    # One object needs no right to list. Spark names a folder data.parquet, and users end that in a slash.
+    # Reading one object needs no permission to list. A folder named like a file, as Spark writes, ends in a slash.
     is_object = suffix_of(key) in SUFFIXES and not key.endswith("/")
     objects = {} if is_object else s3.objects(prefix)
     if key and not objects:

@@ -58,7 +58,7 @@ class Split:
 
     @property
     def sample(self) -> list[Row]:
-        """Up to `most_sampled` rows, in file order. They are chosen by hash, so a sorted file gives a fair sample."""
+        """Return up to `most_sampled` rows, in file order. A hash chooses them, so sorting causes no bias."""
         return [row for *_, row in sorted(self._sampled, key=lambda entry: entry[1])]
 
     def repeats(self) -> tuple[int, str]:

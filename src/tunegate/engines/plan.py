@@ -1,4 +1,4 @@
-"""The serving plan is resolved once, judged by the gate, and then launched unchanged."""
+"""The serving plan, which is resolved once, judged by the gate, and then launched unchanged."""
 
 from typing import Literal
 

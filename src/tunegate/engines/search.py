@@ -47,7 +47,7 @@ def find_alternatives(
 
     @cache
     def is_worth_placing(number: int) -> bool:
-        """Settings that fail on one shard of an unlimited GPU fail everywhere, and an export must be needed."""
+        """Return whether these settings pass on one shard of an unlimited GPU, and ask for no needless export."""
         own = settings[number]
         if own.needs_export:
             unexported = own.changes - {("export", True)}

@@ -111,7 +111,10 @@ def compare_tensors(launch: Launch) -> TensorComparison:
 
 
 def _match_tensors(checkpoint: Checkpoint, layout: Layout, is_bare: bool, stand_ins: Sequence[str]) -> dict[str, Match]:
-    """With `is_bare` the engine looks for names without the prefix. It accepts `stand_ins` for the embedding."""
+    """Match each expected tensor with what is stored for it.
+
+    With `is_bare` the engine looks for names without the prefix. It accepts `stand_ins` for the embedding.
+    """
     prefix = layout.prefix
     stored = checkpoint.tensors
     unwrapped = {unwrap(name)[0].removeprefix(prefix): name for name in stored if ".lora_" not in name}
@@ -164,7 +167,7 @@ def _expected_parts(
 
 
 def _expected_rows(matches: Mapping[str, Match], checkpoint: Checkpoint) -> list[ExpectedTensor]:
-    """An engine refuses any tensor that is stored twice, so an unexpected duplicate gets a row too."""
+    """Build a row for each expected tensor, and for any other that is stored twice, which an engine refuses."""
     rows = {
         name: ExpectedTensor(name, len(copies), _files(copies), name, "none")
         for name, copies in checkpoint.tensors.items()

@@ -26,7 +26,7 @@ class Prefix:
         self._small_files: dict[str, bytes] = {}
 
     def require_writable(self) -> None:
-        # The console's marker of an empty folder is no content, and is removed: it would fail the deployment.
+        # The S3 console marks an empty folder with an object. It is removed later, as it would fail the deployment.
         present = [name for name in self._s3.objects(self.label) if name]
         require_replaceable(self.label, present, overwrite=self._overwrite)
 

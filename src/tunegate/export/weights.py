@@ -47,12 +47,12 @@ class Output:
 
     @property
     def copy_of(self) -> Stored | None:
-        """The stored tensor whose bytes can be copied unchanged, if there is one."""
+        """Return the stored tensor whose bytes can be copied unchanged, if there is one."""
         return self.recipe if isinstance(self.recipe, Stored) and self.recipe.tensor.dtype == self.dtype else None
 
     @property
     def origin(self) -> Stored | None:
-        """The stored tensor that this one is computed from, if there is one."""
+        """Return the stored tensor that this one is computed from, if there is one."""
         recipe = self.recipe
         while isinstance(recipe, Derived):
             recipe = recipe.base

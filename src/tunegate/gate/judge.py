@@ -23,7 +23,7 @@ KnownErrors = dict[object, tuple[Rows, set[str]]]
 
 
 class _RuleRunner:
-    """Runs one rule by either evaluator."""
+    """Runs one rule, in plain Python or with Great Expectations."""
 
     def __init__(self, rule: Rule, columns: Sequence[str]) -> None:
         self._columns = columns

@@ -9,7 +9,7 @@ Rows = Sequence[tuple[Any, ...]]
 
 @dataclass(frozen=True)
 class Outcome:
-    """Rows are given by their positions in the table."""
+    """The result of one expectation on one table. Rows are given by their positions in the table."""
 
     success: bool = False
     matched_rows: Sequence[int] = ()

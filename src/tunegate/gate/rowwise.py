@@ -98,7 +98,7 @@ def _null(column: str) -> _Predicate:
 
 
 def _pair(columns: tuple[str, str], compare: Callable[[Any, Any], bool]) -> _Predicate:
-    """A row with two nulls is skipped, and a row with one null fails."""
+    """Build a test of two columns. A row with two nulls is skipped, and a row with one null fails."""
 
     def holds(first: Any, second: Any) -> bool:
         if first is not None and second is not None and compare(first, second):
@@ -196,7 +196,7 @@ def _test_rows(predicate: _Predicate, columns: Sequence[str], rows: Rows) -> lis
 
 
 def compile_rule(rule: Rule) -> RowwiseExpectation | None:
-    """Return None for a rule that only Great Expectations can run."""
+    """Return the rule's plain-Python form, or None if only Great Expectations can run it."""
     try:
         return RowwiseExpectation(rule.type, rule.kwargs)
     except _Declined:

@@ -122,6 +122,6 @@ class Suite(StrictModel):
         return "sha256:" + hashlib.sha256(canonical.encode()).hexdigest()
 
     def extended_by(self, other: "Suite") -> "Suite":
-        """A rule of `other` replaces the rule of the same name. Its other rules are added."""
+        """Return this suite with the rules of `other` added. Each replaces any rule of the same name."""
         rules = {rule.name: rule for rule in (*self.expectations, *other.expectations)}
         return Suite(name=self.name, expectations=list(rules.values()))

@@ -63,7 +63,7 @@ def load_pipeline(path: Path, overrides: Sequence[str] = (), *, checks_options: 
 
 @dataclass(frozen=True)
 class Spending:
-    """What the checks before spending found."""
+    """The results of the checks that come before any money is spent."""
 
     reports: dict[str, Report] = field(default_factory=dict)
     price: Price | None = None
@@ -132,12 +132,12 @@ class Backends:
 
     @property
     def remote_computes(self) -> list[Compute]:
-        """The computes whose jobs outlive a run's process. It is empty until `take_control` has succeeded."""
+        """Return the computes whose jobs outlive a run's process. There are none until `take_control` has succeeded."""
         return [self._remote_compute] if self._connection and self._connection.is_leased else []
 
     @property
     def remote_hosts(self) -> list[Host[Any]]:
-        """The hosts that other machines share. It is empty until `take_control` has succeeded."""
+        """Return the hosts that other machines share. There are none until `take_control` has succeeded."""
         return [self._remote_host] if self._connection and self._connection.is_leased else []
 
     def may_serve_elsewhere(self) -> bool:
@@ -166,7 +166,7 @@ class HostFinder:
     """
 
     def __init__(self, name: str | None, region: str | None) -> None:
-        """Without a name, it finds the hosts of every pipeline."""
+        """Prepare to find the named pipeline's hosts or, without a name, those of every pipeline."""
         self._name = name
         self._is_region_named = bool(region)
         self._names = [name] if name else pipeline_names()
@@ -191,7 +191,7 @@ class HostFinder:
         return [SageMakerHost(Connection(name, self._settings, aws)) for name in names]
 
     def serving(self) -> Host[Any]:
-        """Return the named pipeline's host that has the endpoint. One that only trained on AWS serves here."""
+        """Return the host that has the pipeline's endpoint. That is the local one if AWS was used only to train."""
         (local,) = self.on_this_machine()
         for region, aws in list(self._by_region.items())[:1]:
             if (

@@ -1,4 +1,4 @@
-"""What every stage of a run shares: its settings, its back ends and its record.
+"""The context that every stage of a run shares: its settings, its back ends and its record.
 
 Stages write to the record so that the run can be reported. They hand their results on as return values.
 """
@@ -24,7 +24,7 @@ class RunOptions:
     force: bool = False
     start_from: Start = "auto"
     approve: Callable[[Run, float], None] | None = None
-    """Waits up to the given number of hours, and raises unless someone approves the release."""
+    """A function that waits up to the given number of hours, and raises unless someone approves the release."""
     flow_run_id: str | None = None
 
 
@@ -51,7 +51,7 @@ class RunContext:
 
     @property
     def examples(self) -> Path:
-        """The folder of the encoded rows, which is removed when the run ends."""
+        """Return the folder of the encoded rows, which is removed when the run ends."""
         return self.stored.folder / "data"
 
     def reuse(self, stage: Stage) -> Reuse:
@@ -61,7 +61,7 @@ class RunContext:
             return "may"
         if stages.index(stage) >= stages.index(start):
             return "never"
-        return "must" if stage == "train" else "may"  # Nobody who skips training expects hours of it.
+        return "must" if stage == "train" else "may"  # A user who asks to skip training must not get hours of it.
 
     def _retries_finished_training(self) -> bool:
         # Prefect's Retry keeps the parameters, so it would otherwise start from training again.

@@ -13,6 +13,6 @@ class RunEnded(Event):
 
 @dataclass(frozen=True)
 class RunFoundDead(Event):
-    """An earlier run, which was killed before it could say so."""
+    """The event that an earlier run was killed before it could record its own end."""
 
     record: RunRecord

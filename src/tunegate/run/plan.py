@@ -18,7 +18,7 @@ def plan(run: RunContext) -> Plan | None:
         if pipeline.serve and pipeline.serve.approval and not run.options.approve:
             remedy = "Keep `tunegate up` running, or pass --set serve.approval=false."
             raise ConfigError.of("config.invalid", "serve.approval", "There is no Prefect UI to answer in.", remedy)
-        # This comes first, because what a killed run left may be billing however this plan turns out.
+        # This comes first, because a killed run's jobs may be costing money even if this plan fails.
         recover_this_machine(run)
         try:
             take_over(run)

@@ -1,4 +1,4 @@
-"""Chooses what a pipeline's endpoint is asked."""
+"""Chooses the requests of a pipeline's smoke test."""
 
 from typing import Any
 

@@ -17,11 +17,11 @@ from tunegate.export.source import Source, gather
 class StartingModel:
     files: ModelFiles
     source: Source
-    """What training or export starts from. For an adapter it has the base too."""
+    """The input of training or export. For an adapter, it includes the base model."""
 
     @cached_property
     def inputs(self) -> dict[str, ModelFiles]:
-        """The files under "model", and an adapter's base under "base". Local weights are hashed here, and only here."""
+        """Return the files under "model", and an adapter's base under "base". Only this hashes the local weights."""
         inputs = {"model": self.files}
         if self.source.adapter:
             # The source's own view of the base has the adapter's tokenizer mixed in.

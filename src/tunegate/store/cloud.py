@@ -31,7 +31,7 @@ class CloudRelease(BaseModel):
     release_key: str | None = None
     rolled_back: bool = False
     previous_config: str | None = None
-    """What the endpoint served when this release's promotion began."""
+    """The endpoint config that was in service when this release's promotion began."""
 
     @property
     def model(self) -> str:

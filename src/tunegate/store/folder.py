@@ -12,7 +12,7 @@ class FolderRunStore:
     """Implements `RunStore`. A run's folder is already where its files are kept, so nothing has to be copied."""
 
     def __init__(self, name: str, require_control: Callable[[], None] = lambda: None) -> None:
-        """`require_control` raises if another machine has taken the pipeline over."""
+        """Open the store. `require_control` must raise if another machine has taken the pipeline over."""
         self.name = name
         self._require_control = require_control
 

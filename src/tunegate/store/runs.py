@@ -79,11 +79,11 @@ class RunRecord(BaseModel):
     release_key: str | None = None
     """A digest of all that decides the release."""
     inputs_key: str | None = None
-    """A digest of the run's inputs as they lay in their files. A later run with the same one needs no plan."""
+    """A digest of the run's input files and settings. A later run with the same digest needs no plan."""
     versions: dict[str, str] = Field(default_factory=dict)
     flow_run_id: str | None = None
     up_to_date_with: str | None = None
-    """The run whose release left this one nothing to do."""
+    """The run whose release made this one up to date."""
     stage: str | None = None
     """The last stage that began."""
     results: dict[str, StageResult] = Field(default_factory=dict)
@@ -155,7 +155,7 @@ class Run:
 
     @property
     def was_killed(self) -> bool:
-        """Whether the run's process died. Only its own machine can tell, and only until the record is closed."""
+        """Say whether the run's process died. Only its own machine can tell, and only until the record is closed."""
         if self.record.state != "running" or not self._lock.exists():
             return False
         with suppress(OSError), FileLock(self._lock, blocking=False):

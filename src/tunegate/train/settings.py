@@ -1,4 +1,4 @@
-"""The trainer's options with their defaults, and whether the hardware can follow them."""
+"""The trainer's options with their defaults, and checks that the hardware supports them."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from tunegate.data.split import Split
 from tunegate.engines.launch import AMPERE
 
 MOST_CPU_RANKS = 64
-# Their attention keeps the rows of a pack apart, which a test shows for each.
+# The attention of these model types keeps the rows of a pack apart, which a test shows for each.
 PACKED_TYPES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "granite")
 # Packing makes each step larger and their number smaller, which small data cannot afford.
 LEAST_PACKED_STEPS = 200
@@ -22,7 +22,7 @@ LEAST_PACKED_STEPS = 200
 
 @dataclass(frozen=True)
 class Machine:
-    """What a back end offers to train on."""
+    """The hardware that a back end offers for training."""
 
     name: str
     gpus: int = 0
@@ -47,7 +47,7 @@ class Hardware:
 
 
 def choose_hardware(train: Train, machine: Machine) -> Hardware:
-    """Resolve `train.device` and `train.ranks`. The setting counts the ranks of one node, and the result all."""
+    """Resolve `train.device` and `train.ranks`. The setting is for one node, and the result is the total."""
     gpus = machine.gpus
     on_cpu = train.device == "cpu" or (train.device == "auto" and not gpus)
     if not on_cpu and not gpus:

@@ -158,7 +158,7 @@ def train(job: TrainJob, folder: Path) -> TrainResult | None:
 
 def exit_rank() -> NoReturn:
     """Wait for all ranks, then exit the process without tearing down the process group."""
-    if wandb := sys.modules.get("wandb"):  # It sends its last values at a normal exit, which os._exit skips.
+    if wandb := sys.modules.get("wandb"):  # W&B sends its last values at a normal exit, which os._exit skips.
         wandb.finish()
     dist.barrier()
     # Tearing down a gloo group can deadlock: it joins its threads while holding the lock that they wait for.

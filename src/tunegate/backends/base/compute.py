@@ -40,7 +40,7 @@ class Trained:
 
 @dataclass(frozen=True)
 class ExportRequest:
-    """What to export, and what to compare the export with. A remote back end does both in one job."""
+    """The model to export, and the models to compare it with. A remote back end does both in one job."""
 
     source: Source
     inputs: Mapping[str, ModelFiles]
@@ -60,7 +60,7 @@ class ExportRequest:
 @dataclass(frozen=True)
 class Exported:
     place: str
-    """A folder or an S3 prefix."""
+    """The folder or S3 prefix that holds the export."""
     files: ModelFiles
     digest: str
     changes: list[str]

@@ -32,15 +32,15 @@ class StoredRelease(Protocol):
 
     @property
     def model(self) -> str:
-        """The folder or S3 prefix that is served."""
+        """Return the folder or S3 prefix that is served."""
 
     @property
     def model_digest(self) -> str | None:
-        """What `Host.digest` gave for the model when it was released."""
+        """Return the digest that `Host.digest` gave for the model when it was released."""
 
     @property
     def judged_suites(self) -> dict[str, str]:
-        """The digests of the suites in the release's receipt, if the host stores that."""
+        """Return the digests of the suites in the release's receipt, if the host stores that."""
 
 
 Release = TypeVar("Release", bound=StoredRelease)
@@ -60,10 +60,10 @@ class NewRelease:
 
 @dataclass
 class Status:
-    """What one back end has of a pipeline. The dictionaries go into `status --json` as they are."""
+    """A pipeline's endpoints, billing and runs on one back end. The dictionaries go into `status --json` unchanged."""
 
     endpoints: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
-    """Each endpoint's place in words, and its details."""
+    """A description of where each endpoint is, paired with the endpoint's details."""
     billing: list[dict[str, Any]] = field(default_factory=list)
     runs: list[tuple[RunRecord, str | None]] = field(default_factory=list)
     """The recent runs that the back end has stored, each with the place of its report."""
@@ -71,7 +71,7 @@ class Status:
 
 @dataclass(frozen=True)
 class Removal:
-    """What `Host.remove` would do, for the user to confirm."""
+    """A description of what `Host.remove` would do, for the user to confirm."""
 
     action: str
     resources: Sequence[str] = ()
@@ -119,7 +119,7 @@ class Host(Protocol[Release]):
         """Describe a live release for its users, with a command that sends the example."""
 
     def answers(self, release: Release) -> bool:
-        """Say whether the live address still serves this release, and generates."""
+        """Say whether the live address still serves this release and generates text."""
 
     def require_answer(self, release: Release) -> None:
         """Raise unless an earlier release answers after `promote` has brought it back."""

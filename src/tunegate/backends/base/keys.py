@@ -1,4 +1,4 @@
-"""What decides each stage's result. A result is reused for as long as its key stays the same.
+"""Computes each stage's key from the inputs that decide its result. A result is reused while its key is the same.
 
 tunegate's own version is in no key, so an upgrade repeats nothing. When a change to tunegate makes a stage's earlier
 results wrong, raise that stage's number in `REVISIONS`. Keys list their inputs by value, so that renaming a field or
@@ -154,7 +154,7 @@ class ReleaseInputs:
         return keys_0_1_1.release(self.pipeline, _contents(self.models), training, self.serving, judged_suites)
 
     def made(self, stored_key: str | None, judged_suites: Mapping[str, str]) -> bool:
-        """Say whether the release with this key is what these inputs would give now."""
+        """Say whether the release with this key was made from these inputs, by code that is still current."""
         knows_suites = bool(judged_suites) or not self.pipeline.gate.suites
         accepts_0_1_1 = knows_suites and set(REVISIONS.values()) == {1}
         return stored_key == self.key() or (accepts_0_1_1 and stored_key == self.key_0_1_1(judged_suites))

@@ -1,4 +1,4 @@
-"""What a run would rent, for the checks that come before anything is spent."""
+"""Describes the instances that a run would rent, for the checks that come before anything is spent."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -58,7 +58,7 @@ class LocalCompute:
             result = train_locally(job, request.hardware, folder)
             names = sorted(path.relative_to(folder).as_posix() for path in saved.rglob("*"))
             digests = file_digests(folder, [RESULT_FILE, *names])
-            # It is kept before the gate judges it, so that adding a waiver does not retrain.
+            # The result is kept before the gate judges it, so that adding a waiver does not retrain.
             keep(self._store, run, "train", request.key, list(digests), combined_digest(digests))
         shutil.rmtree(job.checkpoints, ignore_errors=True)
 

@@ -168,7 +168,7 @@ class LocalHost:
             note(f"release {live.run_id} could not be restored: {error}")
 
     def prune(self) -> None:
-        """Remove nothing: a release's model lies in its run's folder, which goes when `keep_runs` says so."""
+        """Remove nothing. A model is in its run's folder, and `keep_runs` decides when that is removed."""
 
     @contextmanager
     def held(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Keeps the results of stages, and takes one from an earlier run once its bytes are seen to be unchanged."""
+"""Keeps the results of stages, and reuses an earlier run's result after checking that its bytes are unchanged."""
 
 import os
 import shutil
@@ -23,7 +23,7 @@ def stage_folder(run: Run, stage: Stage) -> Path:
 
 
 def keep(store: RunStore, run: Run, stage: Stage, key: Key, files: list[str], digest: str) -> None:
-    """Offer these files of the stage's folder to later runs. A result that was itself reused is already on offer."""
+    """Record these files of the stage's folder for later runs to reuse. A reused result is already recorded."""
     if stage in run.record.results:
         return
     if stage in SHARED_STAGES:

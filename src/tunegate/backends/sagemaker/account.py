@@ -1,4 +1,4 @@
-"""Where a pipeline's resources lie in an AWS account, and the tags that mark them as its own."""
+"""The region, role and bucket that a pipeline uses on AWS, and the tags that mark its resources."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -13,7 +13,7 @@ from tunegate.core.shipped import CONFIGS
 
 ENTRY_SCRIPT = "entry.py"
 REQUIREMENTS = "requirements.txt"
-# A job only measures. It is judged, and orchestrated, where the flow runs.
+# A job only takes measurements. Great Expectations and Prefect are needed only where the flow runs.
 LEFT_OUT = ("prefect", "great-expectations", "sagemaker-core", "sagemaker-train", "typer", "uvicorn")
 ENTRY = """import os
 import tempfile

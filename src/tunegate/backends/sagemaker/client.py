@@ -16,7 +16,7 @@ INVOKE_SECONDS = 70  # SageMaker itself gives up after 60.
 THROTTLED = re.compile(r"Throttl|TooManyRequests|RequestLimitExceeded|SlowDown")
 DENIED = re.compile(r"AccessDenied|Unauthorized|Forbidden|^403$")
 SIGNED_OUT = re.compile(r"ExpiredToken|InvalidClientTokenId|UnrecognizedClient|InvalidAccessKeyId|Signature")
-# SageMaker gives most refusals one code, and tells them apart only in words.
+# SageMaker gives most refusals the same error code, so only their messages tell them apart.
 MISSING_WORDS = re.compile(r"Could not find|Requested resource not found")
 SIGN_IN = "Sign in with the AWS command line, or set AWS_PROFILE."
 
@@ -99,7 +99,7 @@ class Aws:
         from botocore.config import Config
 
         if service not in self._clients:
-            # A request to a model is never sent twice unasked: one that timed out would only time out again.
+            # A request to a model is never retried automatically: one that timed out would only time out again.
             attempts = 1 if service == "sagemaker-runtime" else int(os.environ.get("AWS_MAX_ATTEMPTS") or ATTEMPTS)
             config = Config(retries={"mode": "standard", "total_max_attempts": attempts}, read_timeout=INVOKE_SECONDS)
             # The Pricing API of this one region has the prices of all regions.

@@ -17,7 +17,7 @@ class Connection:
     """Opens the account once, when it is first needed."""
 
     def __init__(self, name: str, settings: AwsSettings | None, aws: Aws | None = None) -> None:
-        """`settings` are None for a command that knows only the pipeline's name and region."""
+        """Prepare the connection. `settings` is None for a command that knows only the pipeline's name and region."""
         self.name = name
         self.settings = settings
         self._given_aws = aws
@@ -38,14 +38,14 @@ class Connection:
 
     @property
     def account(self) -> Account:
-        """The account. A failure to open it is raised again each time, unless a retry could help."""
+        """Return the account. A failure to open it is raised again each time, unless a retry could help."""
         if isinstance(self._opened, StageFailed):
             raise self._opened
         return self._opened
 
     @cached_property
     def history(self) -> History:
-        """The pipeline's releases. Read this only under the lease, as no other machine changes them then."""
+        """Return the pipeline's releases. Read them only under the lease, when no other machine changes them."""
         history = History(self.aws, self.account.root)
         history.record.kms_key = self.account.settings.kms_key
         return history

@@ -1,4 +1,4 @@
-"""What runs inside a SageMaker job: it finds the job's files, then calls the code that the local back end runs."""
+"""The entry point of a SageMaker job. It finds the job's files, then calls the code that the local back end runs."""
 
 import json
 import os
@@ -86,7 +86,7 @@ def main() -> None:
     try:
         job = ContainerJob.model_validate_json((inputs / CONTAINER_FILE).read_bytes())
         print(f"tunegate's {job.stage} stage, from {Path(__file__).parents[2]}")
-        # Set only now: SageMaker shows a job's environment to whoever may describe it, and its driver logs it.
+        # Secrets are set only now, as anyone who may describe a job sees its environment, and its driver logs it.
         os.environ |= {variable: read_secret(job.region, secret) for variable, secret in job.secrets.items()}
         models = {part: _address(model) for part, model in job.models.items()}
         (_train if job.stage == "train" else _export)(models, inputs, output)

@@ -10,9 +10,9 @@ from tunegate.core.signatures import diagnose
 
 
 def diagnose_endpoint(aws: Aws, name: str) -> list[Finding]:
-    # The log outlives the endpoint, as that of a removed candidate does.
+    # A deleted endpoint, such as a removed candidate, still has a log.
     found = describe(aws, name)
-    # In a healthy one, the logs of fleets that it has replaced say nothing.
+    # If the endpoint is healthy, the logs of the instances that it has replaced are irrelevant.
     is_healthy = found and found["EndpointStatus"] == "InService" and not found.get("FailureReason")
     serving = sum(v.get("CurrentInstanceCount", 1) for v in found.get("ProductionVariants", [])) if is_healthy else 0
     log = endpoint_log(aws, name, instances=serving or NEWEST_STREAMS)

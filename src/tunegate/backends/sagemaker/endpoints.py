@@ -18,7 +18,7 @@ from tunegate.core.signatures import explain_failure
 UNDER_WAY = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
 MOST_SECONDS = 8 * 3600
 CLOCK_SLACK_SECONDS = 5
-# What SageMaker says to a request whose first try arrived, and whose answer was lost.
+# SageMaker gives these answers to a retried request whose first try succeeded.
 REPEATED = ("Cannot create already existing", "Cannot update in-progress endpoint")
 LAG_SECONDS = 30  # SageMaker's other calls can take this long to know of a change.
 POLICY = "tunegate"

@@ -9,7 +9,7 @@ from tunegate.store.cloud import CloudRelease
 
 VARIANT = "AllTraffic"
 LEAST_SECONDS, MOST_SECONDS = 600, 3600
-# Slow on purpose: a long limit costs nothing when the start goes well.
+# These assume a slow start on purpose, because a long time limit costs nothing when the start goes well.
 DOWNLOAD_SECONDS_PER_GB = 20
 LOAD_SECONDS_PER_GB = 15
 MOST_VOLUME_GB = 512

@@ -78,7 +78,7 @@ def held(aws: Aws, pipeline: str) -> Iterator[None]:
 
 
 def remove(aws: Aws, resources: list[Resource]) -> Iterator[Resource]:
-    """Remove the resources, and yield each once it is gone. What bills goes first, whatever the history says."""
+    """Remove the resources, and yield each once it is gone. Billed ones go first, whatever the history says."""
     failures = Report()
     for resource in sorted(resources, key=lambda resource: list(KINDS).index(resource.kind)):
         if failures.findings and resource.kind in ("config", "model"):

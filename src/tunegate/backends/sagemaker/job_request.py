@@ -48,7 +48,7 @@ class JobSpec:
 
 
 def job_request(account: Account, spec: JobSpec, name: str, job_folder: Path) -> dict[str, Any]:
-    """Build the request for a job of this name. `ModelTrainer.train` would add the time, and so defeat retries."""
+    """Build the request for a job of this name. `ModelTrainer.train` adds a timestamp, so a retry would run twice."""
     from sagemaker.core.helper.session_helper import Session
     from sagemaker.train import ModelTrainer, configs
     from sagemaker.train.distributed import Torchrun
@@ -63,7 +63,7 @@ def job_request(account: Account, spec: JobSpec, name: str, job_folder: Path) ->
         "volume_size_in_gb": LEAST_VOLUME_GB + math.ceil(spec.disk_bytes / 1e9),
         "volume_kms_key_id": settings.kms_key,
     }
-    # A spot job has as long again for interruptions and for waiting.
+    # A spot job is allowed extra time for interruptions and for waiting for an instance.
     waiting = {"max_wait_time_in_seconds": 2 * seconds + CAPACITY_SECONDS} if spec.spot else {}
     environment = {**NO_TELEMETRY, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
     # The SDK's check of the role demands permissions that no job here uses.

@@ -1,4 +1,4 @@
-"""What jobs and endpoints wrote to CloudWatch."""
+"""Reads the CloudWatch logs of jobs and endpoints."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -10,7 +10,7 @@ from tunegate.backends.sagemaker.client import Aws, Missing
 
 BILLING = ("InProgress", "Stopping")
 NAME_CHARACTERS = 36  # A job's name has room for this much of the pipeline's name.
-# As the API spells each kind: the call that lists it, and the stem of its keys.
+# Each kind of resource has the API call that lists it, and the stem of the keys in that call's response.
 KINDS = {
     "job": ("list_training_jobs", "TrainingJobSummaries", "TrainingJob"),
     "endpoint": ("list_endpoints", "Endpoints", "Endpoint"),

@@ -20,7 +20,7 @@ def _most_hours(demand: Demand, pipeline: Pipeline, model_bytes: int) -> float:
     serve = pipeline.serve
     start = sum(hosting.start_seconds(model_bytes, quantizes=bool(serve.quantize)))
     smoke = 60 * max(3, len(serve.smoke.cases))
-    # The candidate, the new fleet beside the old, and a third to go back.
+    # Instances start up to three times: for the candidate, for the update, and for a rollback.
     return ((2 + serve.candidate) * (start + smoke) + sum(hosting.watch_seconds(serve))) / 3600
 
 

@@ -86,7 +86,7 @@ class S3RunStore(FolderRunStore):
                 self._connection.aws.s3.find("download_file", _uri(self._root, made_by, name), Filename=str(path))
 
     def runs_needed_by(self, kept: Sequence[Run]) -> set[str]:
-        # On S3 a result lies only with the run that made it.
+        # On S3, a result is stored only under the run that made it.
         return {result.made_by for run in kept for result in run.record.results.values()}
 
     def remove(self, run: Run) -> None:

@@ -1,4 +1,4 @@
-"""What a pipeline has serving and billing in one region."""
+"""Collects a pipeline's endpoints, and the resources that AWS is billing for, in one region."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +15,7 @@ from tunegate.store.cloud import CloudReleases
 
 
 def read_status(connection: Connection) -> Status:
-    """Collect the status. What bills is always shown, even if the records on S3 cannot be read."""
+    """Collect the status. Billed resources are always included, even if the records on S3 cannot be read."""
     aws, status = connection.aws, Status()
     resources = list(owned.tagged_resources(aws, connection.name, "endpoint", "job"))
     roots = {resource.root for resource in resources}

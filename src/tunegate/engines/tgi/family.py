@@ -1,4 +1,4 @@
-"""TGI's answers to the questions of `EngineFamily`."""
+"""Implements `EngineFamily` for TGI."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

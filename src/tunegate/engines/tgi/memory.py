@@ -22,7 +22,7 @@ def estimate_memory(launch: Launch, limits: Limits, capacity_bytes: int) -> Esti
 
 
 def _copied_head_values(launch: Launch) -> int:
-    """TGI loads a tied head a second time, and gives every shard the whole of a head that does not divide."""
+    """Count the head's extra values: TGI loads a tied head twice, and does not shard a head that does not divide."""
     layout = launch.checkpoint.layout
     model = launch.checkpoint.geometry
     shards = launch.plan.shards

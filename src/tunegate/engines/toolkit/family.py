@@ -1,4 +1,4 @@
-"""The inference toolkit's answers to the questions of `EngineFamily`. It runs a transformers pipeline."""
+"""Implements `EngineFamily` for SageMaker's inference toolkit, which runs a transformers pipeline."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

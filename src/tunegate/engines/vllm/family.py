@@ -1,4 +1,4 @@
-"""vLLM's answers to the questions of `EngineFamily`."""
+"""Implements `EngineFamily` for vLLM."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
