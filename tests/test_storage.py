@@ -297,3 +297,8 @@ def test_any_range_of_a_gzip_file_is_what_was_packed(wanted):
             buffer = bytearray(len(PLAIN[offset : offset + size]))
             reader.read(offset, memoryview(buffer))
             assert buffer == PLAIN[offset : offset + size]
+
+
+def test_a_sound_model_is_exported_with_no_change_to_report(model, tmp_path):
+    (model / MANIFEST_FILE).unlink()
+    assert export_model(model, tmp_path / "again").changes == []

@@ -10,7 +10,9 @@ from tunegate.core.findings import Report
 
 def show_diagnosis(log: Path | None, endpoint: str | None, region: str | None, output: Output) -> None:
     if (log is None) == (endpoint is None):
-        raise ConfigError.of("config.invalid", "diagnose", "It takes one log.", "Name a file, or --endpoint NAME.")
+        raise ConfigError.of(
+            "config.invalid", "diagnose", "It needs exactly one log to read.", "Name a file, or --endpoint NAME."
+        )
     report = Report(findings=diagnose_file(log) if log else diagnose_endpoint(str(endpoint), region))
     for finding in report.findings:
         output.finding(finding)

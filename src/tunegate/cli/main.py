@@ -122,7 +122,7 @@ def export(
     model: Annotated[str, typer.Argument(help="An adapter, a model or an FSDP checkpoint, from any source of check.")],
     out: Annotated[str, typer.Option(metavar="DIR", help="A folder, or an s3:// prefix.")],
     base: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="An adapter's base, or where a lacking config is taken from.")
+        str | None, typer.Option(metavar="MODEL", help="An adapter's base, or the model to take a missing config from.")
     ] = None,
     engine: Annotated[str, typer.Option(help="The version of tgi or vllm to repair for.")] = DEFAULT_ENGINE,
     dtype: Annotated[str | None, typer.Option(metavar="D", help="bfloat16, float16 or float32.")] = None,

@@ -39,7 +39,8 @@ def with_disk_names(checkpoint: Checkpoint) -> Checkpoint:
         file: replace(header, tensors=tuple(part for tensor in header.tensors for part in _on_disk(tensor, layout)))
         for file, header in checkpoint.all_headers.items()
     }
-    return checkpoint if headers == checkpoint.all_headers else replace(checkpoint, all_headers=headers)
+    is_same = all(header.tensors == checkpoint.all_headers[file].tensors for file, header in headers.items())
+    return checkpoint if is_same else replace(checkpoint, all_headers=headers)
 
 
 def _on_disk(tensor: Tensor, layout: Layout) -> Iterator[Tensor]:
