@@ -169,7 +169,7 @@ def test_other_architectures_are_exported_as_two_ranks_trained_them(planned, tmp
 @full
 def test_a_learning_rate_of_zero_is_blocked(planned):
     with pytest.raises(GateBlocked) as blocked:
-        train(planned("train.sft.learning_rate=0"))
+        train(*planned("train.sft.learning_rate=0"))
     assert rules(blocked.value.report) == {"training.weights-changed"}
 
 
@@ -186,7 +186,7 @@ def test_a_nan_loss_stops_training_at_once(planned, base, tmp_path):
 @full
 def test_a_failure_in_the_trainer_gives_its_cause_and_its_log(planned):
     with pytest.raises(StageFailed, match=r"TypeError.*no_such_option.*output\.log"):
-        train(planned("train.sft.lr_scheduler_type=cosine", "train.sft.lr_scheduler_kwargs={no_such_option: 1}"))
+        train(*planned("train.sft.lr_scheduler_type=cosine", "train.sft.lr_scheduler_kwargs={no_such_option: 1}"))
 
 
 @full
