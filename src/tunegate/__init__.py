@@ -4,8 +4,23 @@ The names in `__all__` are public, as are the command line, the pipeline and sui
 So are the Prefect tasks in `tunegate.tasks`. The other modules of this package are internal.
 """
 
-from tunegate.api.calls import check_model, export_model
-from tunegate.core.errors import TunegateError
-from tunegate.core.findings import Report
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tunegate.api.calls import check_model, export_model
+    from tunegate.core.errors import TunegateError
+    from tunegate.core.findings import Report
 
 __all__ = ["Report", "TunegateError", "check_model", "export_model"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import the public names on first use, so that the command can pause the garbage collector before any import."""
+    if name not in __all__:
+        raise AttributeError(f"module 'tunegate' has no attribute {name!r}")
+    return getattr(import_module("tunegate.api.calls"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

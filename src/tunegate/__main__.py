@@ -1,3 +1,13 @@
-from tunegate.cli.main import main
+"""Starts the tunegate command."""
 
-main()
+from tunegate.core.startup import without_garbage_collection
+
+
+def main() -> None:
+    with without_garbage_collection():
+        from tunegate.cli import main as commands
+    commands.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -4,11 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from tunegate.core.errors import TunegateError
 from tunegate.core.findings import Report
 from tunegate.core.switches import disable_telemetry
 
 if TYPE_CHECKING:
     from tunegate.api.exporting import Exported
+
+__all__ = ["Report", "TunegateError", "check_model", "export_model"]
 
 
 def check_model(

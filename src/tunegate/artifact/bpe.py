@@ -6,6 +6,7 @@ that the library would accept too, and leaves any other to the library, which th
 
 import json
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from pydantic_core import from_json
@@ -49,7 +50,8 @@ def _has_plain_ids(ids: Mapping[str, Any]) -> bool:
 def _has_valid_merges(merges: Any, ids: Mapping[str, int]) -> bool:
     """Return whether each merge joins two known tokens into a known token."""
     forms = set(map(type, merges)) if isinstance(merges, list) else None
-    if forms not in ({str}, {list}):
-        return False
-    pairs = (merge.split(" ") for merge in merges) if forms == {str} else merges
-    return all(first in ids and second in ids and first + second in ids for first, second in pairs)
+    if forms == {list} and set(map(len, merges)) == {2}:
+        # A large tokenizer has a quarter of a million pairs, so they are checked without a loop in Python.
+        return set(chain.from_iterable(merges)) <= ids.keys() and all(map(ids.__contains__, map("".join, merges)))
+    pairs = (merge.split(" ") for merge in merges)
+    return forms == {str} and all(first in ids and second in ids and first + second in ids for first, second in pairs)

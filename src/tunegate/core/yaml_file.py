@@ -1,11 +1,8 @@
 """Reads YAML 1.2, in which `2e-4` is a number and `no` is a string. A repeated key is an error."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
-
-from ruamel.yaml import YAML
-from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from tunegate.core.errors import ConfigError
 
@@ -14,11 +11,16 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 50
 
 
-class _Constructor(SafeConstructor):
-    """A constructor that keeps values that look like dates as text, because no setting is a date."""
+@cache
+def _constructor() -> Any:
+    """Return a constructor class that keeps values that look like dates as text, because no setting is a date."""
+    from ruamel.yaml.constructor import SafeConstructor
 
+    class Constructor(SafeConstructor):
+        pass
 
-_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+    Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+    return Constructor
 
 
 def read_yaml(path: Path) -> Any:
@@ -33,8 +35,12 @@ def read_yaml(path: Path) -> Any:
 
 
 def parse_yaml(content: bytes | str, source: str) -> Any:
+    # A check seldom reads a YAML file of the user's, so it does not pay for this import.
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
     parser = YAML(typ="safe", pure=True)
-    parser.Constructor = _Constructor
+    parser.Constructor = _constructor()
     try:
         document = parser.load(content)
     except MarkedYAMLError as error:
