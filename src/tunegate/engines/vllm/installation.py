@@ -1,0 +1,94 @@
+"""Installs a version of vLLM, without its GPU packages, into an environment of its own."""
+
+import re
+import shutil
+import sys
+import venv
+from collections.abc import Sequence
+from importlib.metadata import distributions
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tunegate.core import processes
+from tunegate.core.home import home
+from tunegate.core.masking import mask
+from tunegate.core.progress import note
+from tunegate.core.records import publishing
+
+# The loader runs without these: they hold GPU kernels, or decode sound and video.
+GPU_PACKAGES = re.compile(
+    r"nvidia-.*|nvtx|pynv.*|flashinfer-.*|.*-kernels|tilelang|tokenspeed-.*|fastsafetensors|instanttensor"
+    r"|torchaudio|torchcodec|ray"
+)
+# These would bring in triton, or a second build of torch.
+WITHOUT_DEPENDENCIES = ("torchvision", "xgrammar")
+
+
+class InstallationFailed(Exception):
+    """Its text says why the environment could not be made."""
+
+
+def installed_interpreter(version: str, transformers: str) -> Path:
+    """Return the Python of the environment for this vLLM and this transformers, which is installed on first use."""
+    folder = home() / "engines" / f"vllm-{version}-transformers-{transformers}"
+    python = folder / "bin" / "python"
+    if python.exists():
+        return python
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with _lock(folder, version):
+            if not python.exists():
+                _install(folder, version, transformers)
+    except OSError as error:
+        raise InstallationFailed(f"{error.filename or folder}: {error.strerror or error}") from None
+    return python
+
+
+def _lock(folder: Path, version: str) -> FileLock:
+    lock = FileLock(f"{folder}.lock")
+    try:
+        with lock.acquire(blocking=False):
+            return lock
+    except Timeout:
+        note(f"waiting for another process that is installing vLLM {version}")
+        return lock
+
+
+def _install(folder: Path, version: str, transformers: str) -> None:
+    # A killed installation leaves its staging folder, and removing the Python it was made with breaks a finished one.
+    for leftover in (folder, folder.with_name(f".{folder.name}.partial")):
+        shutil.rmtree(leftover, ignore_errors=True)
+    log = Path(f"{folder}.log")
+    log.unlink(missing_ok=True)
+    note(f"installing vLLM {version} into {folder}, once: this takes a few minutes and some GB")
+    with publishing(folder) as staging:
+        venv.create(staging, symlinks=True)
+        note(f"step 1 of 3: vLLM {version}")
+        _pip_install(staging, log, ["--no-deps", "--only-binary", "vllm", f"vllm=={version}"])
+        wanted = _requirements(staging)
+        alone = [str(wanted.pop(name)) for name in WITHOUT_DEPENDENCIES if name in wanted]
+        note(f"step 2 of 3: transformers {transformers}, torch and {len(wanted) - 2} other packages")
+        _pip_install(staging, log, [*map(str, wanted.values()), f"transformers=={transformers}"])
+        note(f"step 3 of 3: {' and '.join(WITHOUT_DEPENDENCIES)}")
+        _pip_install(staging, log, ["--no-deps", *alone])
+
+
+def _requirements(environment: Path) -> dict[str, Requirement]:
+    """Read from the installed wheel what it needs on this machine, leaving out the packages for GPUs."""
+    (wheel,) = distributions(name="vllm", path=[str(path) for path in environment.glob("lib/*/site-packages")])
+    needed = (each for each in map(Requirement, wheel.requires or ()) if not each.marker or each.marker.evaluate())
+    by_name: dict[str, Requirement] = {canonicalize_name(each.name): each for each in needed}
+    return {name: each for name, each in by_name.items() if not GPU_PACKAGES.fullmatch(name)}
+
+
+def _pip_install(environment: Path, log: Path, arguments: Sequence[str]) -> None:
+    """Install with pip, which follows the user's own settings for mirrors and certificates."""
+    pip = [sys.executable, "-m", "pip", "--python", str(environment / "bin" / "python")]
+    # Most of the modules are never imported, so each is compiled on its first import instead.
+    options = ["--no-compile", "--no-input", "--no-user", "--no-warn-conflicts", "--prefer-binary"]
+    # With the user's PYTHONPATH, pip would take the packages on it for installed.
+    if processes.run([*pip, "install", *options, *arguments], log, {"PYTHONPATH": ""}):
+        raise InstallationFailed(f"pip says: {mask(processes.last_line(log))}; the log is {log}")
