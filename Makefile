@@ -38,6 +38,7 @@ benchmark: install
 
 verdicts: install
 	$(BIN)/python tests/verdicts.py
+	$(BIN)/python tests/vllm_verdicts.py
 
 docs: install
 	$(BIN)/python -m tunegate.gate.reference > docs/rules.md
