@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-full lint lock benchmark verdicts docs
+.PHONY: install demo test test-full lint lock benchmark verdicts docs record-vllm
 
 install: .venv/.installed
 
@@ -39,6 +39,10 @@ benchmark: install
 verdicts: install
 	$(BIN)/python tests/verdicts.py
 	$(BIN)/python tests/vllm_verdicts.py
+
+# For example: make record-vllm VERSION=0.30.0 TRANSFORMERS=5.15.0
+record-vllm: install
+	$(BIN)/python -m tunegate.engines.vllm.record $(VERSION) $(TRANSFORMERS)
 
 docs: install
 	$(BIN)/python -m tunegate.gate.reference > docs/rules.md

@@ -34,12 +34,18 @@ def start(command: Sequence[str], log: Path, env: Mapping[str, str]) -> "subproc
 
 def run(command: Sequence[str], log: Path, env: Mapping[str, str], on_poll: Callable[[], None] = lambda: None) -> int:
     """Run a command to its end and return its exit status. An interrupt stops the child too."""
+    status = run_watched(command, log, env, lambda _: on_poll())
+    on_poll()
+    return status
+
+
+def run_watched(command: Sequence[str], log: Path, env: Mapping[str, str], watch: Callable[[int], None]) -> int:
+    """Like `run`, but `watch` gets the child's process id while it runs, and stops it by raising."""
     child = start(command, log, env)
     try:
         while child.poll() is None:
+            watch(child.pid)
             time.sleep(POLL_SECONDS)
-            on_poll()
-        on_poll()
         return child.returncode
     finally:
         if child.poll() is None:

@@ -17,6 +17,7 @@ from tunegate.core.home import home
 from tunegate.core.masking import mask
 from tunegate.core.progress import note
 from tunegate.core.records import publishing
+from tunegate.engines.vllm.interpreter import PYTHON_VARIABLE, Unavailable, installed_version, named_python, run_inside
 
 # The loader runs without these: they hold GPU kernels, or decode sound and video.
 GPU_PACKAGES = re.compile(
@@ -25,13 +26,20 @@ GPU_PACKAGES = re.compile(
 )
 # These would bring in triton, or a second build of torch.
 WITHOUT_DEPENDENCIES = ("torchvision", "xgrammar")
+FIRST_IMPORT_SECONDS = 900
 
 
-class InstallationFailed(Exception):
-    """Its text says why the environment could not be made."""
+def interpreter_for(version: str, transformers: str) -> Path:
+    """Return a Python that has this vLLM, or raise Unavailable. Nothing is installed if the user has named one."""
+    named = named_python()
+    if named is None:
+        return _installed_interpreter(version, transformers)
+    if (found := installed_version(named)) != version:
+        raise Unavailable(f"{PYTHON_VARIABLE} names a Python with vLLM {found}")
+    return named
 
 
-def installed_interpreter(version: str, transformers: str) -> Path:
+def _installed_interpreter(version: str, transformers: str) -> Path:
     """Return the Python of the environment for this vLLM and this transformers, which is installed on first use."""
     folder = home() / "engines" / f"vllm-{version}-transformers-{transformers}"
     python = folder / "bin" / "python"
@@ -43,7 +51,7 @@ def installed_interpreter(version: str, transformers: str) -> Path:
             if not python.exists():
                 _install(folder, version, transformers)
     except OSError as error:
-        raise InstallationFailed(f"{error.filename or folder}: {error.strerror or error}") from None
+        raise Unavailable(f"it could not be installed: {error.filename or folder}: {error.strerror or error}") from None
     return python
 
 
@@ -66,14 +74,16 @@ def _install(folder: Path, version: str, transformers: str) -> None:
     note(f"installing vLLM {version} into {folder}, once: this takes a few minutes and some GB")
     with publishing(folder) as staging:
         venv.create(staging, symlinks=True)
-        note(f"step 1 of 3: vLLM {version}")
+        note(f"step 1 of 4: vLLM {version}")
         _pip_install(staging, log, ["--no-deps", "--only-binary", "vllm", f"vllm=={version}"])
         wanted = _requirements(staging)
         alone = [str(wanted.pop(name)) for name in WITHOUT_DEPENDENCIES if name in wanted]
-        note(f"step 2 of 3: transformers {transformers}, torch and {len(wanted) - 2} other packages")
+        note(f"step 2 of 4: transformers {transformers}, torch and {len(wanted) - 2} other packages")
         _pip_install(staging, log, [*map(str, wanted.values()), f"transformers=={transformers}"])
-        note(f"step 3 of 3: {' and '.join(WITHOUT_DEPENDENCIES)}")
+        note(f"step 3 of 4: {' and '.join(WITHOUT_DEPENDENCIES)}")
         _pip_install(staging, log, ["--no-deps", *alone])
+        note("step 4 of 4: trying it")
+        run_inside(staging / "bin" / "python", "loading", [], staging, FIRST_IMPORT_SECONDS)
 
 
 def _requirements(environment: Path) -> dict[str, Requirement]:
@@ -91,4 +101,4 @@ def _pip_install(environment: Path, log: Path, arguments: Sequence[str]) -> None
     options = ["--no-compile", "--no-input", "--no-user", "--no-warn-conflicts", "--prefer-binary"]
     # With the user's PYTHONPATH, pip would take the packages on it for installed.
     if processes.run([*pip, "install", *options, *arguments], log, {"PYTHONPATH": ""}):
-        raise InstallationFailed(f"pip says: {mask(processes.last_line(log))}; the log is {log}")
+        raise Unavailable(f"it could not be installed, and pip says: {mask(processes.last_line(log))}; the log is {log}")

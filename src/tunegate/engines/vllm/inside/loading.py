@@ -1,0 +1,180 @@
+"""Takes vLLM through the steps of its start, as far as they need no GPU, and writes down how each one ends.
+
+The arguments are folders, each with a question.json and a `model` folder. Each gets an answer.json.
+"""
+
+import json
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+from . import harness
+
+# The other formats fetch the same safetensors files by other means.
+DEFAULT_LOADER_FORMATS = ("auto", "hf", "mistral", "safetensors", "pt", "npcache")
+PYDANTIC_DETAILS = re.compile(r"\[type=\w+, input_value=.*|For further information visit \S+")
+MAX_WORDS_CHARACTERS = 2000
+
+
+class RefusedFlags(Exception):
+    pass
+
+
+def _refuse_flags(message: str) -> NoReturn:
+    raise RefusedFlags(message)
+
+
+def _words(error: BaseException) -> str:
+    """Return the error as vLLM's log would end with it. An assertion without a message is given by its source."""
+    text = PYDANTIC_DETAILS.sub("", str(error)) or traceback.extract_tb(error.__traceback__)[-1].line or ""
+    kind = "error" if isinstance(error, RefusedFlags) else type(error).__name__
+    return " ".join(f"{kind}: {text}".split())[:MAX_WORDS_CHARACTERS]
+
+
+class Start:
+    """One start of the server. Each step is a method, which raises what vLLM raises."""
+
+    def __init__(self, question: dict[str, Any], model_folder: Path) -> None:
+        from .weights import Copies
+
+        self._question = question
+        self._folder = model_folder
+        self._copies = Copies()
+        self._needs_own_code = False
+        self.answer: dict[str, Any] = {"passed": [], "refusals": [], "faults": []}
+
+    def take(self, step: Callable[[], None]) -> bool:
+        """Take a step if the question allows it, and return whether it passed."""
+        name = step.__name__
+        if name not in self._question["steps"]:
+            return False
+        try:
+            step()
+        except Exception as error:
+            traceback.print_exc()
+            words = _words(error)
+            if self._needs_own_code and name in ("config", "tokenizer"):
+                self.answer["faults"].append((name, "it may need the model's own code, which a check never runs"))
+            elif name != "settings" and harness.is_harness_fault(error, words.replace(str(self._folder), "/")):
+                self.answer["faults"].append((name, words))
+            else:
+                self.answer["refusals"].append((name, words, self._copies.tensor_behind(error)))
+            return False
+        self.answer["passed"].append(name)
+        return True
+
+    def settings(self) -> None:
+        from vllm.config import LoadConfig
+        from vllm.model_executor.model_loader import get_model_loader
+        from vllm.reasoning import ReasoningParserManager
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        flags, launcher = harness.server_modules()
+        parser = flags.make_arg_parser(FlexibleArgumentParser())
+        parser.error = _refuse_flags
+        self._arguments = given = parser.parse_args(self._question["arguments"])
+        self._needs_own_code = given.trust_remote_code and self._question["has_own_code"]
+        given.trust_remote_code = False
+        flags.validate_parsed_serve_args(given)
+        # A plugin adds names of its own, and is never imported here.
+        if not given.tool_parser_plugin:
+            launcher.validate_api_server_args(given)
+        if given.reasoning_parser_plugin:
+            given.reasoning_parser = given.reasoning_parser_plugin = ""
+        elif given.reasoning_parser and given.reasoning_parser not in ReasoningParserManager.list_registered():
+            ReasoningParserManager.get_reasoning_parser(given.reasoning_parser)
+        if given.load_format not in DEFAULT_LOADER_FORMATS:
+            with patch.dict(sys.modules[get_model_loader.__module__]._LOAD_FORMAT_TO_MODEL_LOADER) as loaders:
+                loaders.update(dict.fromkeys(loaders, id))
+                get_model_loader(LoadConfig(load_format=given.load_format))
+            given.load_format = "auto"
+        given.safetensors_load_strategy, given.model_loader_extra_config = "lazy", {}
+
+    def config(self) -> None:
+        from vllm.engine.arg_utils import AsyncEngineArgs
+        from vllm.platforms import current_platform
+        from vllm.usage.usage_lib import UsageContext
+
+        # The default batch sizes depend on the GPU, and the settings are checked against them.
+        gpu = {"get_device_name": lambda: self._question["gpu"], "is_cpu": lambda: False}
+        with patch.multiple(current_platform, get_device_total_memory=lambda: self._question["gpu_bytes"], **gpu):
+            defaults = AsyncEngineArgs.get_batch_defaults(1)
+        with patch.object(AsyncEngineArgs, "get_batch_defaults", lambda *_: defaults):
+            arguments = AsyncEngineArgs.from_cli_args(self._arguments)
+            self._config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        model = self._config.model_config
+        if model.runner_type != "generate":
+            raise ValueError(f"This model does not support generation: {model.architecture} runs as {model.runner_type}")
+        self.answer["architecture"] = model.architecture
+
+    def model(self) -> None:
+        import torch
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader.utils import initialize_model
+        from vllm.utils.torch_utils import set_default_torch_dtype
+
+        config = self._config
+        if self._question["quantizes_on_loading"]:
+            # That needs the weights' values. The float layers take the same tensors.
+            config.quant_config = config.model_config.quantization = config.model_config.quantization_config = None
+        harness.act_as_first_rank(config.parallel_config)
+        with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
+            self._model = initialize_model(vllm_config=config)
+        if not self._question["quantizes_on_loading"]:
+            size_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
+            self.answer["weights_bytes"] = size_bytes // config.parallel_config.pipeline_parallel_size
+
+    def weights(self) -> None:
+        from vllm.config import set_current_vllm_config
+        from vllm.utils.torch_utils import set_default_torch_dtype
+
+        from .weights import load
+
+        config = self._config
+        with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+            self.answer["parameters"] = load(self._model, config, self._copies)
+        ranks = config.parallel_config.tensor_parallel_size * config.parallel_config.data_parallel_size
+        self.answer["tensors"] = [(name, min(1, share * ranks)) for name, share in self._copies.read_shares().items()]
+
+    def tokenizer(self) -> None:
+        from vllm.renderers import renderer_from_config
+        from vllm.v1.engine.input_processor import InputProcessor
+
+        InputProcessor(self._config, renderer_from_config(self._config))
+
+
+def answer(folder: Path) -> None:
+    question = json.loads((folder / "question.json").read_text())
+    os.environ.update(question["env"])
+    start = Start(question, folder / "model")
+    if start.take(start.settings) and start.take(start.config):
+        if start.take(start.model):
+            start.take(start.weights)
+        start.take(start.tokenizer)
+    (folder / "answer.json").write_text(json.dumps(start.answer))
+
+
+def main(folders: list[str]) -> None:
+    harness.import_engine()
+    harness.server_modules()
+    harness.skip_kernels()
+    for folder in folders:
+        # vLLM keeps state in its modules, so each question gets a copy of this process, with the imports done.
+        if child := os.fork():
+            os.waitpid(child, 0)
+            continue
+        try:
+            answer(Path(folder))
+        except BaseException:
+            traceback.print_exc()
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
+    os._exit(0)  # Taking the modules down would cost seconds.

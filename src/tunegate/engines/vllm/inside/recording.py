@@ -1,0 +1,141 @@
+"""Asks vLLM and its transformers what they accept, and writes that to engine.json and library.json."""
+
+import argparse
+import dataclasses
+import json
+import typing
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from . import harness, values
+
+
+def _accepts(check: Callable[[Any], object], sample: object) -> bool:
+    try:
+        check(sample)
+    except Exception:
+        return False
+    return True
+
+
+def _flag(action: argparse.Action, engine_options: set[str]) -> dict[str, Any]:
+    flag: dict[str, Any] = {"values": 1 if action.nargs is None else action.nargs}
+    if action.choices:
+        flag["choices"] = sorted(map(str, action.choices))
+    elif callable(action.type):
+        takes = [kind for kind, sample in values.word_samples().items() if _accepts(action.type, sample)]
+        flag |= {} if "text" in takes else {"takes": takes}
+    if others := action.option_strings[1:]:
+        flag["other_names"] = others
+    return flag | ({} if action.dest in engine_options else {"of_server": True})
+
+
+def _flags() -> dict[str, Any]:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = harness.server_modules()[0].make_arg_parser(FlexibleArgumentParser(add_help=False))
+    engine_options = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+    return {action.option_strings[0]: _flag(action, engine_options) for action in parser._actions if action.option_strings}
+
+
+def _language_models() -> dict[str, str]:
+    """Map each class with which transformers generates text to its model type."""
+    from transformers.models.auto import modeling_auto as auto
+
+    tables = (auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+    return {name: model_type for table in tables for model_type, name in table.items() if isinstance(name, str)}
+
+
+def _runs_on_backend(name: str) -> bool:
+    import transformers
+
+    model = getattr(transformers, name, None)
+    return bool(model and model.is_backend_compatible())
+
+
+def _renamed_prefixes(names: list[str]) -> dict[str, dict[str, str | None]]:
+    """Return how each class renames stored tensors before it loads them. None means that it skips them."""
+    from vllm.model_executor.models.registry import ModelRegistry
+
+    classes = {name: ModelRegistry._try_load_model_cls(name) for name in names}
+    mappers = {name: getattr(model, "hf_to_vllm_mapper", None) for name, model in classes.items()}
+    return {name: dict(mapper.orig_to_new_prefix) for name, mapper in mappers.items() if mapper and mapper.orig_to_new_prefix}
+
+
+def engine_record() -> dict[str, Any]:
+    import transformers
+    from vllm.config import quantization
+    from vllm.model_executor import model_loader
+    from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+    from vllm.model_executor.models import registry
+    from vllm.reasoning import ReasoningParserManager
+    from vllm.tool_parsers import ToolParserManager
+    from vllm.transformers_utils import config
+
+    text = registry._TEXT_GENERATION_MODELS
+    own = {*text, *registry._MULTIMODAL_MODELS, *registry._TRANSFORMERS_SUPPORTED_MODELS}
+    return {
+        "transformers": transformers.__version__,
+        "architectures": sorted(own),
+        "multimodal_architectures": sorted(registry._MULTIMODAL_MODELS),
+        "backend_architectures": sorted(filter(_runs_on_backend, _language_models().keys() - own)),
+        "renamed_prefixes": _renamed_prefixes(sorted(text)),
+        "own_config_types": sorted(config._CONFIG_REGISTRY),
+        "quantizations": sorted(QUANTIZATION_METHODS),
+        "load_time_quantizations": sorted(quantization._ONLINE_SHORTHANDS),
+        "tool_parsers": sorted(ToolParserManager.list_registered()),
+        "reasoning_parsers": sorted(ReasoningParserManager.list_registered()),
+        "load_formats": sorted(model_loader._LOAD_FORMAT_TO_MODEL_LOADER),
+        "flags": _flags(),
+    }
+
+
+def _has_literal(annotation: Any) -> bool:
+    return typing.get_origin(annotation) is typing.Literal or any(map(_has_literal, typing.get_args(annotation)))
+
+
+def _config_class(config: Any) -> dict[str, Any]:
+    """Describe a config class: its fields grouped by the kinds of value they take, its parts, and its RoPE."""
+    from huggingface_hub.dataclasses import type_validator
+    from transformers import PreTrainedConfig
+
+    fields = defaultdict(list)
+    for field in dataclasses.fields(config):
+        if field.name in vars(config).get("__validators__", ()) and not _has_literal(field.type):
+            check = partial(type_validator, field.name, expected_type=field.type)
+            kinds = [kind for kind, sample in values.JSON_KINDS.items() if _accepts(check, sample)]
+            if 0 < len(kinds) < len(values.JSON_KINDS):
+                fields[", ".join(kinds)].append(field.name)
+    described: dict[str, Any] = {"fields": fields}
+    if parts := {key: getattr(part, "model_type", "") for key, part in config.sub_configs.items()}:
+        described["parts"] = parts
+    if any(field.name == "rope_parameters" for field in dataclasses.fields(config)):
+        is_usual = config.convert_rope_params_to_dict is PreTrainedConfig.convert_rope_params_to_dict
+        described["rope"] = {"default_theta": config.default_theta, "is_replaced_by_scaling": is_usual}
+    return described
+
+
+def library_record() -> dict[str, Any]:
+    from transformers import CONFIG_MAPPING, configuration_utils, modeling_rope_utils
+
+    classes = _language_models()
+    configs = {model_type: CONFIG_MAPPING[model_type] for model_type in classes.values()}
+    parts = [part for config in configs.values() for part in config.sub_configs.values()]
+    configs = {part.model_type: part for part in parts if getattr(part, "model_type", "")} | configs
+    return {
+        "model_types": classes,
+        "layer_types": sorted(configuration_utils.ALLOWED_LAYER_TYPES),
+        "rope_types": sorted({"default", *modeling_rope_utils.ROPE_INIT_FUNCTIONS}),
+        "configs": {model_type: _config_class(config) for model_type, config in sorted(configs.items())},
+    }
+
+
+if __name__ == "__main__":
+    harness.import_engine()
+    harness.skip_kernels()
+    Path("engine.json").write_text(json.dumps(engine_record()))
+    Path("library.json").write_text(json.dumps(library_record()))

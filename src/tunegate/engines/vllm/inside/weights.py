@@ -1,0 +1,121 @@
+"""Runs vLLM's weight loader on tensors that have no values, and measures what it copies from where to where."""
+
+import json
+import math
+import re
+import traceback
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+DTYPE_NAMES = {
+    **{"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"},
+    **{"F8_E8M0": "float8_e8m0fnu", "F16": "float16", "F32": "float32", "F64": "float64"},
+    **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+}
+# vLLM has a default for these parameters, or fills them itself after loading.
+OPTIONAL = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point)$|g_idx(_sort_indices)?$|\.w(13|2)_qzeros$|weight_shape$")
+_ATEN = torch.ops.aten
+WRITES = (_ATEN.copy_.default, _ATEN.fill_.Scalar, _ATEN.fill_.Tensor, _ATEN.zero_.default)
+
+Region = tuple[int, tuple[int, ...], tuple[int, ...], int]
+"""A part of a storage is given by its offset, shape, strides and element size."""
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _region(tensor: torch.Tensor) -> Region:
+    return int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.element_size()
+
+
+def _share(regions: set[Region], tensor: torch.Tensor) -> float:
+    return sum(math.prod(shape) * size for _, shape, _, size in regions) / tensor.nbytes if tensor.nbytes else 1.0
+
+
+class Copies(TorchDispatchMode):
+    """Notes which parts of each tensor are read and written.
+
+    vLLM counts a fused parameter as loaded once any part of it is, and cuts a tensor that is too large to size.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.stored: dict[int, tuple[str, torch.Tensor]] = {}
+        self._read: defaultdict[int, set[Region]] = defaultdict(set)
+        self._written: defaultdict[int, set[Region]] = defaultdict(set)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in () if func.is_view else tree_leaves(args):
+            if isinstance(tensor, torch.Tensor) and _storage(tensor) in self.stored:
+                self._read[_storage(tensor)].add(_region(tensor))
+        if func in WRITES:
+            # The copy is skipped, because some vision layers are built on the CPU whatever the default device is.
+            self._written[_storage(args[0])].add(_region(args[0]))
+            return args[0]
+        if func is _ATEN._local_scalar_dense.default and args[0].is_meta:
+            return 1
+        if func is _ATEN._to_copy.default and args[0].is_meta:
+            kwargs = {**(kwargs or {}), "device": args[0].device}
+        return func(*args, **(kwargs or {}))
+
+    @contextmanager
+    def open(self, path: str, **_: Any) -> Iterator[Any]:
+        """Stand in for safetensors' `safe_open`, with a file that has only its header."""
+        entries = json.loads(Path(path).read_bytes()[8:])
+        metadata = entries.pop("__metadata__")
+
+        def get_tensor(name: str) -> torch.Tensor:
+            dtype = getattr(torch, DTYPE_NAMES[entries[name]["dtype"]])
+            tensor = torch.empty(entries[name]["shape"], dtype=dtype, device="meta")
+            self.stored[_storage(tensor)] = name, tensor
+            return tensor
+
+        yield SimpleNamespace(keys=lambda: sorted(entries), get_tensor=get_tensor, metadata=lambda: metadata)
+
+    def tensor_behind(self, error: BaseException) -> str:
+        """Name the stored tensor that vLLM was loading when it raised. Its assertions seldom do."""
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+            for value in frame.f_locals.values():
+                if isinstance(value, torch.Tensor) and _storage(value) in self.stored:
+                    return self.stored[_storage(value)][0]
+        return ""
+
+    def read_shares(self) -> dict[str, float]:
+        return {name: min(1.0, _share(self._read[key], tensor)) for key, (name, tensor) in self.stored.items()}
+
+    def filled_share(self, parameter: torch.Tensor) -> float:
+        return _share(self._written[_storage(parameter)], parameter)
+
+
+def _unpadded_share(module: Any) -> float:
+    """Return how much of a layer of experts a checkpoint can fill. Some kernels pad the rest."""
+    sizes = getattr(module, "moe_config", None)
+    names = ("hidden_dim", "intermediate_size_per_partition") if sizes else ()
+    return math.prod((getattr(sizes, f"{name}_unpadded", 0) or getattr(sizes, name)) / getattr(sizes, name) for name in names)
+
+
+def load(model: torch.nn.Module, config: Any, copies: Copies) -> list[tuple[str, int, float]]:
+    """Load the weights. Return each parameter's name, its size in bytes, and the share of it that was filled."""
+    from vllm.model_executor.model_loader import default_loader, weight_utils
+
+    weight_utils.safe_open = copies.open
+    loader = default_loader.DefaultModelLoader(config.load_config)
+    # Holding the storages keeps their addresses from being used again.
+    built = {_storage(parameter): parameter.untyped_storage() for parameter in model.parameters()}
+    with copies:
+        loader.load_weights(model, config.model_config)
+    rows = []
+    for name, parameter in model.named_parameters():
+        is_replaced = _storage(parameter) not in built
+        share = copies.filled_share(parameter) / _unpadded_share(model.get_submodule(name.rpartition(".")[0]))
+        rows.append((name, parameter.nbytes, 1.0 if is_replaced or OPTIONAL.search(name) else min(1.0, share)))
+    return rows
