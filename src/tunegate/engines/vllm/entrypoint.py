@@ -1,29 +1,48 @@
 """Turns `SM_VLLM_*` variables into the server's command line, as the entry point of SageMaker's image does."""
 
 import json
+import re
 from collections.abc import Mapping
+
+from tunegate.engines.catalog import Engine
 
 FLAG_PREFIX = "SM_VLLM_"
 # These flags take a JSON list as one word. Every other flag gets a word for each item.
 ONE_WORD_FLAGS = frozenset({"--allowed-origins", "--allowed-methods", "--allowed-headers", "--middleware"})
 
 
-def container_arguments(env: Mapping[str, str]) -> list[str]:
-    """Return the words that the container passes to vLLM's server, without its own `--port`."""
-    return [word for name in sorted(env) if name.startswith(FLAG_PREFIX) for word in _words(name, env[name])]
+def variable_of(flag: str, prefix: str = FLAG_PREFIX) -> str:
+    return prefix + flag.removeprefix("--").upper().replace("-", "_")
 
 
-def _words(variable: str, value: str) -> list[str]:
-    flag = "--" + variable.removeprefix(FLAG_PREFIX).lower().replace("_", "-")
+def flag_of(variable: str, prefix: str = FLAG_PREFIX) -> str:
+    return "--" + variable.removeprefix(prefix).lower().replace("_", "-")
+
+
+def container_words(engine: Engine, env: Mapping[str, str]) -> dict[str, list[str]]:
+    """Return the words that each variable adds to the command line, in the order in which they are added."""
+    return {name: _words(engine, flag_of(name), env[name]) for name in sorted(env) if name.startswith(FLAG_PREFIX)}
+
+
+def _words(engine: Engine, flag: str, value: str) -> list[str]:
     if value.strip().lower() == "false":
         return []
     if value.strip().lower() == "true" or not value:
         return [flag]
-    try:
-        items = None if flag in ONE_WORD_FLAGS else json.loads(value)
-    except (ValueError, RecursionError):
-        items = None
-    if not isinstance(items, list):
+    items = _items(value.strip()) if engine.splits_json_lists and flag not in ONE_WORD_FLAGS else None
+    if items is None:
         return [flag, value]
     words = [item if isinstance(item, str) else json.dumps(item, separators=(",", ":")) for item in items]
-    return [flag, *words] if words else []
+    return [flag, *("" if word == "null" else word for word in words)] if words else []
+
+
+def _items(value: str) -> list[object] | None:
+    """Return the items of a JSON list, or of several JSON objects in a row. Any other value gives None."""
+    try:
+        if value.startswith("["):
+            return list(json.loads(value))
+        if value.startswith("{") and len(objects := json.loads("[" + re.sub(r"\}\s*\{", "},{", value) + "]")) > 1:
+            return list(objects)
+    except (ValueError, RecursionError):
+        pass
+    return None

@@ -1,0 +1,143 @@
+"""Asks a real vLLM whether it would start a model. It gets the model's small files and the headers of its weights."""
+
+import json
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tunegate.artifact.checkpoint import Checkpoint
+from tunegate.artifact.documents import size_limit
+from tunegate.artifact.files import file_kind
+from tunegate.artifact.headers import encode_header
+from tunegate.artifact.packing import FLOAT
+from tunegate.core.errors import StageFailed
+from tunegate.core.masking import mask
+from tunegate.core.progress import note
+from tunegate.engines.answer import STEPS, Answer, LoadedParameter, LoadedTensor, Refusal
+from tunegate.engines.catalog import MODEL_FOLDER
+from tunegate.engines.instances import GIB
+from tunegate.engines.launch import Launch
+from tunegate.engines.recorded import recorded_versions
+from tunegate.engines.vllm.installation import interpreter_for
+from tunegate.engines.vllm.interpreter import Unavailable, run_inside
+
+IMPORT_SECONDS = 300
+SECONDS_PER_QUESTION = 300
+MOST_STAGED_FILES = 200
+# Neither code nor pickles are among these, so vLLM cannot run anything of the model's.
+STAGED_FILE = re.compile(r"(?!\.)([^/]+/(?!\.))?[^/]+\.(json|jinja2?|j2|txt|ya?ml|tiktoken|model(\.v\w+)?)")
+# These flags name files, which this machine has only if they are among the model's.
+FILE_FLAGS = ("--chat-template", "--config", "--tokenizer", "--generation-config", "--hf-config-path")
+PASSED_ON_VARIABLES = ("VLLM_ALLOW_LONG_MAX_MODEL_LEN",)
+USUAL_GPU_BYTES = 24 * GIB
+STEP_WORDS = {
+    "settings": "reading of the settings",
+    "config": "reading of the config",
+    "model": "building of the model",
+    "weights": "loading of the weights",
+    "tokenizer": "loading of the tokenizer",
+}
+
+Arguments = Callable[[Launch], list[str]]
+
+
+def ask(launches: Sequence[Launch], arguments_of: Arguments) -> list[Answer]:
+    """Ask about starts of one version of vLLM. `arguments_of` gives the flags of each, with the container's paths."""
+    engine = launches[0].engine
+    version = engine.core.partition(":")[2]
+    try:
+        if engine.record is None:
+            raise Unavailable(f"only {', '.join(recorded_versions('vllm'))} can be asked")
+        python = interpreter_for(version, engine.record["transformers"])
+        note(f"asking vLLM {version}")
+        with tempfile.TemporaryDirectory(prefix="tunegate-") as scratch:
+            folders = [Path(scratch, str(number)) for number in range(len(launches))]
+            skipped = [_write_question(launch, arguments_of(launch), to) for launch, to in zip(launches, folders, strict=True)]
+            most_seconds = IMPORT_SECONDS + SECONDS_PER_QUESTION * len(launches)
+            run_inside(python, "loading", list(map(str, folders)), Path(scratch), most_seconds)
+            return list(map(_read_answer, folders, skipped))
+    except (Unavailable, OSError) as error:
+        return [Answer(not_checked=[f"what vLLM {version} itself says ({mask(str(error))})"])] * len(launches)
+
+
+def _stage_small_files(checkpoint: Checkpoint, folder: Path) -> bool:
+    """Copy the files that hold settings and vocabularies. Return whether all of them could be copied."""
+    files = checkpoint.files
+    names = [name for name in files.sizes if STAGED_FILE.fullmatch(name) and file_kind(name) != "checkpoint"]
+    names.sort(key=lambda name: file_kind(name) == "other")
+    is_whole = True
+    for name in names[:MOST_STAGED_FILES]:
+        try:
+            if files.sizes[name] > max(size_limit(name), size_limit("tokenizer.json") * (file_kind(name) != "other")):
+                continue
+            content = files.read(name)
+        except (OSError, ValueError, StageFailed):
+            is_whole = False
+        else:
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+    return is_whole
+
+
+def _local_arguments(arguments: Sequence[str], folder: Path) -> Iterator[str | None]:
+    """Point the arguments at the staged files. None stands for a flag that is left out, as its file is elsewhere."""
+    words = iter(arguments)
+    for word in words:
+        if word not in FILE_FLAGS:
+            yield word.replace(MODEL_FOLDER, str(folder))
+        elif (value := next(words, None)) is None:
+            yield word
+        elif value.startswith(MODEL_FOLDER) or "{" in value or "/" not in value:
+            yield from (word, value.replace(MODEL_FOLDER, str(folder)))
+        else:
+            yield None
+
+
+def _write_question(launch: Launch, arguments: Sequence[str], folder: Path) -> list[str]:
+    """Write the question and the model's files. Return what cannot be asked."""
+    checkpoint = launch.stored
+    model = folder / "model"
+    model.mkdir(parents=True)
+    has_all_files = _stage_small_files(checkpoint, model)
+    for name, header in checkpoint.all_headers.items():
+        (model / name).write_bytes(encode_header({each.name: (each.dtype, each.shape) for each in header.tensors}))
+    local = list(_local_arguments(arguments, model))
+    # Other rules report a file that cannot be read, and vLLM would only find it missing.
+    has_weights = not launch.pickled_weights and not any(name.endswith(".safetensors") for name in checkpoint.failures)
+    skipped = {
+        "weights": "" if has_weights else "they need readable safetensors files",
+        "tokenizer": "" if has_all_files and None not in local else "a file that it may need is not at hand",
+    }
+    question = {
+        "arguments": [word for word in local if word is not None],
+        "steps": [step for step in (*STEPS, "tokenizer") if not skipped.get(step)],
+        "env": {name: text for name, text in launch.plan.env.items() if name in PASSED_ON_VARIABLES},
+        "gpu": launch.hardware.gpu or "",
+        "gpu_bytes": launch.hardware.gpu_memory_bytes or USUAL_GPU_BYTES,
+        "has_own_code": any(document.get("auto_map") for document in (checkpoint.config, checkpoint.tokenizer_config)),
+        "quantizes_on_loading": bool(launch.plan.quantize and checkpoint.packing.stored == FLOAT)
+        and FLOAT in launch.weight_formats,
+    }
+    (folder / "question.json").write_text(json.dumps(question))
+    return [_not_checked(step, reason) for step, reason in skipped.items() if reason]
+
+
+def _not_checked(step: str, reason: str) -> str:
+    return f"vLLM's own {STEP_WORDS[step]} ({reason})"
+
+
+def _read_answer(folder: Path, skipped: list[str]) -> Answer:
+    if not (folder / "answer.json").exists():
+        return Answer(not_checked=["what vLLM itself says (its process ended without an answer)"])
+    said: dict[str, Any] = json.loads((folder / "answer.json").read_text().replace(str(folder / "model"), MODEL_FOLDER))
+    faults = [_not_checked(step, f"it cannot be tried here: {mask(words)[:200]}") for step, words in said["faults"]]
+    return Answer(
+        passed=said["passed"],
+        refusals=[Refusal(*row) for row in said["refusals"]],
+        not_checked=[*faults, *skipped],
+        parameters=[LoadedParameter(*row) for row in said.get("parameters", ())],
+        tensors=[LoadedTensor(*row) for row in said.get("tensors", ())],
+        weights_bytes=said.get("weights_bytes"),
+    )
