@@ -1,9 +1,11 @@
 # This file says what vLLM needs, for the versions that SageMaker has images of. tgi.yaml explains the format.
 # Sources are in each version's source distribution, under vllm/. M/ is model_executor/models/, L/ is
 # model_executor/layers/ and Q/ is L/quantization/. The entry scripts are in github.com/aws/deep-learning-containers.
+# The files in vllm/ are recorded from the engine itself. A version with such a file needs no entry in `versions`, and
+# takes its transformers, its architectures and the names of its quantizations from there.
 format: 1
 default: 0.29.0
-versions: [0.14.0, 0.17.0, 0.21.0, 0.22.1, 0.23.0, 0.24.0, 0.25.0, 0.25.1, 0.26.0, 0.27.1, 0.28.0, 0.29.0, 0.30.0]
+versions: [0.14.0, 0.17.0, 0.21.0, 0.22.1, 0.23.0, 0.24.0, 0.25.0, 0.25.1, 0.26.0, 0.27.1]
 older_choices: [0.27.1]
 facts:
   transformers:
@@ -11,7 +13,6 @@ facts:
     0.14.0: 4.57.3
     0.21.0: 5.8.1
     0.22.1: 5.10.2
-    0.28.0: 5.15.0
 
   architectures:
     source: M/registry.py, the text generation, multimodal and Transformers tables
@@ -96,16 +97,6 @@ facts:
     0.27.1: {add: [ExaoneMoeForCausalLM, KimiK3ForConditionalGeneration, Qwen3_5ForCausalLM, Qwen3_5MoeForCausalLM,
       VaultGemmaForCausalLM, VibeVoiceAsrForConditionalGeneration], remove: [ExaoneMoEForCausalLM, OuroForCausalLM,
       Plamo2ForCausalLM]}
-    0.28.0: {add: [BailingMoeV3ForCausalLM, Dots3NoteForCausalLM, InternS2MobiusForConditionalGeneration,
-      MuseGlimmerForCausalLM, MuseGlimmerForConditionalGeneration]}
-    0.29.0: {add: [GraniteMoeSWAForCausalLM, GraniteSWAForCausalLM, HYV4ForCausalLM, NemotronH_Omni_Reasoning_V3,
-      Qwen4ExpForCausalLM, Qwen4ExpForConditionalGeneration], remove: [ArcticForCausalLM,
-      ChameleonForConditionalGeneration, Cheers, CheersForConditionalGeneration, Fairseq2LlamaForCausalLM,
-      FireRedLIDForConditionalGeneration, GritLM, HCXVisionForCausalLM, MPTForCausalLM, MptForCausalLM, RWForCausalLM,
-      StableLMEpochForCausalLM]}
-    0.30.0: {add: [BailingMoeV3VLForConditionalGeneration, CohereCompassForConditionalGeneration,
-      DeepseekV41ForCausalLM, DeepseekV4ForConditionalGeneration, Glm5NextForCausalLM, Glm5NextForConditionalGeneration,
-      K2HorizonForCausalLM, NanbeigeForCausalLM]}
 
   # These classes are not in vLLM's registry, but are served through transformers' own code.
   backend_architectures:
@@ -122,9 +113,6 @@ facts:
     0.24.0: {add: [Dots1ForCausalLM, MiniMaxForCausalLM]}
     0.26.0: {add: [FuyuForCausalLM, PersimmonForCausalLM]}
     0.27.1: {remove: [ExaoneMoeForCausalLM, VaultGemmaForCausalLM]}
-    0.28.0: {add: [AXK2ForCausalLM, CTRLLMHeadModel, DiffLlamaForCausalLM, GraniteMoeSWAForCausalLM,
-      GraniteSWAForCausalLM, MiniMaxM3VLForCausalLM, MoshiForCausalLM, RecurrentGemmaForCausalLM, ZayaForCausalLM]}
-    0.29.0: {remove: [GraniteMoeSWAForCausalLM, GraniteSWAForCausalLM]}
 
   capabilities:
     source: CMakeLists.txt, CUDA_SUPPORTED_ARCHS; platforms/cuda.py, check_if_supports_dtype
@@ -135,6 +123,17 @@ facts:
   copies_kv_heads:
     source: L/linear.py, QKVParallelLinear
     0.14.0: true
+
+  # These types refuse more shards than they have experts.
+  expert_for_each_shard_types:
+    source: the sparse block in each type's file under M/
+    0.14.0: [cohere2_moe, ernie4_5_moe, exaone_moe, lfm2_moe, minimax_m2, qwen2_moe, qwen3_5_moe, qwen3_5_moe_text,
+      qwen3_moe, qwen3_next, qwen3_vl_moe]
+
+  # A layer's experts may be stored as gate_up_proj and down_proj, as transformers 5 holds them in memory.
+  loads_fused_experts:
+    source: L/fused_moe/, load_weights; earlier versions were not tried
+    0.28.0: true
 
   vocabulary_padding:
     source: L/vocab_parallel_embedding.py
@@ -205,7 +204,6 @@ facts:
         auto_awq: {takes: [awq], capability: 7.5}
         fp8_per_channel: {takes: [float], bits: 8, capability: 7.5}
     0.27.1: {add: {modelopt: {takes: [modelopt], capability: 8.0}}}
-    0.28.0: {remove: [bitsandbytes]}  # It became a plugin, which the images lack.
 
   # vLLM uses whichever quantization config.json names, so the weights must be stored in that format.
   obeys_declared_quantization:
@@ -227,6 +225,11 @@ facts:
     0.14.0: true
     0.22.1: false
 
+  # The entry point gives a flag one word for each item of a JSON list. That of the huggingface-vllm images does not.
+  splits_json_lists:
+    source: sagemaker_args.py of the vllm images, which are used for the versions without a huggingface-vllm image
+    0.30.0: true
+
   variables:
     source: sagemaker_entrypoint.sh, which turns SM_VLLM_X_Y into --x-y
     0.14.0:
@@ -241,6 +244,11 @@ facts:
       SM_VLLM_MAX_NUM_SEQS: {setting: max_batch_size, kind: count}
       SM_VLLM_GPU_MEMORY_UTILIZATION: {setting: memory_share, kind: fraction}
       SM_VLLM_TRUST_REMOTE_CODE: {setting: trust_remote_code, kind: switch}
+      SM_VLLM_LOAD_FORMAT: {setting: load_format, kind: text}
+      SM_VLLM_CHAT_TEMPLATE: {setting: chat_template, kind: text}
+      SM_VLLM_ENABLE_EXPERT_PARALLEL: {setting: expert_parallel, kind: switch}
+      SM_VLLM_LANGUAGE_MODEL_ONLY: {setting: text_only, kind: switch}
+      SM_VLLM_LIMIT_MM_PER_PROMPT: {setting: media_limits, kind: text}
       VLLM_ALLOW_LONG_MAX_MODEL_LEN: {setting: allow_long, kind: switch}
     0.22.1: {add: {HF_MODEL_ID: {kind: text}}}
 
@@ -252,6 +260,13 @@ quirks:
    source: transformers_utils/config.py patch_rope_parameters}
 - {setting: hidden_act, kind: config, types: [gemma2], until: 0.21.0, intended: "'gelu_pytorch_tanh'",
    reads: c.hidden_act, source: M/gemma2.py Gemma2MLP}
+- {setting: topk_method, kind: config, types: [deepseek_v3], intended: "c.topk_method or 'noaux_tc'", reads: c.topk_method,
+   source: "M/deepseek_v2.py DeepseekV2MoE, which has the router's bias only with this key"}
+- {setting: conv_dim, kind: config, types: [lfm2], intended: c.conv_dim or g.hidden, reads: c.conv_dim, source: M/lfm2.py}
+- {setting: block_dim, kind: config, types: [lfm2], intended: c.block_dim or g.hidden, reads: c.block_dim,
+   source: M/lfm2.py}
+- {setting: architectures, kind: option, types: [phimoe], intended: named_class, reads: "'PhiMoEForCausalLM'",
+   source: "M/registry.py: transformers' spelling goes to the transformers back end, which fails in its first pass"}
 
 - {setting: head_dim, kind: head_dim, types: [phi, qwen2], intended: g.head_dim, reads: g.hidden // g.heads,
    source: "M/{phi,qwen2}.py"}

@@ -196,6 +196,30 @@ expectations:
     message: Without this file the engine guesses the special tokens, and has no chat template.
     remedy: Save the tokenizer into the same folder with save_pretrained.
 
+- type: expect_column_values_to_be_null
+  kwargs: {column: words}
+  severity: critical
+  meta:
+    rule: hygiene.engine-refusal
+    table: engine_refusals
+    may_be_empty: true
+    rank: 2
+    message: '{engine} says "{words}". {cause}'
+    remedy: "{fix}"
+
+- type: expect_column_pair_values_to_be_equal
+  kwargs:
+    column_A: engine_reads
+    column_B: intended
+    row_condition: {type: comparison, column: {name: kind}, operator: "==", parameter: processor}
+  severity: critical
+  meta:
+    rule: hygiene.processor
+    table: settings
+    may_be_empty: true
+    message: "The model also sees images, so {engine} loads its processor at the start, and neither file is there."
+    remedy: Save the base model's processor into the folder, or serve with vLLM's --language-model-only.
+
 - type: expect_column_values_to_be_between
   kwargs: {column: secrets, max_value: 0}
   severity: critical

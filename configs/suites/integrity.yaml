@@ -1,4 +1,5 @@
 # These rules compare the stored tensors with those that config.json implies, and check their values.
+# A rule with `engine_answered` in its conditions gives way once the real engine has answered the same question.
 name: integrity
 meta: {format: 1}
 expectations:
@@ -56,11 +57,72 @@ expectations:
       message: "The file lacks {missing_bytes} bytes: it has {size_bytes}, and its header describes {required_bytes}."
 
 - type: expect_column_values_to_be_between
+  kwargs: {column: compared_tensors, min_value: 1}
+  severity: warning
+  meta:
+    rule: integrity.uncompared
+    table: compared
+    may_be_empty: true
+    rank: 0
+    message: No tensor was compared with the architecture, so a missing or misshapen one would go unnoticed.
+    remedy: "To check them, run: {command}"
+
+- type: expect_column_values_to_be_null
+  kwargs: {column: words}
+  severity: critical
+  meta:
+    rule: integrity.engine-refusal
+    table: engine_refusals
+    may_be_empty: true
+    rank: 2
+    message: '{engine} says "{words}". {cause}'
+    remedy: "{fix}"
+
+- type: expect_column_values_to_be_between
+  kwargs: {column: filled_share, min_value: 0.9999}
+  severity: critical
+  meta:
+    rule: integrity.unloaded-parameter
+    table: engine_parameters
+    may_be_empty: true
+    one_finding_per: []
+    rank: 3
+    message: "The stored tensors fill a share of {filled_share} of this parameter. {engine} would start with the rest uninitialised, and answer nonsense."
+    remedy: A tensor is missing or too small. Save the whole model again, beside its own config.json.
+
+- type: expect_column_values_to_be_between
+  kwargs:
+    column: read_share
+    min_value: 0.9999
+    row_condition: {type: comparison, column: {name: kind}, operator: "==", parameter: read}
+  severity: critical
+  meta:
+    rule: integrity.oversized-tensor
+    table: engine_tensors
+    may_be_empty: true
+    one_finding_per: []
+    rank: 3
+    message: "This is larger than config.json implies. {engine} would load a share of {read_share} of it, drop the rest, and answer wrongly."
+    remedy: Use the config.json of these weights.
+
+- type: expect_column_values_to_not_be_in_set
+  kwargs: {column: kind, value_set: [skipped bias]}
+  severity: warning
+  meta:
+    rule: integrity.skipped-bias
+    table: engine_tensors
+    may_be_empty: true
+    one_finding_per: []
+    message: "{engine} loads this layer's weight and skips its bias."
+    remedy: If the bias was trained, correct config.json so that it is used.
+
+- type: expect_column_values_to_be_between
   kwargs: {column: copies, min_value: 1}
   severity: critical
   meta:
     rule: integrity.missing-tensor
     table: expected_tensors
+    applies_when: {engine_answered: [nothing, settings, config, model]}
     one_finding_per: [wrapper]
     rank: 3
     message: "It is stored as {stored_as}, because {wrapper} changed its name. The engine looks only for the original name."
@@ -69,6 +131,9 @@ expectations:
     - when: {wrapper: none}
       message: config.json calls for this tensor, and it is not stored.
       remedy: Save the whole model again, beside its own config.json.
+    - when: {wrapper: no tower}
+      message: config.json describes a model that also sees images, and only its language model is stored.
+      remedy: Save the whole model, or serve it with vLLM's --language-model-only.
     - when: {wrapper: no prefix}
       message: "It is stored as {stored_as}, without the prefix that the engine looks for."
       remedy: Run tunegate export, which restores the names.
@@ -87,7 +152,7 @@ expectations:
     message: "This is stored {copies} times, in {files}. The engine refuses that."
     remedy: Keep the current set of weight files, and move the other out of the folder.
     wordings:
-    - when: {family: vllm}
+    - when: {family: [vllm, lmi]}
       message: "This is stored {copies} times, in {files}. The engine would take whichever it reads last."
 
 - type: expect_column_pair_values_to_be_equal
@@ -96,6 +161,7 @@ expectations:
   meta:
     rule: integrity.shape
     table: shapes
+    applies_when: {engine_answered: [nothing, settings, config, model]}
     one_finding_per: [difference]
     rank: 3
     message: "Its shape is {actual_shape}, and config.json implies {expected_shape} from {formula}."
@@ -158,7 +224,7 @@ expectations:
     rule: integrity.refused-tensor
     table: extra_tensors
     may_be_empty: true
-    applies_when: {family: vllm}
+    applies_when: {family: [vllm, lmi], engine_answered: [nothing, settings, config, model]}
     one_finding_per: [file]
     message: "{file} holds this tensor, which the model does not use. {engine} refuses such tensors."
     remedy: Remove them, or move the file out of the folder.

@@ -1,13 +1,26 @@
 # These rules check that the engine version loads the model over this many shards, and computes what was trained.
+# A rule with `engine_answered` in its conditions gives way once the real engine has answered the same question.
 name: shards
 meta: {format: 1}
 expectations:
+- type: expect_column_values_to_be_null
+  kwargs: {column: words}
+  severity: critical
+  meta:
+    rule: shards.engine-refusal
+    table: engine_refusals
+    may_be_empty: true
+    rank: 2
+    message: '{engine} says "{words}". {cause}'
+    remedy: "{fix}"
+
 - type: expect_column_values_to_be_in_set
   kwargs: {column: loader, value_set: [native, transformers, auto-model]}
   severity: critical
   meta:
     rule: shards.model-type
     table: support
+    applies_when: {engine_answered: [nothing, settings]}
     rank: 2
     subject: model_type
     message: "{engine} has no code for the model type {model_type}."
@@ -107,6 +120,7 @@ expectations:
   meta:
     rule: shards.quantize
     table: settings
+    applies_when: {engine_answered: [nothing, settings]}
     may_be_empty: true
     rank: 3
     message: "{engine} has no quantization named {intended}. It has: {engine_reads}."
@@ -190,6 +204,7 @@ expectations:
   meta:
     rule: shards.attention-heads
     table: splits
+    applies_when: {engine_answered: [nothing, settings]}
     may_be_empty: true
     rank: 4
     message: "{size} attention heads do not divide over {shards} shards."
@@ -204,6 +219,7 @@ expectations:
   meta:
     rule: shards.kv-heads
     table: splits
+    applies_when: {engine_answered: [nothing, settings, config]}
     may_be_empty: true
     rank: 4
     message: "{size} key/value heads do not divide over {shards} shards."
@@ -213,15 +229,70 @@ expectations:
   kwargs:
     column: remainder
     max_value: 0
-    row_condition: {type: comparison, column: {name: dimension}, operator: "==", parameter: intermediate_size}
+    row_condition: {type: comparison, column: {name: dimension}, operator: IN, parameter: [intermediate_size, moe_intermediate_size, shared_expert_intermediate_size]}
   severity: critical
   meta:
     rule: shards.intermediate-size
     table: splits
+    applies_when: {engine_answered: [nothing, settings, config]}
     may_be_empty: true
     rank: 4
     message: "An intermediate size of {size} does not divide over {shards} shards."
     remedy: "Use {working_shards}."
+
+# The engine finds this only when it computes, so its loader cannot be asked.
+- type: expect_column_values_to_be_between
+  kwargs:
+    column: remainder
+    max_value: 0
+    row_condition: {type: comparison, column: {name: dimension}, operator: IN, parameter: [linear_num_key_heads, linear_num_value_heads]}
+  severity: critical
+  meta:
+    rule: shards.linear-heads
+    table: splits
+    may_be_empty: true
+    rank: 4
+    message: "{size} linear-attention heads do not divide over {shards} shards."
+    remedy: "Use {working_shards}."
+
+- type: expect_column_values_to_be_between
+  kwargs:
+    column: remainder
+    max_value: 0
+    row_condition: {type: comparison, column: {name: dimension}, operator: "==", parameter: experts}
+  severity: critical
+  meta:
+    rule: shards.experts
+    table: splits
+    applies_when: {engine_answered: [nothing, settings, config]}
+    may_be_empty: true
+    rank: 4
+    message: "{engine} refuses more shards than experts, and the model has {size} for {shards} shards."
+    remedy: "Use {working_shards}."
+
+- type: expect_column_values_to_not_be_in_set
+  kwargs: {column: kind, value_set: [field]}
+  severity: critical
+  meta:
+    rule: shards.config-field
+    table: config_demands
+    applies_when: {engine_answered: [nothing, settings]}
+    may_be_empty: true
+    rank: 3
+    message: "In config.json this is {found}. {engine} takes {needed}, and refuses to start."
+    remedy: "{fix}"
+
+# The engine's loader passes this, as it shows only in the answers.
+- type: expect_column_values_to_not_be_in_set
+  kwargs: {column: kind, value_set: [misread]}
+  severity: critical
+  meta:
+    rule: shards.config-reading
+    table: config_demands
+    may_be_empty: true
+    rank: 3
+    message: "rope_scaling takes the place of rope_parameters, so {engine} would use {found} for the model's {needed}, and answer wrongly."
+    remedy: "{fix}"
 
 - type: expect_column_values_to_be_between
   kwargs:
@@ -251,6 +322,7 @@ expectations:
   meta:
     rule: shards.padded-vocabulary
     table: splits
+    applies_when: {engine_answered: [nothing, settings, config]}
     may_be_empty: true
     message: "The vocabulary, padded to {size}, does not divide over {shards} shards."
     remedy: "Use {working_shards}."
@@ -458,6 +530,7 @@ expectations:
   meta:
     rule: shards.token-limits
     table: token_limits
+    applies_when: {engine_answered: [nothing, settings]}
     may_be_empty: true
     message: "{limit} is {tokens}, and may be at most {ceiling}, which is {most_tokens}. {engine} refuses to start."
     remedy: Lower the first limit or raise the second. The engine does not adjust its defaults to the limits that you set.
@@ -480,7 +553,7 @@ expectations:
     remedy: "Lower it to {most_tokens}."
 
 - type: expect_column_values_to_not_be_in_set
-  kwargs: {column: kind, value_set: [value, conflict]}
+  kwargs: {column: kind, value_set: [value, conflict, flag, unknown-flag, refused-option, switched-on, random-weights]}
   severity: critical
   meta:
     rule: shards.variable
@@ -493,6 +566,18 @@ expectations:
     - when: {found: "''"}
       message: "It is set to nothing, and {engine} refuses to start with that."
       remedy: Give it a value, or leave it out.
+    - when: {kind: unknown-flag, expected: no such setting}
+      message: "The container passes this on as {found}. {engine} has no such flag, and refuses to start."
+      remedy: Remove it, or use the version that it is meant for.
+    - when: {kind: unknown-flag}
+      message: "The container passes this on as {found}. {engine} has no such flag, and refuses to start."
+      remedy: "Did you mean {expected}?"
+    - when: {kind: switched-on}
+      message: "The container passes this switch on whenever it is not false, so {found} turns it on."
+      remedy: Set it to false, or leave it out.
+    - when: {kind: random-weights}
+      message: "With this load format, {engine} serves random weights and not the model's."
+      remedy: Remove it.
 
 - type: expect_column_values_to_not_be_in_set
   kwargs: {column: kind, value_set: [ignored, other-model, changes-model, overridden]}

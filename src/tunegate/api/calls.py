@@ -28,11 +28,12 @@ def check_model(
     revision: str | None = None,
     base: str | os.PathLike[str] | None = None,
     waive: Mapping[str, str] | None = None,
+    ask_engine: bool = False,
 ) -> Report:
     """Run `tunegate check`, with the same options. `waive` maps rules to reasons.
 
-    The report has `verdict`, `findings`, `not_checked`, `alternatives` and `to_dict()`. What is wrong with the model
-    is a finding. Wrong usage, such as an unknown engine or a path that is not there, raises TunegateError.
+    The report has `verdict`, `findings`, `not_checked`, `alternatives`, `launch` and `to_dict()`. What is wrong with
+    the model is a finding. Wrong usage, such as an unknown engine or a path that is not there, raises TunegateError.
     """
     disable_telemetry()
     from tunegate.config.check_options import CheckOptions
@@ -50,6 +51,7 @@ def check_model(
             "quantize": quantize,
             "env": env,
             "quick": quick,
+            "ask_engine": ask_engine,
             "revision": revision,
             "base": base,
             "waivers": [{"rule": rule, "reason": reason} for rule, reason in (waive or {}).items()],

@@ -12,14 +12,14 @@ from tunegate.config.check_options import CheckOptions
 from tunegate.config.pipeline import GateSettings, Waiver
 from tunegate.core.errors import StageFailed
 from tunegate.core.findings import Report
-from tunegate.engines.catalog import load_engine
+from tunegate.engines.catalog import MODEL_FOLDER, load_engine
 from tunegate.engines.launch import Launch, resolve_plan
 from tunegate.engines.plan import ServingPlan
 from tunegate.engines.variables import split_secrets
 from tunegate.facts.subject import Subject
 from tunegate.gate.judge import Gate
 from tunegate.gate.loading import load_gate
-from tunegate.gate.validation import SERVING_SUITES, Validation
+from tunegate.gate.validation import SERVING_SUITES, Validation, launch_folder
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,9 @@ def check(model: str | os.PathLike[str], options: CheckOptions) -> Checked:
     if adapter and not adapter.base_failure:
         # An adapter must be exported anyway, so only the faults that remain after the export are reported.
         subject = replace(subject, checkpoint=forecast(plan.engine).checkpoint)
-    return Checked(Validation(subject, gate, forecast).report(plan), plan)
+    validation = Validation(subject, gate, forecast)
+    folder = MODEL_FOLDER if adapter else launch_folder(files)
+    return Checked(validation.report(plan, ask_engine=options.ask_engine, model_folder=folder), plan)
 
 
 def _with_base(own: Checkpoint, options: CheckOptions) -> tuple[Checkpoint, Adapter]:

@@ -34,7 +34,7 @@ KINDS = {
     "vocabulary": r"tokenizer\.json|tokenizer\.model|spiece\.model|vocab\.json|vocab\.txt|tekken\.json|.*\.tiktoken"
     r"|sentencepiece\.bpe\.model",
     "settings": r"(generation_config|tokenizer_config|special_tokens_map|added_tokens|chat_template)\.json"
-    r"|(quantize_config|quant_config|preprocessor_config|processor_config)\.json|chat_template\.jinja|merges\.txt",
+    r"|(quantize_config|quant_config|(video_)?preprocessor_config|processor_config)\.json|chat_template\.jinja|merges\.txt",
     "notice": r"(?i:(readme|licen[cs]e|notice|use_policy)(\.md|\.txt)?)",
 }
 

@@ -16,6 +16,7 @@ from tunegate.config.export_options import ExportOptions
 from tunegate.config.loading import find_pipeline_file
 from tunegate.config.pipeline import Start
 from tunegate.config.problems import validate_options
+from tunegate.core.progress import listening
 from tunegate.core.startup import collect_garbage_rarely, without_garbage_collection
 from tunegate.core.switches import disable_telemetry
 from tunegate.engines.catalog import DEFAULT_ENGINE, load_engine
@@ -69,7 +70,7 @@ def check(
     engine: Annotated[
         str | None,
         typer.Option(
-            help=f"tgi, vllm or hf-toolkit, with :VERSION. By default the image in --env, else {DEFAULT_ENGINE}."
+            help=f"tgi, vllm, lmi or hf-toolkit, with :VERSION. By default the image in --env, else {DEFAULT_ENGINE}."
         ),
     ] = None,
     instance: Annotated[str | None, typer.Option(metavar="TYPE", help="A SageMaker type: ml.g5.12xlarge.")] = None,
@@ -82,6 +83,9 @@ def check(
         typer.Option(metavar="KEY=VALUE", help="Also a notebook's dict, a Compose service or a file. Can be repeated."),
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Read headers and small files, not weights.")] = False,
+    ask_engine: Annotated[
+        bool, typer.Option("--ask-engine", help="Have vLLM itself try to load it. Installs that version on first use.")
+    ] = False,
     revision: Annotated[str | None, typer.Option(help="A Hub branch, tag or commit.")] = None,
     base: Annotated[str | None, typer.Option(metavar="MODEL", help="An adapter's base, if it has moved.")] = None,
     waive: Annotated[
@@ -97,12 +101,12 @@ def check(
             "check",
             {
                 **{"engine": engine, "instance": instance, "gpus": gpus, "gpu_memory": gpu_memory, "shards": shards},
-                **{"quantize": quantize, "quick": quick, "revision": revision, "base": base},
+                **{"quantize": quantize, "quick": quick, "ask_engine": ask_engine, "revision": revision, "base": base},
                 "waivers": [dict(zip(("rule", "reason"), text.split("=", 1), strict=False)) for text in waive or []],
             },
         )
         options = options.model_copy(update={"env": parse_env(env or [], load_engine(options.engine))})
-        with output.console.status("checking"):
+        with output.console.status("checking"), listening(output.note):
             # A check multiplies no matrices, so starting BLAS's threads would only slow NumPy's import.
             os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
             # A check makes millions of objects for a large model and hardly any garbage, so collecting is wasted time.
@@ -154,7 +158,7 @@ def plan(config: Config = None, overrides: Overrides = None, as_json: Json = Fal
     collect_garbage_rarely()
     with command_output("plan", as_json=as_json) as output:
         path = find_pipeline_file(config)
-        with output.console.status("planning"):
+        with output.console.status("planning"), listening(output.note):
             from tunegate.run.backends import load_pipeline
             from tunegate.run.planning import make_plan
 

@@ -20,12 +20,20 @@ def show_report(output: Output, report: Report, hardware: Mapping[str, str] | No
         output.say("These settings pass:", style="bold")
     for alternative in report.alternatives:
         output.say(f"  {_as_options(alternative, hardware or {})}")
+    if report.launch and not report.errors:
+        variables = [f"{name}={shlex.quote(value)}" for name, value in report.launch.env.items()]
+        output.say(f"Container variables: {' '.join(variables)}", style="dim")
+        output.say(f"Command: {report.launch.command}", style="dim")
     if report.not_checked:
         output.say(f"Not checked: {'; '.join(report.not_checked)}.", style="dim")
     if report.errors:
         output.say(
             f"Stopped by {len(report.errors)} {'error' if len(report.errors) == 1 else 'errors'}.", style="bold red"
         )
+    elif report.uncompared:
+        output.say("Nothing stopped it, but its tensors were not checked: see the first warning.", style="bold yellow")
+    elif report.asked_engine:
+        output.say("Passed. The engine itself was asked.", style="bold green")
     else:
         output.say("Passed.", style="bold green")
 

@@ -30,6 +30,7 @@ class CheckOptions(StrictModel):
     quantize: Annotated[str | None, AfterValidator(values.quantization)] = None
     env: Environment = Field(default_factory=dict)
     quick: bool = False
+    ask_engine: bool = False
     revision: str | None = None
     base: Annotated[str, BeforeValidator(str)] | None = None
     waivers: list[Waiver] = Field(default_factory=list)

@@ -141,7 +141,8 @@ def known_engine(engine: str) -> str:
     known = catalog.engine_names(family)
     if not version:
         return catalog.recommended_engines(family)[0]
-    fitting = [name for name in known if f"{name}.".startswith(f"{family}:{version.removeprefix('v')}.")]
+    version = catalog.version_aliases(family).get(version, version.removeprefix("v"))
+    fitting = [name for name in known if f"{name}.".startswith(f"{family}:{version}.")]
     if len(fitting) != 1:
         cause = f"{engine} could be {len(fitting)} versions." if fitting else f"Nothing is known of {engine}."
         raise refusal(cause, f"Use one of: {', '.join(fitting or known)}.")

@@ -49,6 +49,15 @@ class MemoryEstimate(BaseModel):
     prefill_tokens: int
 
 
+class LaunchSettings(BaseModel):
+    """The variables and the command that start what was judged."""
+
+    model_config = ConfigDict(frozen=True)
+
+    env: dict[str, str]
+    command: str
+
+
 class Report(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -61,6 +70,9 @@ class Report(BaseModel):
     suites: dict[str, str] = {}
     """The digest of each suite that was judged."""
     rules_judged: int = 0
+    launch: LaunchSettings | None = None
+    asked_engine: bool | None = None
+    """Whether the real engine answered. It is None for a gate that does not judge serving."""
 
     @property
     def errors(self) -> list[Finding]:
@@ -69,6 +81,11 @@ class Report(BaseModel):
     @property
     def verdict(self) -> Literal["pass", "blocked"]:
         return "blocked" if self.errors else "pass"
+
+    @property
+    def uncompared(self) -> Finding | None:
+        """Return the warning that no tensor was compared with the architecture, if there is one."""
+        return next((finding for finding in self.findings if finding.rule == "integrity.uncompared"), None)
 
     def __add__(self, other: "Report") -> "Report":
         return Report(
@@ -79,9 +96,12 @@ class Report(BaseModel):
             memory=other.memory or self.memory,
             suites=self.suites | other.suites,
             rules_judged=self.rules_judged + other.rules_judged,
+            launch=other.launch or self.launch,
+            asked_engine=self.asked_engine if other.asked_engine is None else other.asked_engine,
         )
 
     def to_dict(self) -> dict[str, Any]:
-        keys = {"findings", "not_checked", "alternatives", *(["memory"] if self.memory else [])}
+        present = (key for key in ("memory", "launch", "asked_engine") if getattr(self, key) is not None)
+        keys = {"findings", "not_checked", "alternatives", *present}
         body = self.model_dump(mode="json", include=keys)
         return {"format": 1, "verdict": self.verdict, **body}

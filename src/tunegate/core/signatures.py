@@ -78,6 +78,11 @@ def _matches(text: str) -> Iterator[tuple[Signature, Finding]]:
                 )
 
 
+def known_cause(error: str) -> tuple[str, str] | None:
+    """Return the cause and the fix of one error message, if a signature matches it."""
+    return next(((finding.message, finding.remedy) for _, finding in _matches(error)), None)
+
+
 def _last_traceback(lines: list[str]) -> str | None:
     starts = [number for number, line in enumerate(lines) if TRACEBACK in line]
     ends = re.compile(r"[\w.]*(Error|Exception|Interrupt|Exit)\w*(:|$)")

@@ -40,7 +40,8 @@ class Candidate:
 
 
 def _without(env: Mapping[str, str], engine: Engine, *settings: str) -> dict[str, str]:
-    return {name: value for name, value in env.items() if engine.variables[name].setting not in settings}
+    controlling = {name for name, variable in engine.variables.items() if variable.setting in settings}
+    return {name: value for name, value in env.items() if name not in controlling}
 
 
 def with_shards(plan: ServingPlan, shards: int) -> ServingPlan:
@@ -54,7 +55,9 @@ def with_shards(plan: ServingPlan, shards: int) -> ServingPlan:
 def _environments(plan: ServingPlan, engine: Engine, has_values: bool) -> Iterator[tuple[bool, dict[str, str]]]:
     """Yield the user's variables, then variants with other limits or dtypes, each with whether it is a change."""
     refused = {problem.variable for problem in read_variables(engine, plan.env).problems if problem.kind != "ignored"}
-    own = {name: value for name, value in plan.env.items() if name in engine.variables and name not in refused}
+    prefix = family_of(engine.name).traits.flag_prefix
+    known = (name for name in plan.env if name in engine.variables or (prefix and name.startswith(prefix)))
+    own = {name: plan.env[name] for name in known if name not in refused}
     own = _without(own, engine, "sharded", "visible_gpus")
     dtypes = [own, _without(own, engine, "dtype", "task")]
     if has_values and engine.variable_for("dtype"):

@@ -8,6 +8,7 @@ from packaging.version import Version
 
 from tunegate.core.shipped import read_shipped
 from tunegate.core.strict import StrictModel
+from tunegate.engines.recorded import EngineRecord, engine_record, recorded_versions
 
 MODEL_FOLDER = "/opt/ml/model"
 DEFAULT_ENGINE = "tgi:3.3.6"
@@ -34,7 +35,8 @@ class Library(StrictModel):
 
 
 class Quantization(StrictModel):
-    takes: tuple[str, ...]
+    takes: tuple[str, ...] = ()
+    """If this is empty, nothing is known of the formats that it takes."""
     bits: float | None = None
     capability: float = 0
     with_dtype: bool = True
@@ -68,10 +70,16 @@ class Engine(StrictModel):
 
     name: str
     family: str
+    core: str
+    """This names the engine that loads the model. It differs from `name` for a container that wraps another engine."""
+    image_tag: str | None = None
     transformers: str
     library: Library
     quirks: tuple[Quirk, ...]
     variables: dict[str, Variable]
+    other_variables: Names = frozenset()
+    splits_json_lists: bool = False
+    default_sequences: int | None = None
     default_shards: Literal["every GPU", "one GPU"] = "one GPU"
     needs_model_variable: bool = False
     invocations_chat: Literal["never", "by switch", "always"] = "always"
@@ -99,6 +107,7 @@ class Engine(StrictModel):
     unshardable_types: Names = frozenset()
     copied_kv_head_types: Names = frozenset()
     replicated_attention_types: Names = frozenset()
+    expert_for_each_shard_types: Names = frozenset()
     copies_kv_heads: bool = False
     drops_last_tokens: bool = False
     vocabulary_padding: int = 0
@@ -110,6 +119,7 @@ class Engine(StrictModel):
     bare_only_types: Names = frozenset()
     head_as_embedding_types: Names = frozenset()
     explicit_head_types: Names = frozenset()
+    loads_fused_experts: bool = False
     stored_buffers: dict[str, str] = {}
     least_layers: dict[str, int] = {}
 
@@ -137,6 +147,10 @@ class Engine(StrictModel):
     stop_list_types: Names = frozenset()
     slow_tokenizer_files: dict[str, list[str]] = {}
     slow_tokenizer_types: Names = frozenset()
+
+    @property
+    def record(self) -> EngineRecord | None:
+        return engine_record(self.core)
 
     def default_shard_count(self, gpus: int | None) -> int:
         return (gpus or 1) if self.default_shards == "every GPU" else 1
@@ -175,7 +189,13 @@ def _facts_at(histories: Mapping[str, Mapping[str, Any]], version: str) -> dict[
 
 
 def engine_names(family: str) -> list[str]:
-    return [f"{family}:{version}" for version in _data(family)["versions"]]
+    versions = {*_data(family)["versions"], *recorded_versions(family)}
+    return [f"{family}:{version}" for version in sorted(versions, key=Version)]
+
+
+def version_aliases(family: str) -> Mapping[str, str]:
+    """Map the other names that some of a family's versions go by to those versions."""
+    return dict(_data(family).get("aliases", {}))
 
 
 def recommended_engines(family: str) -> list[str]:
@@ -183,18 +203,31 @@ def recommended_engines(family: str) -> list[str]:
     return [f"{family}:{version}" for version in (_data(family)["default"], *_data(family)["older_choices"])]
 
 
-@cache
-def load_engine(name: str) -> Engine:
+def _recorded_facts(record: EngineRecord, quantizations: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the facts that a record replaces. The data file still says what each quantization needs."""
+    return {
+        "transformers": record["transformers"],
+        "architectures": record["architectures"],
+        "backend_architectures": record["backend_architectures"],
+        "quantizations": {name: quantizations.get(name, {}) for name in record["quantizations"]},
+    }
+
+
+def _facts_of(name: str) -> dict[str, Any]:
     family, _, version = name.partition(":")
     data = _data(family)
-    facts = {"transformers": version} | _facts_at(data["facts"], version)
+    facts = _facts_at(data["facts"], version)
+    if "core" in facts:
+        return _facts_of(facts["core"]) | facts
     quirks = (Quirk.model_validate(quirk) for quirk in data.get("quirks", ()))
-    return Engine.model_validate(
-        {
-            "name": name,
-            "family": family,
-            "library": _facts_at(_data("transformers")["facts"], facts["transformers"]),
-            "quirks": [quirk for quirk in quirks if Version(quirk.since) <= Version(version) < Version(quirk.until)],
-            **facts,
-        }
-    )
+    facts["quirks"] = [quirk for quirk in quirks if Version(quirk.since) <= Version(version) < Version(quirk.until)]
+    if record := engine_record(name):
+        facts |= _recorded_facts(record, facts["quantizations"])
+    return {"core": name, "transformers": version} | facts
+
+
+@cache
+def load_engine(name: str) -> Engine:
+    facts = _facts_of(name)
+    library = _facts_at(_data("transformers")["facts"], facts["transformers"])
+    return Engine.model_validate({"name": name, "family": name.partition(":")[0], "library": library, **facts})

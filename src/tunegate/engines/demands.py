@@ -40,7 +40,7 @@ def unmet_demands(checkpoint: Checkpoint, engine: Engine) -> list[Demand]:
         keys, model_type, part = pending.pop()
         if model_type in own_types or not (known := library["configs"].get(model_type)):
             continue
-        found = [*_fields(part, known), *_layer_types(part, library), *_rope(part, known.get("rope"))]
+        found = [*_fields(part, known), *_layer_types(part), *_rope(part, known.get("rope"))]
         found += _tower_rope(part, library) if keys and keys[-1] != "text_config" and "rope" in known else ()
         demands += [demand._replace(keys=(*keys, *demand.keys)) for demand in found]
         for key, part_type in known.get("parts", {}).items():
@@ -80,7 +80,7 @@ def _converted(name: str, value: Any, kinds: list[str]) -> Any:
     return value if value is not None and json_kind(value) in kinds else NO_REPAIR
 
 
-def _layer_types(part: Mapping[str, Any], library: LibraryRecord) -> Iterator[Demand]:
+def _layer_types(part: Mapping[str, Any]) -> Iterator[Demand]:
     listed, layers = part.get("layer_types"), part.get("num_hidden_layers")
     if isinstance(listed, list) and type(layers) is int and len(listed) != layers:
         yield Demand(("layer_types",), "field", f"an entry for each of the {layers} layers", f"{len(listed)} entries")
@@ -105,4 +105,6 @@ def _tower_rope(part: Mapping[str, Any], library: LibraryRecord) -> Iterator[Dem
     parameters = part.get("rope_parameters")
     if isinstance(parameters, dict) and (kind := parameters.get("rope_type", "default")) not in library["rope_types"]:
         needed = " or ".join(library["rope_types"])
-        yield Demand(("rope_parameters", "rope_type"), "field", needed, kind, "default" if kind == "axial" else NO_REPAIR)
+        yield Demand(
+            ("rope_parameters", "rope_type"), "field", needed, kind, "default" if kind == "axial" else NO_REPAIR
+        )

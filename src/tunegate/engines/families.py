@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 _PACKAGES = {
     "tgi": "tunegate.engines.tgi",
     "vllm": "tunegate.engines.vllm",
+    "lmi": "tunegate.engines.lmi",
     "hf-toolkit": "tunegate.engines.toolkit",
 }
 FAMILIES = tuple(_PACKAGES)

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.artifact.packing import FLOAT
+from tunegate.engines.answer import NOT_ASKED, Answer
 from tunegate.engines.catalog import Engine, Loader, Quantization, load_engine
 from tunegate.engines.families import family_of
 from tunegate.engines.instances import Hardware
 from tunegate.engines.plan import Dtype, ServingPlan
-from tunegate.engines.variables import ParsedVariables, read_variables
+from tunegate.engines.variables import ParsedVariables, deciding_variable, read_variables, split_secrets
 
 if TYPE_CHECKING:
     from tunegate.engines.protocol import EngineFamily
@@ -36,6 +37,8 @@ class Launch:
     plan: ServingPlan
     given_files: Sequence[str] | None = None
     """If given, these weight files are read in place of those that the engine would choose."""
+    answer: Answer = NOT_ASKED
+    """This is what the real engine said of this start."""
 
     @cached_property
     def engine(self) -> Engine:
@@ -59,8 +62,14 @@ class Launch:
 
     def given_variable(self, setting: str) -> str:
         """Return the variable of the plan that decides a setting. The plan must have one."""
-        known = reversed(self.engine.variables.items())
-        return next(name for name, variable in known if variable.setting == setting and name in self.plan.env)
+        return str(deciding_variable(self.engine, self.plan.env, setting))
+
+    @property
+    def loads_towers(self) -> bool:
+        """Return whether the engine is known to build the model's vision tower, and to load its processor."""
+        classes = self.engine.record["multimodal_architectures"] if self.engine.record else ()
+        is_switched_off = self.settings.get("text_only") or re.search(r"\b0\b", self.settings.get("media_limits", ""))
+        return "vision_config" in self.stored.config and self.stored.named_class in classes and not is_switched_off
 
     @property
     def trusts_remote_code(self) -> bool:
@@ -133,6 +142,8 @@ class Launch:
         if not self.uses_own_quantizers:
             return self.family.traits.transformers_formats
         takes = self.quantization.takes if self.quantization else (FLOAT,)
+        if not takes:
+            return (self.checkpoint.packing.stored,)
         if self.engine.obeys_declared_quantization and self.quantization:
             return tuple(form for form in takes if (form == FLOAT) != self.checkpoint.packing.described) or takes
         return takes
@@ -170,7 +181,8 @@ def resolve_plan(
 ) -> ServingPlan:
     """Build the serving plan. `shards` and `quantize` win over `env`, and by default there is a shard on each GPU."""
     known = load_engine(engine)
-    settings = read_variables(known, env or {}).settings
+    env = {**(env or {}), **family_of(engine).stored_variables(checkpoint)}
+    settings = read_variables(known, env).settings
     every_gpu = (hardware.gpus or 1) // settings.get("stages", 1) if known.variable_for("shards") else 1
     every_gpu = min(every_gpu, visible_gpus(settings) or every_gpu)
     plan = ServingPlan(
@@ -180,6 +192,6 @@ def resolve_plan(
         gpu_memory_bytes=None if hardware.instance else hardware.gpu_memory_bytes,
         shards=shards or settings.get("shards") or (max(every_gpu, 1) if settings.get("sharded", True) else 1),
         quantize=quantize or settings.get("quantize"),
-        env=dict(env or {}),
+        env=split_secrets(env)[0],
     )
     return plan.model_copy(update={"dtype": Launch(checkpoint, plan).dtype})

@@ -38,9 +38,9 @@ def token_limits(launch: Launch) -> Limits:
 
 def limit_name(launch: Launch, setting: str) -> str:
     """Name a setting for a message, by the variable that the user set or else as the engine's default."""
-    names = [name for name, variable in launch.engine.variables.items() if variable.setting == setting]
-    given = next((name for name in names if name in launch.plan.env), None)
-    return given if given and setting in launch.settings else f"the default {names[-1]}"
+    if setting in launch.settings:
+        return launch.given_variable(setting)
+    return f"the default {launch.engine.variable_for(setting)}"
 
 
 def context_tokens(launch: Launch, positions: int, *, yarn_extends: bool) -> int:

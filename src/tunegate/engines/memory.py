@@ -56,6 +56,8 @@ class DeviceLoad:
     def weights_bytes(self, copied_values: int = 0) -> int:
         """Return the size of the weights, counting `copied_values` that the engine loads more than once."""
         launch = self.launch
+        if launch.answer.weights_bytes is not None:
+            return launch.answer.weights_bytes
         checkpoint = launch.checkpoint
         quantization = launch.quantization
         packing = checkpoint.packing
@@ -103,6 +105,6 @@ def estimate_memory(launch: Launch, limits: Limits) -> Estimate | None:
     """Return the family's estimate, or None if the size of the device or of the weights is unknown."""
     hardware = launch.hardware
     capacity_bytes = hardware.gpu_memory_bytes or (hardware.ram_bytes if launch.family.traits.runs_on_cpu else None)
-    if not capacity_bytes or not sum(launch.checkpoint.parameter_counts):
+    if not capacity_bytes or not (launch.answer.weights_bytes or sum(launch.checkpoint.parameter_counts)):
         return None
     return launch.family.estimate_memory(launch, limits, capacity_bytes)

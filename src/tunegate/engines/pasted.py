@@ -20,6 +20,9 @@ NAME = r"[A-Za-z_][\w.-]*"
 ASSIGNMENT = re.compile(rf"({NAME})=(.*)", re.DOTALL)
 SPACED_ASSIGNMENT = re.compile(rf"(?m)^(\s*(?:export\s+)?{NAME})[ \t]+=[ \t]*")
 PYTHON_PAIR = re.compile(rf"""["']{NAME}["']\s*:|\b(?:dict|update)\(|\[["']{NAME}["']\]\s*=""")
+PROPERTY_LINE = re.compile(r"(?m)^option\.\w+ ?=")
+# The quoted JSON in such a line would otherwise be taken for Python.
+SHELL_LINE = re.compile(r"(?:\s*(?:#.*\n|export .*\n|\w+=\S* |[$!] ?|sudo ))*\s*(?:docker run|vllm serve|python3? -m) ")
 YAML_LINE = re.compile(rf"(?m)^\s*(?:{NAME}:(?:\s|$)|- )")
 SUBSTITUTION = re.compile(r"\$\{\w+:?-([^}]*)\}")
 UNKNOWN = "${...}"
@@ -52,7 +55,7 @@ def parse_env(arguments: Sequence[str], engine: Engine) -> dict[str, str]:
         # The text may hold a secret, so errors name it by its place.
         place = "--env" if len(arguments) == 1 else f"--env number {number}"
         try:
-            pairs = list(_pairs(_content(argument), place))
+            pairs = list(_pairs(_content(argument), place, engine))
         except (ValueError, SyntaxError, RecursionError, MemoryError, OSError) as error:
             raise ConfigError.of("config.env", place, f"It cannot be read: {_cause(error)}.", FORMS) from None
         if not pairs:
@@ -63,10 +66,12 @@ def parse_env(arguments: Sequence[str], engine: Engine) -> dict[str, str]:
             if name.startswith("--") and not (name := _variable_of_flag(name, engine)):
                 continue
             env[name] = SUBSTITUTION.sub(r"\1", value)
+    prefix = family_of(engine.name).traits.flag_prefix
     for name, value in env.items():
         known = engine.variables.get(name)
-        if known and known.setting != "model" and value.startswith("$"):
-            if known.setting:
+        is_read = known.setting != "model" if known else prefix and name.startswith(prefix)
+        if is_read and value.startswith("$"):
+            if known and known.setting:
                 message = "Its value comes from a variable that the pasted text does not set."
                 raise ConfigError.of("config.env", name, message, f"Add --env {name}=VALUE after it.")
             env = {other: text for other, text in env.items() if other != name}
@@ -98,21 +103,31 @@ def _content(argument: str) -> str:
     return argument.replace("\r\n", "\n").translate(str.maketrans("\u2018\u2019\u201c\u201d\u00a0", "''\"\" "))
 
 
-def _pairs(text: str, place: str) -> Pairs:
+def _pairs(text: str, place: str, engine: Engine) -> Pairs:
     single = ASSIGNMENT.fullmatch(text.strip())
-    if single and single[1].isupper() and not re.search(rf"\n|[\s,;]{NAME}=|^[\"']", single[2]):
+    if PROPERTY_LINE.search(text):
+        yield from _words([line.strip() for line in SPACED_ASSIGNMENT.sub(r"\1=", text).splitlines()], engine)
+    elif SHELL_LINE.match(text):
+        yield from _shell(text, engine)
+    elif single and single[1].isupper() and not re.search(rf"\n|[\s,;]{NAME}=|^[\"']", single[2]):
         yield single[1], single[2].strip()  # The shell has already removed any quotes.
     elif PYTHON_PAIR.search(re.sub(r"(?m)^\s*(?:-|export|[A-Z_]+[:=])(?![\w ]*=?\s*\{$).*|='\{.*\}'", "", text)):
         yield from _python(text)
     elif YAML_LINE.search(text):
         # A copied block often starts without its indent. Where nothing is nested, indents mean nothing.
         is_flat = not re.search(r"(?m)[:>|,\[{]\s*(#.*)?$|- name:", text)
-        yield from _compose(parse_yaml(re.sub(r"(?m)^[ \t]+", "", text) if is_flat else text, place))
+        yield from _compose(parse_yaml(re.sub(r"(?m)^[ \t]+", "", text) if is_flat else text, place), engine)
     else:
-        yield from _words(shlex.split(SPACED_ASSIGNMENT.sub(r"\1=", text).replace("\\\n", " "), comments=True))
+        yield from _shell(text, engine)
 
 
-def _words(words: Sequence[str]) -> Pairs:
+def _shell(text: str, engine: Engine) -> Pairs:
+    lines = SPACED_ASSIGNMENT.sub(r"\1=", text).replace("\\\n", " ")
+    return _words(shlex.split(lines, comments=True), engine)
+
+
+def _words(words: Sequence[str], engine: Engine) -> Pairs:
+    own_pairs, words = family_of(engine.name).pasted_variables(engine, words)
     for word, following in zip(words, [*words[1:], "-"], strict=False):
         word = SHORT_FLAGS.get(word, word).removeprefix("--env=")
         if word.partition("=")[0] == "--gpus":
@@ -126,6 +141,7 @@ def _words(words: Sequence[str]) -> Pairs:
             for part in re.split(r"[,;](?=[A-Z_]+=)", word.rstrip(",;") if ASSIGNMENT.fullmatch(following) else word):
                 name, _, value = part.partition("=")
                 yield name, value
+    yield from own_pairs
 
 
 def _visible_devices(gpus: object) -> Pairs:
@@ -137,7 +153,7 @@ def _visible_devices(gpus: object) -> Pairs:
         yield "CUDA_VISIBLE_DEVICES", ",".join(map(str, range(int(text))))
 
 
-def _compose(document: Any) -> Pairs:
+def _compose(document: Any, engine: Engine) -> Pairs:
     if isinstance(document, list):
         for item in document:
             if isinstance(item, dict) and "name" in item:  # Kubernetes writes variables this way.
@@ -153,14 +169,19 @@ def _compose(document: Any) -> Pairs:
     sections = [key for key in ("environment", "env", "Environment", "command", "args") if key in document]
     for key in sections:
         if key not in ("command", "args"):
-            yield from _compose(document[key])
+            yield from _compose(document[key], engine)
     for command in (document[key] for key in sections if key in ("command", "args")):
-        yield from _words(shlex.split(" ".join(map(as_text, command)) if isinstance(command, list) else str(command)))
+        # An item of a list may be one word with spaces in it, such as JSON, or a flag together with its value.
+        items = map(as_text, command) if isinstance(command, list) else [str(command)]
+        words = [word for item in items for word in ([item] if item.startswith("{") else shlex.split(item))]
+        yield from _words([str(document.get("image", "")), *words], engine)
     if sections or "image" in document:
         return
     services = document.get("services", document)
     if isinstance(services, dict) and any(isinstance(service, dict) for service in services.values()):
-        yield from _compose(_engine_service([service for service in services.values() if isinstance(service, dict)]))
+        yield from _compose(
+            _engine_service([service for service in services.values() if isinstance(service, dict)]), engine
+        )
     else:
         yield from ((str(name), as_text(value)) for name, value in document.items())
 

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from tunegate.artifact.checkpoint import Checkpoint
+from tunegate.engines.answer import Answer
 from tunegate.engines.catalog import Engine, Loader, Names
 from tunegate.engines.launch import Launch
 from tunegate.engines.limits import Limits
@@ -14,7 +16,7 @@ from tunegate.engines.memory import Estimate
 from tunegate.engines.plan import Dtype, ServingPlan
 from tunegate.engines.readings import Setting
 from tunegate.engines.sharding import Split
-from tunegate.engines.variables import VariableProblem
+from tunegate.engines.variables import PassedVariables, VariableProblem
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,14 +48,43 @@ class Traits:
     """Whether a Hub name in the model variable stands for the model that is being checked."""
     serves_chat: bool = True
     """Whether the chat template and the stop tokens matter to the engine."""
+    can_be_asked: bool = False
+    """Whether the engine's own loader can be run without a GPU."""
+
+
+class PlainSettings:
+    """Implements the methods that most families have no need of: their engine reads its variables as they are."""
+
+    def pasted_variables(self, engine: Engine, words: Sequence[str]) -> tuple[list[tuple[str, str]], Sequence[str]]:
+        return [], words
+
+    def stored_variables(self, checkpoint: Checkpoint) -> Mapping[str, str]:
+        return {}
+
+    def passed_variables(self, engine: Engine, env: Mapping[str, str]) -> PassedVariables:
+        return PassedVariables.unchanged(env)
+
+    def ask(self, launches: Sequence[Launch]) -> Sequence[Answer]:
+        return [
+            Answer(not_checked=[f"what {each.engine.name} itself says (it cannot be run here)"]) for each in launches
+        ]
 
 
 class EngineFamily(Protocol):
-    """Answers every question about an engine whose answer depends on its family. No method changes any state."""
+    """Answers every question about an engine whose answer depends on its family."""
 
     traits: Traits
 
     # Reading the settings
+
+    def pasted_variables(self, engine: Engine, words: Sequence[str]) -> tuple[list[tuple[str, str]], Sequence[str]]:
+        """Read pasted words that are in a form of the family's own. Return the variables, and the other words."""
+
+    def stored_variables(self, checkpoint: Checkpoint) -> Mapping[str, str]:
+        """Return the variables that a file of the model sets. They win over the container's."""
+
+    def passed_variables(self, engine: Engine, env: Mapping[str, str]) -> PassedVariables:
+        """Return what the container makes of its variables before the engine reads them."""
 
     def dtype(self, launch: Launch) -> Dtype:
         """Return the dtype that the engine computes in when no variable names one."""
@@ -93,6 +124,9 @@ class EngineFamily(Protocol):
     def stop_tokens(self, launch: Launch) -> Sequence[int | None]:
         """Return the token ids at which the engine stops. None stands for a tokenizer that has no such token."""
 
+    def ask(self, launches: Sequence[Launch]) -> Sequence[Answer]:
+        """Have the real engine try these starts, which are all of one version. This may install it first."""
+
     # Placing the model on GPUs
 
     def splits(self, launch: Launch, shards: int) -> Iterable[Split]:
@@ -105,6 +139,9 @@ class EngineFamily(Protocol):
 
     def launch_variables(self, plan: ServingPlan, model_folder: str, *, chat: bool) -> dict[str, str]:
         """Return the variables that make the container serve the folder as planned, the plan's own among them."""
+
+    def launch_command(self, plan: ServingPlan, model_folder: str) -> list[str]:
+        """Return the command that serves the folder as planned, given the variables of `launch_variables`."""
 
     def request_body(
         self, plan: ServingPlan, text: str, messages: Sequence[Mapping[str, Any]] | None, new_tokens: int

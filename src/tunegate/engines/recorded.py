@@ -54,7 +54,6 @@ class ConfigClass(TypedDict, total=False):
 class LibraryRecord(TypedDict):
     model_types: dict[str, str]
     """This maps each class that generates text to its model type."""
-    layer_types: list[str]
     rope_types: list[str]
     configs: dict[str, ConfigClass]
 

@@ -47,6 +47,13 @@ def most_shards(launch: Launch) -> int | None:
     return launch.quantization.most_shards if launch.quantization else None
 
 
+def _has_dense_layers(launch: Launch) -> bool:
+    """Return whether any layer has the config's `intermediate_size`. A mixture of experts may name one and use none."""
+    layout = launch.checkpoint.layout
+    width = launch.checkpoint.geometry.intermediate
+    return not layout or bool(layout.formulas) or any({width, 2 * width} & set(size) for size in layout.shapes.values())
+
+
 def config_splits(launch: Launch, shards: int) -> Iterator[Split]:
     """Divide the heads, the feed-forward width and the vocabulary, as the engine's data file says."""
     engine = launch.engine
@@ -56,6 +63,8 @@ def config_splits(launch: Launch, shards: int) -> Iterator[Split]:
         "num_key_value_heads": 0 if launch.checkpoint.model_type in engine.copied_kv_head_types else geometry.kv_heads,
         "intermediate_size": geometry.intermediate,
     }
+    if not launch.checkpoint.remember("has dense layers", lambda: _has_dense_layers(launch)):
+        del sizes["intermediate_size"]
     if launch.checkpoint.model_type in engine.replicated_attention_types:
         del sizes["num_attention_heads"], sizes["num_key_value_heads"]
     if engine.drops_last_tokens:

@@ -11,6 +11,7 @@ from tunegate.artifact.headers import DTYPE_BYTES, Tensor
 from tunegate.artifact.layout import OTHER_TOWER, Layout, Shape
 from tunegate.artifact.names import unwrap
 from tunegate.artifact.packing import CHECKED_FORMATS, FLOAT, Part, packed_parts
+from tunegate.engines import stored_forms
 from tunegate.engines.launch import Launch
 
 LAYER_NUMBER = re.compile(r"\.(\d{1,9})\.")
@@ -69,6 +70,8 @@ class TensorComparison:
     layout: Layout
     matches: Mapping[str, Match]
     """The keys are the layout's names. A tied head is included if it is stored anyway."""
+    skipped_prefixes: tuple[str, ...] = ()
+    """The engine passes over the tensors whose names start with one of these."""
 
     @cached_property
     def expected(self) -> list[ExpectedTensor]:
@@ -85,7 +88,8 @@ class TensorComparison:
 
     @cached_property
     def extras(self) -> list[ExtraTensor]:
-        return list(_extra_rows(self.matches, self.checkpoint))
+        rows = _extra_rows(self.matches, self.checkpoint)
+        return [row._replace(kind="skipped") if row.tensor.startswith(self.skipped_prefixes) else row for row in rows]
 
     @cached_property
     def used_tensors(self) -> list[Tensor]:
@@ -104,10 +108,18 @@ def compare_tensors(launch: Launch) -> TensorComparison:
     stand_ins = layout.embedding_copies
     if layout.tied and (checkpoint.model_type in engine.head_as_embedding_types or launch.loader == "auto-model"):
         stand_ins += (layout.head,)
-    return checkpoint.remember_for_weights(
-        ("comparison", is_bare, stand_ins, _prediction_layers(checkpoint)),
-        lambda: TensorComparison(checkpoint, layout, _match_tensors(checkpoint, layout, is_bare, stand_ins)),
-    )
+    prefixes = engine.record["renamed_prefixes"].get(checkpoint.named_class, {}) if engine.record else {}
+    skipped = tuple(old for old, new in prefixes.items() if new is None)
+    renamed = tuple((old, new) for old, new in prefixes.items() if new)
+    may_be_fused = engine.loads_fused_experts and not layout.formulas
+
+    def compare() -> TensorComparison:
+        expected = stored_forms.with_fused_experts(layout, checkpoint.tensors) if may_be_fused else layout
+        expected = stored_forms.with_stored_prefix(expected, renamed, checkpoint.tensors)
+        return TensorComparison(checkpoint, expected, _match_tensors(checkpoint, expected, is_bare, stand_ins), skipped)
+
+    key = ("comparison", is_bare, stand_ins, _prediction_layers(checkpoint), skipped, renamed, may_be_fused)
+    return checkpoint.remember_for_weights(key, compare)
 
 
 def _match_tensors(checkpoint: Checkpoint, layout: Layout, is_bare: bool, stand_ins: Sequence[str]) -> dict[str, Match]:

@@ -1,14 +1,14 @@
 """Reads and writes a container's environment variables as one engine version understands them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from functools import cache
 from typing import Any, NamedTuple
 
 from tunegate.core.masking import SECRET_NAME, URL_PASSWORD, find_secrets
 from tunegate.engines.catalog import Engine, Variable, load_engine, recommended_engines
-from tunegate.engines.families import FAMILIES
+from tunegate.engines.families import FAMILIES, family_of
 from tunegate.engines.plan import ServingPlan
 
 EXPECTED_VALUES = {
@@ -30,7 +30,7 @@ PLACEHOLDER = re.compile(
 class VariableProblem(NamedTuple):
     variable: str
     kind: str
-    """Parsing finds the kinds `value`, `conflict` and `ignored`. Comparing with the plan and the model finds more."""
+    """The kinds that stop an engine are listed by the rule shards.variable, and the others by the rules after it."""
     expected: str
     found: str
 
@@ -45,6 +45,20 @@ class Secret(NamedTuple):
 class ParsedVariables(NamedTuple):
     settings: Mapping[str, Any]
     problems: tuple[VariableProblem, ...]
+
+
+class PassedVariables(NamedTuple):
+    """Says what a container hands on to its engine. It may drop, rename or refuse some of the user's variables."""
+
+    values: Mapping[str, tuple[str, str]]
+    """This maps each variable's usual name to the name that the user gave it and to its text."""
+    problems: Sequence[VariableProblem] = ()
+    judged: Collection[str] = ()
+    """Whether these variables exist has been settled, so they are not searched for misspellings."""
+
+    @classmethod
+    def unchanged(cls, env: Mapping[str, str]) -> "PassedVariables":
+        return cls({name: (name, text) for name, text in env.items()})
 
 
 def _parse_value(text: str, variable: Variable) -> Any:
@@ -71,19 +85,33 @@ def read_variables(engine: Engine, env: Mapping[str, str]) -> ParsedVariables:
     return _read(engine.name, tuple(env.items()))
 
 
+def deciding_variable(engine: Engine, env: Mapping[str, str], setting: str) -> str | None:
+    """Return the variable that decides a setting, under the name that the user gave it."""
+    passed = _passed(engine.name, tuple(env.items())).values
+    known = reversed(engine.variables.items())
+    return next((passed[name][0] for name, variable in known if variable.setting == setting and name in passed), None)
+
+
+@cache
+def _passed(engine_name: str, items: tuple[tuple[str, str], ...]) -> PassedVariables:
+    return family_of(engine_name).passed_variables(load_engine(engine_name), dict(items))
+
+
 @cache
 def _read(engine_name: str, items: tuple[tuple[str, str], ...]) -> ParsedVariables:
     engine = load_engine(engine_name)
     env = dict(items)
+    passed = _passed(engine_name, items)
     settings = {}
-    problems = list(_ignored(engine, env))
-    for name, variable in engine.variables.items():
-        if name not in env or (variable.may_be_blank and not env[name]):
+    problems = [*_ignored(engine, [name for name in env if name not in passed.judged]), *passed.problems]
+    for usual_name, variable in engine.variables.items():
+        name, text = passed.values.get(usual_name, ("", ""))
+        if not name or (variable.may_be_blank and not text):
             continue
-        value = _parse_value(env[name], variable)
+        value = _parse_value(text, variable)
         if value is None:
             wanted = " or ".join(variable.kind) if isinstance(variable.kind, tuple) else EXPECTED_VALUES[variable.kind]
-            problems.append(VariableProblem(name, "value", wanted, repr(env[name])))
+            problems.append(VariableProblem(name, "value", wanted, repr(text)))
         elif variable.setting:
             settings[variable.setting] = value
         if variable.excludes in env:
@@ -94,13 +122,13 @@ def _read(engine_name: str, items: tuple[tuple[str, str], ...]) -> ParsedVariabl
 @cache
 def settings_by_variable() -> dict[str, str | None]:
     """Map each variable of any family's default version to the setting that it controls."""
-    engines = (load_engine(recommended_engines(family)[0]) for family in FAMILIES)
+    engines = (load_engine(recommended_engines(family)[0]) for family in reversed(FAMILIES))
     return {name: variable.setting for engine in engines for name, variable in engine.variables.items()}
 
 
-def _ignored(engine: Engine, env: Mapping[str, str]) -> Iterator[VariableProblem]:
+def _ignored(engine: Engine, names: Sequence[str]) -> Iterator[VariableProblem]:
     """Report variables that this engine ignores but that look meant for it: another engine's, or misspelt ones."""
-    for name in env:
+    for name in names:
         if name in engine.variables or name == "CUDA_VISIBLE_DEVICES":
             continue
         if setting := settings_by_variable().get(name):

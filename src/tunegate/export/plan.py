@@ -133,7 +133,7 @@ def forecast_export(
     files = replace(
         source.files,
         sizes={n: source.files.sizes.get(n, 0) for n in kept if n in source.files.sizes or n in plan.small_files},
-        open=lambda _: io.BytesIO(),
+        open=lambda name: io.BytesIO(plan.small_files[name]()) if name in plan.small_files else source.files.open(name),
         source="folder",
         storage_problems=[problem for problem in source.files.storage_problems if problem.kind == "unreadable"],
     )

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tunegate.artifact.checkpoint import (
@@ -16,6 +17,7 @@ from tunegate.artifact.checkpoint import (
 from tunegate.artifact.rope import old_rope_keys
 from tunegate.artifact.template import for_serving
 from tunegate.engines.catalog import Engine
+from tunegate.engines.demands import NO_REPAIR, unmet_demands
 from tunegate.engines.families import family_of
 from tunegate.engines.launch import Launch
 from tunegate.engines.plan import ServingPlan
@@ -43,16 +45,29 @@ def repair_documents(
         *_stop_tokens(checkpoint, stop_tokens),
     )
     for file, key, value in edits:
-        if documents.get(file, {}).get(key) == value and (value is not None or key not in documents.get(file, {})):
-            continue
-        if value is None:
-            del documents[file][key]
-            changes.append(f"{file}: removed {key}")
-        else:
-            documents.setdefault(file, {})[key] = value
-            shown = json.dumps(value)
-            changes.append(f"{file}: set {key}" + (f" to {shown}" if len(shown) <= 60 else ""))
+        if documents.get(file, {}).get(key) != value or (value is None and key in documents.get(file, {})):
+            changes.append(_apply(documents.setdefault(file, {}), file, (key,), value))
+    # These come last, because the keys that were added for older libraries must meet the demands too.
+    for demand in unmet_demands(replace(checkpoint, documents=documents), engine):
+        if demand.repair is not NO_REPAIR:
+            change = _apply(documents[CONFIG], CONFIG, demand.keys, demand.repair)
+            if demand.repair is None and demand.keys[0] not in checkpoint.config:
+                changes = [line for line in changes if not line.startswith(f"{CONFIG}: set {demand.keys[0]}")]
+            else:
+                changes.append(change)
     return documents, changes
+
+
+def _apply(document: Document, file: str, keys: Sequence[str], value: Any) -> str:
+    """Set or remove the value that the keys lead to, and describe the change."""
+    for key in keys[:-1]:
+        document = document[key]
+    if value is None:
+        del document[keys[-1]]
+        return f"{file}: removed {'.'.join(keys)}"
+    document[keys[-1]] = value
+    shown = json.dumps(value)
+    return f"{file}: set {'.'.join(keys)}" + (f" to {shown}" if len(shown) <= 60 else "")
 
 
 def _config(checkpoint: Checkpoint, engine: Engine) -> Iterator[Edit]:

@@ -12,6 +12,7 @@ from tunegate.artifact.lora_options import unmergeable_option
 from tunegate.artifact.own_code import code_files, is_own_module
 from tunegate.engines.instances import GIB
 from tunegate.engines.launch import PICKLED_WEIGHTS, Launch
+from tunegate.facts import engine
 from tunegate.facts.subject import Subject, engine_context
 from tunegate.facts.tables import Download, Facts, FileCount, ModelFile, NotChecked, Table
 from tunegate.facts.tokenizer import tokenizer_settings
@@ -40,6 +41,7 @@ def measure_hygiene(launch: Launch, subject: Subject) -> Facts:
         "settings": list(tokenizer_settings(launch)),
         "oddities": storage_problems,
         "secret_variables": subject.secrets,
+        "engine_refusals": engine.refusals(launch, "tokenizer"),
         "download": [Download(files.label, round(_download_bytes(launch) / GIB, 1))],
     }
     unsearched = sum(is_searched(name, size) and name not in shown.contents for name, size in files.sizes.items())

@@ -1,19 +1,22 @@
 """Measures whether the files hold the complete, undamaged model that the config describes."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 
-from tunegate.artifact.checkpoint import TOKENIZER, Checkpoint
+from tunegate.artifact.checkpoint import CONFIG, TOKENIZER, Checkpoint
 from tunegate.artifact.files import ADAPTER_CONFIG
 from tunegate.artifact.headers import INDEX_FILE
-from tunegate.artifact.layout import Layout
+from tunegate.artifact.layout import OTHER_TOWER, Layout
 from tunegate.artifact.meta_model import has_transformers
 from tunegate.artifact.packing import CHECKED_FORMATS, FLOAT
 from tunegate.data.measurements import Unreadable
 from tunegate.engines import tensors
+from tunegate.engines.catalog import recommended_engines
+from tunegate.engines.families import all_families
 from tunegate.engines.instances import GIB
 from tunegate.engines.launch import Launch
-from tunegate.facts import tables, weights
+from tunegate.facts import engine, tables, weights
 from tunegate.facts.adapter import adapter_tables
 from tunegate.facts.subject import Subject, engine_context
 from tunegate.facts.tables import Facts, NotChecked, Table
@@ -36,7 +39,8 @@ def measure_integrity(launch: Launch, subject: Subject) -> Facts:
         for header in part.headers
         for size in [part.files.sizes[header.file]]
     ]
-    measured = tables.unmeasured("integrity", f"tensors ({_why_no_tensors(launch)})")
+    uncompared = "the index, the vocabulary's size and the tied head" if launch.answer.covers("weights") else "tensors"
+    measured = tables.unmeasured("integrity", f"{uncompared} ({_why_no_tensors(launch)})")
     measured |= adapter_tables(adapter, layout)
     stored_format = packing.declared or ("none" if packing.stored == FLOAT else packing.stored)
     measured |= {"unreadable": unreadable, "model": [tables.ModelSummary(checkpoint.model_type, stored_format)]}
@@ -48,13 +52,20 @@ def measure_integrity(launch: Launch, subject: Subject) -> Facts:
 
     not_checked = []
     scanned = [copies[0] for copies in checkpoint.tensors.values()]
-    if layout and checkpoint.headers and (layout.formulas or packing.stored in CHECKED_FORMATS):
+    is_answered = launch.answer.covers("weights")
+    if has_comparable_tensors(checkpoint):
         compared = tensors.compare_tensors(launch)
-        measured |= _tensor_tables(checkpoint, layout, compared, unreadable)
+        measured |= _tensor_tables(launch, compared, unreadable)
         scanned = compared.used_tensors
-        not_checked += ["the tensors of the vision tower"] * layout.is_partial
-        if packing.stored not in CHECKED_FORMATS:
+        not_checked += ["the tensors of the vision tower"] * (compared.layout.is_partial and not is_answered)
+        if packing.stored not in CHECKED_FORMATS and not is_answered:
             not_checked.append(f"the shapes of layers packed by {packing.stored}")
+    measured |= {
+        "compared": _compared(launch, parts[0].files.label),
+        "engine_refusals": engine.refusals(launch, "weights"),
+        "engine_parameters": launch.answer.parameters,
+        "engine_tensors": engine.tensors(launch),
+    }
     values = [
         row
         for part in parts
@@ -78,6 +89,29 @@ def measure_integrity(launch: Launch, subject: Subject) -> Facts:
         ),
     }
     return Facts("integrity", measured, context | engine_context(launch), not_checked)
+
+
+def has_comparable_tensors(checkpoint: Checkpoint) -> bool:
+    """Return whether tunegate itself knows which tensors this model should have."""
+    layout = checkpoint.layout
+    return bool(layout and checkpoint.headers and (layout.formulas or checkpoint.packing.stored in CHECKED_FORMATS))
+
+
+def _compared(launch: Launch, label: str) -> list[tables.Compared]:
+    """Count the tensors that were compared with the architecture. Without a config or weights, other rules block."""
+    checkpoint = launch.checkpoint
+    if not checkpoint.config or CONFIG in checkpoint.failures or not (checkpoint.headers or launch.pickled_weights):
+        return []
+    if launch.answer.refusals:
+        return []
+    if has_comparable_tensors(checkpoint) or launch.answer.covers("weights"):
+        return [tables.Compared(label, len(checkpoint.tensors), "")]
+    model = shlex.quote(label)
+    if not checkpoint.headers:
+        return [tables.Compared(label, 0, f"tunegate export {model} --out exported && tunegate check exported")]
+    askable = next(family.traits.name for family in all_families() if family.traits.can_be_asked)
+    name = launch.engine.name if launch.engine.record else recommended_engines(askable)[0]
+    return [tables.Compared(label, 0, f"tunegate check {model} --engine {name} --ask-engine")]
 
 
 def _why_no_tensors(launch: Launch) -> str:
@@ -118,11 +152,13 @@ def _absent(file: str) -> Unreadable:
 
 
 def _tensor_tables(
-    checkpoint: Checkpoint, layout: Layout, compared: tensors.TensorComparison, unreadable: list[Unreadable]
+    launch: Launch, compared: tensors.TensorComparison, unreadable: list[Unreadable]
 ) -> dict[str, Table]:
     """Build the tables about tensors. A missing file is added to `unreadable`, and its tensors are not listed."""
-    matches = compared.matches
+    checkpoint, layout, matches = launch.checkpoint, compared.layout, compared.matches
     expected = compared.expected
+    if launch.loads_towers and not any(map(OTHER_TOWER.search, checkpoint.tensors)):
+        expected = [*expected, tensors.ExpectedTensor("the vision tower", 0, "", "nothing", "no tower")]
     index = checkpoint.index or {}
     indexed_files = {index[name] for name in compared.absent if name in index}
     unreadable += [

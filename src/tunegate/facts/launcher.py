@@ -8,6 +8,8 @@ from tunegate.engines.launch import Launch, visible_gpus
 from tunegate.engines.readings import Setting
 from tunegate.engines.variables import VariableProblem
 
+ANSWERED_KINDS = {"settings": ("flag", "unknown-flag"), "config": ("value",)}
+
 
 def variable_problems(launch: Launch) -> list[VariableProblem]:
     engine = launch.engine
@@ -15,6 +17,9 @@ def variable_problems(launch: Launch) -> list[VariableProblem]:
     shards = launch.plan.shards
     name = launch.given_variable
     problems = [*launch.variables.problems, *launch.family.variable_problems(launch)]
+    # Where the engine has answered, its own refusal is reported instead.
+    answered = [kind for step, kinds in ANSWERED_KINDS.items() if launch.answer.covers(step) for kind in kinds]
+    problems = [problem for problem in problems if problem.kind not in answered]
     own_scaling = scaling_type(meant_rope_scaling(launch.stored.config))
     if given.get("rope_scaling", own_scaling) != own_scaling:
         problems.append(

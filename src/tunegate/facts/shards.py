@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 from tunegate.artifact.packing import FLOAT
 from tunegate.engines import sharding
+from tunegate.engines.demands import NO_REPAIR, unmet_demands
 from tunegate.engines.launch import Launch, offers_code, visible_gpus
 from tunegate.engines.limits import Limits
 from tunegate.engines.readings import Setting, config_readings
+from tunegate.facts import engine as engine_facts
 from tunegate.facts import launcher, tables
 from tunegate.facts.subject import engine_context
 from tunegate.facts.tables import EngineNeed, Facts, NotChecked, Table
@@ -21,6 +23,7 @@ def measure_shards(launch: Launch, limits: Limits, *, worded: bool = True) -> Fa
     loader = launch.loader
     measured = tables.unmeasured("shards", "shard feasibility (it needs a readable config.json)")
     measured |= {"variables": launcher.variable_problems(launch), "placement": _placement(launch)}
+    measured["engine_refusals"] = engine_facts.refusals(launch, "settings", "config", "model")
     if checkpoint.config:
         most_shards = min(plan.shards, sharding.most_shards(launch) or plan.shards)
         is_split = loader != "auto-model" or plan.shards > 1
@@ -28,6 +31,7 @@ def measure_shards(launch: Launch, limits: Limits, *, worded: bool = True) -> Fa
             "support": [tables.EngineSupport(checkpoint.model_type or "unnamed", loader, plan.shards, most_shards)],
             "splits": list(launch.family.splits(launch, plan.shards)) if is_split else [],
             "settings": [*_config_settings(launch), *launch.family.task_settings(launch)],
+            "config_demands": checkpoint.remember(("demands", launch.engine.name), lambda: _config_demands(launch)),
             "needs": list(_needs(launch)),
             "head_size": list(_head_size(launch)),
             "token_limits": [
@@ -46,7 +50,31 @@ def measure_shards(launch: Launch, limits: Limits, *, worded: bool = True) -> Fa
         "quantize": launch.quantize or "none",
         "own_code": "offered" if offers_code(checkpoint.config) else "none",
     }
-    return Facts("shards", measured, context | engine_context(launch))
+    return Facts("shards", measured, context | engine_context(launch), [*launch.answer.not_checked, *_unjudged(launch)])
+
+
+def _unjudged(launch: Launch) -> list[str]:
+    """Name the flags that only a record of the engine's parser could judge, if this version has none."""
+    engine, traits = launch.engine, launch.family.traits
+    if engine.record or not traits.can_be_asked:
+        return []
+    known = (*engine.variables, *engine.other_variables)
+    names = [name for name in launch.plan.env if name.startswith(traits.flag_prefix) and name not in known]
+    return [f"{', '.join(names)} (the flags of {engine.name} are not recorded)"] if names else []
+
+
+def _config_demands(launch: Launch) -> list[tables.ConfigDemand]:
+    rows = []
+    for demand in unmet_demands(launch.checkpoint, launch.engine):
+        if demand.repair is NO_REPAIR:
+            fix = "Correct it in config.json."
+        else:
+            edit = "Remove it" if demand.repair is None else f"Set it to {json.dumps(demand.repair)}"
+            fix = f"{edit} in config.json, or run tunegate export."
+        rows.append(
+            tables.ConfigDemand(".".join(demand.keys), demand.kind, demand.needed, json.dumps(demand.found), fix)
+        )
+    return rows
 
 
 def _working_shards(launch: Launch) -> str:

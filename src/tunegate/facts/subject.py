@@ -36,4 +36,6 @@ class Subject:
 
 
 def engine_context(launch: Launch) -> dict[str, Scalar]:
-    return {"engine": launch.engine.name, "family": launch.engine.family, "loader": launch.loader}
+    engine = launch.engine
+    answered = launch.answer.last_step
+    return {"engine": engine.name, "family": engine.family, "loader": launch.loader, "engine_answered": answered}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, get_args
 from tunegate.artifact.files import Source, StorageProblem
 from tunegate.artifact.values import TokenRow
 from tunegate.data.measurements import DataRow, DoubledToken, Unreadable
+from tunegate.engines.answer import STEPS, LoadedParameter
 from tunegate.engines.catalog import Loader
 from tunegate.engines.families import FAMILIES
 from tunegate.engines.plan import Dtype
@@ -157,6 +158,37 @@ class EngineSupport(NamedTuple):
     loader: str
     shards: int
     most_shards: int
+
+
+class EngineRefusal(NamedTuple):
+    subject: str
+    step: str
+    words: str
+    """These are the engine's own."""
+    cause: str
+    fix: str
+
+
+class EngineTensor(NamedTuple):
+    tensor: str
+    read_share: float
+    kind: str
+    """It is `read`, `skipped`, or `skipped bias` for the bias of a layer whose weight was read."""
+
+
+class Compared(NamedTuple):
+    model: str
+    compared_tensors: int
+    command: str
+    """This command would compare them."""
+
+
+class ConfigDemand(NamedTuple):
+    key: str
+    kind: str
+    needed: str
+    found: str
+    fix: str
 
 
 class Placement(NamedTuple):
@@ -367,7 +399,12 @@ class Schema:
 
 
 LOADERS = get_args(Loader)
-ENGINE_CONTEXT: dict[str, type | tuple[str, ...]] = {"engine": str, "family": FAMILIES, "loader": LOADERS}
+ENGINE_CONTEXT: dict[str, type | tuple[str, ...]] = {
+    "engine": str,
+    "family": FAMILIES,
+    "loader": LOADERS,
+    "engine_answered": ("nothing", *STEPS),
+}
 
 SCHEMAS = {
     "data": Schema(
@@ -404,6 +441,10 @@ SCHEMAS = {
             "adapter": AdapterContents,
             "adapter_tensors": AdapterTensor,
             "adapter_update": AdapterUpdate,
+            "compared": Compared,
+            "engine_refusals": EngineRefusal,
+            "engine_parameters": LoadedParameter,
+            "engine_tensors": EngineTensor,
         },
         {
             "model": str,
@@ -424,6 +465,8 @@ SCHEMAS = {
             "head_size": HeadSize,
             "token_limits": TokenLimit,
             "variables": VariableProblem,
+            "config_demands": ConfigDemand,
+            "engine_refusals": EngineRefusal,
         },
         {"model_type": str, "working_shards": str, "quantize": str, "own_code": ("offered", "none"), **ENGINE_CONTEXT},
     ),
@@ -436,6 +479,7 @@ SCHEMAS = {
             "oddities": StorageProblem,
             "secret_variables": Secret,
             "download": Download,
+            "engine_refusals": EngineRefusal,
         },
         {"model": str, "source": get_args(Source), **ENGINE_CONTEXT},
     ),

@@ -11,12 +11,16 @@ from tunegate.artifact.own_code import code_files
 from tunegate.engines.launch import Launch
 from tunegate.engines.readings import Setting
 
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 BUILT_IN_CLASS = re.compile(r"(PreTrained|Llama|CodeLlama|Qwen2|Gemma|GPT2|GPTNeoX|CodeGen|Cohere|Bloom|T5)Tokenizer.*")
 
 
 def tokenizer_settings(launch: Launch) -> Iterator[Setting]:
     yield from _tokenizer_files(launch)
     yield from _remote_code(launch)
+    if launch.loads_towers and not launch.answer.covers("tokenizer"):
+        is_there = any(name in launch.stored.files.sizes for name in PROCESSOR_FILES)
+        yield Setting(" or ".join(PROCESSOR_FILES), "processor", "there", "there" if is_there else "not there")
     if launch.family.traits.serves_chat and launch.checkpoint.config:
         yield from _template(launch)
         yield from _stop_tokens(launch)

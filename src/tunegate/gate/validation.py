@@ -1,12 +1,16 @@
 """Judges whether a model will serve. `check`, the pipeline's plan and its gate on the export all use this."""
 
 import itertools
-from collections.abc import Callable, Iterator
+import shlex
+from collections.abc import Callable, Iterator, Sequence
 
 from tunegate.artifact.checkpoint import read_checkpoint, with_values
 from tunegate.artifact.files import ModelFiles
-from tunegate.core.findings import Alternative, MemoryEstimate, Report
+from tunegate.core.findings import Alternative, LaunchSettings, MemoryEstimate, Report
+from tunegate.engines.answer import NOT_ASKED, Answer
 from tunegate.engines.candidates import Candidate, nearby_settings, with_shards
+from tunegate.engines.catalog import MODEL_FOLDER
+from tunegate.engines.families import family_of
 from tunegate.engines.launch import Launch
 from tunegate.engines.limits import token_limits
 from tunegate.engines.plan import ServingPlan
@@ -37,14 +41,25 @@ class Validation:
         self._file_facts: dict[object, Facts] = {}
         self._known_errors: KnownErrors = {}
 
-    def report(self, plan: ServingPlan) -> Report:
-        """Judge the model under this plan. If it is blocked, the report lists other plans that pass."""
-        measured = self.measure(Candidate(plan))
+    def report(self, plan: ServingPlan, *, ask_engine: bool = False, model_folder: str = MODEL_FOLDER) -> Report:
+        """Judge the model under this plan. If it is blocked, the report lists other plans that pass.
+
+        The report's `launch` starts the model from `model_folder`.
+        """
+        asked = Candidate(plan)
+        (answer,) = self._ask([asked]) if ask_engine else (NOT_ASKED,)
+        measured = self.measure(asked, answer)
         report = self._gate.judge(*measured)
         budget = next(facts for facts in measured if facts.suite == "memory").tables["budget"]
         if not isinstance(budget, NotChecked):
             report += Report(memory=MemoryEstimate(**MemoryBudget(*budget[0])._asdict()))
-        return report + Report(alternatives=self._alternatives(plan) if report.errors else [])
+        family = family_of(plan.engine)
+        launch = LaunchSettings(
+            env=family.launch_variables(plan, model_folder, chat=bool(self._subject.checkpoint.chat_template)),
+            command=shlex.join(family.launch_command(plan, model_folder)),
+        )
+        alternatives = self._alternatives(plan, answer) if report.errors else []
+        return report + Report(alternatives=alternatives, launch=launch, asked_engine=answer.covers("settings"))
 
     def best_shards(self, plan: ServingPlan) -> ServingPlan:
         """Return the plan with the most shards that pass on its hardware, or else with the fewest broken rules."""
@@ -53,21 +68,21 @@ class Validation:
             return plans[0]
         return min(plans, key=lambda option: len(self._blocking_rules(*self.measure(Candidate(option)))))
 
-    def measure(self, candidate: Candidate) -> list[Facts]:
+    def measure(self, candidate: Candidate, answer: Answer = NOT_ASKED) -> list[Facts]:
         """Return the facts for each of the serving suites, in the order of `SERVING_SUITES`."""
-        return sorted(self._measure_lazily(candidate), key=lambda facts: SERVING_SUITES.index(facts.suite))
+        return sorted(self._measure_lazily(candidate, answer), key=lambda facts: SERVING_SUITES.index(facts.suite))
 
-    def _measure_lazily(self, candidate: Candidate) -> Iterator[Facts]:
+    def _measure_lazily(self, candidate: Candidate, answer: Answer = NOT_ASKED) -> Iterator[Facts]:
         """Yield the cheapest facts first, because a search drops a plan at the first suite that blocks it."""
         subject = self._subject_of(candidate)
-        launch = Launch(subject.checkpoint, candidate.plan)
+        launch = Launch(subject.checkpoint, candidate.plan, answer=answer)
         limits = token_limits(launch)
         yield measure_memory(launch, limits)
         yield measure_shards(launch, limits, worded=not candidate.is_alternative)
         # The files are the slow part to measure, and their facts depend on nothing but this key.
         key = (
-            *(candidate.plan.engine, candidate.needs_export, candidate.is_alternative),
-            *(launch.loader, launch.dtype, launch.trusts_remote_code, launch.fetches_from_hub),
+            *(candidate.plan.engine, candidate.needs_export, candidate.is_alternative, answer),
+            *(launch.loader, launch.dtype, launch.trusts_remote_code, launch.fetches_from_hub, launch.loads_towers),
         )
         for measure in (measure_hygiene, measure_integrity):
             if (measure, key) not in self._file_facts:
@@ -86,17 +101,49 @@ class Validation:
     def _blocking_rules(self, *measured: Facts) -> set[str]:
         return self._gate.blocking_rules(measured, self._known_errors)
 
-    def _passes(self, candidate: Candidate) -> bool:
-        return not any(map(self._blocking_rules, self._measure_lazily(candidate)))
+    def _ask(self, candidates: Sequence[Candidate]) -> Sequence[Answer]:
+        launches = [Launch(self._subject_of(candidate).checkpoint, candidate.plan) for candidate in candidates]
+        return launches[0].family.ask(launches) if launches else []
 
-    def _alternatives(self, plan: ServingPlan) -> list[Alternative]:
+    def _alternatives(self, plan: ServingPlan, answer: Answer) -> list[Alternative]:
+        """Search by tunegate's own rules. If the engine has answered, it also has the last word on what is found."""
         settings = nearby_settings(plan, self._subject.checkpoint, may_export=self._forecast is not None)
-        passing = find_alternatives(plan, settings, self._passes)
-        return [candidate.as_alternative() for candidate in itertools.islice(passing, MAX_ALTERNATIVES)]
+        by_own_rules = by_engine = set[str]()
+        if answer.covers("settings"):
+            by_own_rules = self._blocking_rules(*self.measure(Candidate(plan)))
+            by_engine = self._blocking_rules(*self.measure(Candidate(plan), answer))
+        overruled = set() if answer.refusals else by_own_rules - by_engine
+        if by_engine and not by_own_rules:
+            # Our rules miss this fault, so they cannot tell whether another version of the same engine has it too.
+            settings = [
+                each
+                for each in settings
+                if each.plan.engine == plan.engine or not family_of(each.plan.engine).traits.can_be_asked
+            ]
+
+        def passes(candidate: Candidate) -> bool:
+            allowed = overruled if candidate.plan.engine == plan.engine else set()
+            return not any(self._blocking_rules(facts) - allowed for facts in self._measure_lazily(candidate))
+
+        found = list(itertools.islice(find_alternatives(plan, settings, passes), MAX_ALTERNATIVES))
+        own = [candidate for candidate in found if answer.covers("settings") and candidate.plan.engine == plan.engine]
+        refused = [
+            each
+            for each, said in zip(own, self._ask(own), strict=True)
+            if self._blocking_rules(*self.measure(each, said))
+        ]
+        return [candidate.as_alternative() for candidate in found if candidate not in refused]
 
 
-def judge_files(files: ModelFiles, plan: ServingPlan, gate: Gate) -> Report:
+def judge_files(files: ModelFiles, plan: ServingPlan, gate: Gate, *, ask_engine: bool = False) -> Report:
     """Judge a model, values included. Every weight is read, unless `files.scans` already summarises them."""
     checkpoint = read_checkpoint(files)
     checkpoint = with_values(checkpoint, Launch(checkpoint, plan).checkpoint.weight_files)
-    return Validation(Subject(checkpoint), gate).report(plan)
+    folder = MODEL_FOLDER if plan.image else launch_folder(files)
+    return Validation(Subject(checkpoint), gate).report(plan, ask_engine=ask_engine, model_folder=folder)
+
+
+def launch_folder(files: ModelFiles) -> str:
+    """Return where an engine would find these files: on this disk if they lie there, and otherwise in its container."""
+    is_here = files.source == "folder" and files.local_folder is not None
+    return str(files.folder.absolute()) if is_here else MODEL_FOLDER

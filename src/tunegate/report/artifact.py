@@ -52,7 +52,9 @@ def _answers(record: RunRecord) -> list[str]:
 
 
 def approval_markdown(record: RunRecord) -> str:
-    return "\n\n".join([*_heading(record), *_answers(record)]) + "\n"
+    warnings = [f"**Warning:** {as_text(f'{w.message} {w.remedy}')}" for w in [record.report.uncompared] if w]
+    title, *summary = _heading(record)
+    return "\n\n".join([title, *warnings, *summary, *_answers(record)]) + "\n"
 
 
 def run_markdown(record: RunRecord) -> str:

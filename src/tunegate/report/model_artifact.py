@@ -12,6 +12,9 @@ def check_markdown(report: Report) -> str:
     if memory := report.memory:
         sizes = f"{memory.required_gib:.2f} of {memory.available_gib:.2f} GiB"
         blocks.append(f"Estimated memory: {sizes} ({as_text(memory.device)}).")
+    if report.launch and not report.errors:
+        variables = " ".join(f"{name}={value}" for name, value in report.launch.env.items())
+        blocks += [f"Container variables: {as_text(variables)}", f"Command: {as_text(report.launch.command)}"]
     if report.alternatives:
         settings = (option.model_dump(exclude_defaults=True, exclude_none=True) for option in report.alternatives)
         lines = (", ".join(f"{name}={value}" for name, value in option.items()) for option in settings)

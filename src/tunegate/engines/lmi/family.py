@@ -17,7 +17,7 @@ class Lmi(Vllm):
         name="lmi",
         sagemaker_frameworks=("djl-lmi",),
         image_words=("djl",),
-        image_pattern=r"-lmi(\d+\.\d+\.\d+)",
+        image_pattern=r"-lmi(\d+\.\d+\.\d+)|(?m:^option\.\w+ ?=)",
         flag_prefix=options.PREFIX,
         load_time_quantizations=("fp8",),
         can_be_asked=True,

@@ -115,8 +115,16 @@ def engine_arguments(launch: Launch, model_folder: str) -> list[str]:
     engine, plan = launch.engine, launch.plan
     passed = passed_variables(engine, plan.env).values
     texts = {"max_batch_size": str(engine.default_sequences)}
-    texts |= {known.setting: passed[name][1] for name, known in engine.variables.items() if known.setting and name in passed}
+    texts |= {
+        known.setting: passed[name][1] for name, known in engine.variables.items() if known.setting and name in passed
+    }
     texts |= {"quantize": plan.quantize} if plan.quantize else {}
     lines = [_words(flag, texts[setting]) for setting, flag in OWN_SETTINGS.items() if setting in texts]
     lines += [words for name, words in _engine_options(engine, plan.env).items() if _reaches_engine(engine, name)]
-    return ["--model", model_folder, "--tensor-parallel-size", str(plan.shards), *(word for line in lines for word in line)]
+    return [
+        "--model",
+        model_folder,
+        "--tensor-parallel-size",
+        str(plan.shards),
+        *(word for line in lines for word in line),
+    ]

@@ -11,7 +11,7 @@ from tunegate.engines.launch import AMPERE, Launch
 from tunegate.engines.limits import Limits
 from tunegate.engines.memory import Estimate
 from tunegate.engines.plan import Dtype, ServingPlan
-from tunegate.engines.protocol import Traits
+from tunegate.engines.protocol import PlainSettings, Traits
 from tunegate.engines.readings import Setting
 from tunegate.engines.tgi import kernels, limits, memory
 from tunegate.engines.variables import VariableProblem, planned_variables
@@ -20,7 +20,7 @@ CHAT_SWITCH = "MESSAGES_API_ENABLED"
 NEARLY_GREEDY = {"temperature": 0.01, "seed": 0}
 
 
-class Tgi:
+class Tgi(PlainSettings):
     traits = Traits(
         name="tgi",
         sagemaker_frameworks=("huggingface-llm",),
@@ -108,6 +108,10 @@ class Tgi:
         if chat and load_engine(plan.engine).invocations_chat == "by switch":
             env.setdefault(CHAT_SWITCH, "true")
         return env
+
+    def launch_command(self, plan: ServingPlan, model_folder: str) -> list[str]:
+        quantize = ["--quantize", plan.quantize] if plan.quantize else []
+        return ["text-generation-launcher", "--model-id", model_folder, "--num-shard", str(plan.shards), *quantize]
 
     def request_body(
         self, plan: ServingPlan, text: str, messages: Sequence[Mapping[str, Any]] | None, new_tokens: int

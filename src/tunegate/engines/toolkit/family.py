@@ -9,7 +9,7 @@ from tunegate.engines.launch import Launch
 from tunegate.engines.limits import Limits
 from tunegate.engines.memory import DeviceLoad, Estimate
 from tunegate.engines.plan import Dtype, ServingPlan
-from tunegate.engines.protocol import Traits
+from tunegate.engines.protocol import PlainSettings, Traits
 from tunegate.engines.readings import Setting
 from tunegate.engines.toolkit import pipeline
 from tunegate.engines.variables import VariableProblem, planned_variables
@@ -17,7 +17,7 @@ from tunegate.engines.variables import VariableProblem, planned_variables
 ASSUMED_TOKENS = 512  # The container has no limits and no warm-up, so memory is estimated for one short request.
 
 
-class Toolkit:
+class Toolkit(PlainSettings):
     traits = Traits(
         name="hf-toolkit",
         image_words=("huggingface",),
@@ -75,6 +75,9 @@ class Toolkit:
 
     def launch_variables(self, plan: ServingPlan, model_folder: str, *, chat: bool) -> dict[str, str]:
         return planned_variables(plan, model_folder)
+
+    def launch_command(self, plan: ServingPlan, model_folder: str) -> list[str]:
+        return ["serve"]
 
     def request_body(
         self, plan: ServingPlan, text: str, messages: Sequence[Mapping[str, Any]] | None, new_tokens: int

@@ -54,7 +54,9 @@ def ask(launches: Sequence[Launch], arguments_of: Arguments) -> list[Answer]:
         note(f"asking vLLM {version}")
         with tempfile.TemporaryDirectory(prefix="tunegate-") as scratch:
             folders = [Path(scratch, str(number)) for number in range(len(launches))]
-            skipped = [_write_question(launch, arguments_of(launch), to) for launch, to in zip(launches, folders, strict=True)]
+            skipped = [
+                _write_question(launch, arguments_of(launch), to) for launch, to in zip(launches, folders, strict=True)
+            ]
             most_seconds = IMPORT_SECONDS + SECONDS_PER_QUESTION * len(launches)
             run_inside(python, "loading", list(map(str, folders)), Path(scratch), most_seconds)
             return list(map(_read_answer, folders, skipped))

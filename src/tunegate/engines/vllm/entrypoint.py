@@ -4,7 +4,9 @@ import json
 import re
 from collections.abc import Mapping
 
-from tunegate.engines.catalog import Engine
+from tunegate.engines.catalog import Engine, load_engine
+from tunegate.engines.plan import ServingPlan
+from tunegate.engines.variables import planned_variables
 
 FLAG_PREFIX = "SM_VLLM_"
 # These flags take a JSON list as one word. Every other flag gets a word for each item.
@@ -22,6 +24,12 @@ def flag_of(variable: str, prefix: str = FLAG_PREFIX) -> str:
 def container_words(engine: Engine, env: Mapping[str, str]) -> dict[str, list[str]]:
     """Return the words that each variable adds to the command line, in the order in which they are added."""
     return {name: _words(engine, flag_of(name), env[name]) for name in sorted(env) if name.startswith(FLAG_PREFIX)}
+
+
+def arguments(plan: ServingPlan, model_folder: str) -> list[str]:
+    """Return the server's arguments for a plan, without the port that the container adds."""
+    lines = container_words(load_engine(plan.engine), planned_variables(plan, model_folder))
+    return [word for words in lines.values() for word in words]
 
 
 def _words(engine: Engine, flag: str, value: str) -> list[str]:

@@ -7,29 +7,43 @@ from tunegate.artifact import architectures
 from tunegate.artifact.checkpoint import CONFIG
 from tunegate.artifact.headers import indexed_files
 from tunegate.engines import loaders, sharding
-from tunegate.engines.catalog import Engine, Loader, Names
+from tunegate.engines.answer import Answer
+from tunegate.engines.catalog import MODEL_FOLDER, Engine, Loader, Names, engine_names, load_engine
 from tunegate.engines.launch import AMPERE, Launch
 from tunegate.engines.limits import Limits
 from tunegate.engines.memory import DeviceLoad, Estimate
 from tunegate.engines.plan import Dtype, ServingPlan
-from tunegate.engines.protocol import Traits
+from tunegate.engines.protocol import PlainSettings, Traits
 from tunegate.engines.readings import Setting
-from tunegate.engines.variables import VariableProblem, planned_variables
-from tunegate.engines.vllm import limits
+from tunegate.engines.variables import PassedVariables, VariableProblem, planned_variables
+from tunegate.engines.vllm import command_line, entrypoint, limits, settings, splits
 
+SERVER_MODULE = "vllm.entrypoints.openai.api_server"
 SAMPLER_BYTES_PER_LOGIT = 32  # The profiling run sorts and masks float32 logits.
 
 
-class Vllm:
+class Vllm(PlainSettings):
     traits = Traits(
         name="vllm",
         sagemaker_frameworks=("huggingface-vllm", "vllm"),
         image_words=("vllm",),
-        image_pattern=r"\bvllm(?:-openai|(?=:v?\d)| serve)(?::v?(\d+\.\d+\.\d+))?",
-        flag_prefix="SM_VLLM_",
+        image_pattern=r"\bvllm(?:-openai|(?=:v?\d)| serve|\.entrypoints)(?::v?(\d+\.\d+\.\d+))?",
+        flag_prefix=entrypoint.FLAG_PREFIX,
         versions_offered=2,
         load_time_quantizations=("fp8",),
+        can_be_asked=True,
     )
+
+    def pasted_variables(self, engine: Engine, words: Sequence[str]) -> tuple[list[tuple[str, str]], Sequence[str]]:
+        span = command_line.command_span(words)
+        # The newest record tells where each flag's values end, even for a version whose flags are not judged.
+        record = engine.record or load_engine(engine_names(self.traits.name)[-1]).record
+        if span is None or record is None:
+            return [], words
+        return list(command_line.pasted_variables(record, words[span])), [*words[: span.start], *words[span.stop :]]
+
+    def passed_variables(self, engine: Engine, env: Mapping[str, str]) -> PassedVariables:
+        return settings.passed_variables(engine, env)
 
     def dtype(self, launch: Launch) -> Dtype:
         refuses_float16 = launch.stored.model_type in launch.engine.bfloat16_types
@@ -46,16 +60,20 @@ class Vllm:
         return {"max_total_tokens": total_tokens}
 
     def variable_problems(self, launch: Launch) -> Iterator[VariableProblem]:
-        quantization = launch.quantization
-        model_type = launch.stored.model_type
-        if launch.plan.quantize and quantization and quantization.only_float16 and launch.dtype != "float16":
-            expected = "float16, or no quantization named, so that vLLM chooses a kernel"
-            yield VariableProblem("SM_VLLM_DTYPE", "conflict", expected, f"{launch.dtype} with {launch.quantize}")
-        if launch.dtype == "float16" and model_type in launch.engine.bfloat16_types:
-            yield VariableProblem(launch.given_variable("dtype"), "conflict", "bfloat16", f"float16 for {model_type}")
+        return settings.model_problems(launch)
+
+    def engine_arguments(self, launch: Launch, model_folder: str) -> list[str]:
+        return entrypoint.arguments(launch.plan, model_folder)
+
+    def ask(self, launches: Sequence[Launch]) -> Sequence[Answer]:
+        from tunegate.engines.vllm import asking  # A quick check should not wait for what this imports.
+
+        return asking.ask(launches, lambda launch: self.engine_arguments(launch, MODEL_FOLDER))
 
     def loader(self, launch: Launch) -> Loader:
         """Choose by the model's class. A wrong class name has its own finding, so the right class is assumed here."""
+        if "config" in launch.answer.passed:
+            return "native" if launch.stored.named_class in launch.engine.architectures else "transformers"
         stored = launch.stored
         layout = stored.layout
         has_unknown_type = not layout and not stored.config.get("auto_map") and stored.is_generative
@@ -93,6 +111,7 @@ class Vllm:
 
     def splits(self, launch: Launch, shards: int) -> Iterator[sharding.Split]:
         yield from sharding.config_splits(launch, shards)
+        yield from splits.other_splits(launch, shards)
         yield from sharding.quantized_splits(launch, shards, sharding.Kernels())
 
     def estimate_memory(self, launch: Launch, limits: Limits, capacity_bytes: int) -> Estimate:
@@ -109,6 +128,9 @@ class Vllm:
 
     def launch_variables(self, plan: ServingPlan, model_folder: str, *, chat: bool) -> dict[str, str]:
         return planned_variables(plan, model_folder)
+
+    def launch_command(self, plan: ServingPlan, model_folder: str) -> list[str]:
+        return ["python3", "-m", SERVER_MODULE, *entrypoint.arguments(plan, model_folder)]
 
     def request_body(
         self, plan: ServingPlan, text: str, messages: Sequence[Mapping[str, Any]] | None, new_tokens: int

@@ -37,13 +37,18 @@ def full_names(record: EngineRecord, word: str) -> list[tuple[str, str]]:
     return [pair for pair in names if pair[1] == word] or [pair for pair in names if pair[1].startswith(word)]
 
 
+def unknown_flag(record: EngineRecord, variable: str, word: str) -> VariableProblem:
+    """Describe a flag that the parser does not have. `expected` lists the nearest that it has, if any."""
+    nearest = [name for _, name in full_names(record, word)] or get_close_matches(word, record["flags"], 1, 0.75)
+    return VariableProblem(variable, "unknown-flag", " or ".join(name for name in nearest[:3] if name != word), word)
+
+
 def read_flag(record: EngineRecord, variable: str, words: Sequence[str]) -> Given | VariableProblem:
-    """Read a flag and the words after it. For an unknown flag, `expected` is the nearest known one, if any."""
+    """Read a flag and the words after it."""
     word, *values = words
     matches = full_names(record, word)
     if len(matches) != 1:
-        nearest = [name for _, name in matches] or get_close_matches(word, record["flags"], n=1, cutoff=0.75)
-        return VariableProblem(variable, "unknown-flag", " or ".join(nearest[:3]), word)
+        return unknown_flag(record, variable, word)
     ((flag, name),) = matches
     known = record["flags"][flag]
     if known["values"] == 0:

@@ -101,4 +101,6 @@ def _pip_install(environment: Path, log: Path, arguments: Sequence[str]) -> None
     options = ["--no-compile", "--no-input", "--no-user", "--no-warn-conflicts", "--prefer-binary"]
     # With the user's PYTHONPATH, pip would take the packages on it for installed.
     if processes.run([*pip, "install", *options, *arguments], log, {"PYTHONPATH": ""}):
-        raise Unavailable(f"it could not be installed, and pip says: {mask(processes.last_line(log))}; the log is {log}")
+        raise Unavailable(
+            f"it could not be installed, and pip says: {mask(processes.last_line(log))}; the log is {log}"
+        )

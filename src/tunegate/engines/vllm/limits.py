@@ -24,7 +24,7 @@ def token_limits(launch: Launch) -> Limits:
     is_large = (hardware.gpu_memory_bytes or 0) >= 70 * GIB and "A100" not in (hardware.gpu or "")
     usual_prefill, usual_sequences = (8192, 1024) if is_large else (2048, 256)
     prefill = given["max_prefill_tokens"] if given.get("max_prefill_tokens", 0) > 0 else usual_prefill
-    sequences = given.get("max_batch_size", min(usual_sequences, prefill))
+    sequences = given.get("max_batch_size", launch.engine.default_sequences or min(usual_sequences, prefill))
 
     sequences_name = limit_name(launch, "max_batch_size")
     bounds = [Bound("launcher", sequences_name, sequences, limit_name(launch, "max_prefill_tokens"), prefill)]

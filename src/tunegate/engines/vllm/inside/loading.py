@@ -109,8 +109,9 @@ class Start:
             self._config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
         model = self._config.model_config
         if model.runner_type != "generate":
-            raise ValueError(f"This model does not support generation: {model.architecture} runs as {model.runner_type}")
-        self.answer["architecture"] = model.architecture
+            raise ValueError(
+                f"This model does not support generation: {model.architecture} runs as {model.runner_type}"
+            )
 
     def model(self) -> None:
         import torch

@@ -3,11 +3,13 @@
 import argparse
 import dataclasses
 import json
+import re
 import typing
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from . import harness, values
@@ -39,7 +41,9 @@ def _flags() -> dict[str, Any]:
 
     parser = harness.server_modules()[0].make_arg_parser(FlexibleArgumentParser(add_help=False))
     engine_options = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
-    return {action.option_strings[0]: _flag(action, engine_options) for action in parser._actions if action.option_strings}
+    return {
+        action.option_strings[0]: _flag(action, engine_options) for action in parser._actions if action.option_strings
+    }
 
 
 def _language_models() -> dict[str, str]:
@@ -51,10 +55,10 @@ def _language_models() -> dict[str, str]:
 
 
 def _runs_on_backend(name: str) -> bool:
-    import transformers
+    from vllm.model_executor.models.registry import ModelRegistry
 
-    model = getattr(transformers, name, None)
-    return bool(model and model.is_backend_compatible())
+    config = SimpleNamespace(hf_config=None, model_impl="auto", _get_transformers_backend_cls=lambda: name)
+    return bool(ModelRegistry._try_resolve_transformers(name, config))
 
 
 def _renamed_prefixes(names: list[str]) -> dict[str, dict[str, str | None]]:
@@ -63,7 +67,11 @@ def _renamed_prefixes(names: list[str]) -> dict[str, dict[str, str | None]]:
 
     classes = {name: ModelRegistry._try_load_model_cls(name) for name in names}
     mappers = {name: getattr(model, "hf_to_vllm_mapper", None) for name, model in classes.items()}
-    return {name: dict(mapper.orig_to_new_prefix) for name, mapper in mappers.items() if mapper and mapper.orig_to_new_prefix}
+    return {
+        name: dict(mapper.orig_to_new_prefix)
+        for name, mapper in mappers.items()
+        if mapper and mapper.orig_to_new_prefix
+    }
 
 
 def engine_record() -> dict[str, Any]:
@@ -98,14 +106,41 @@ def _has_literal(annotation: Any) -> bool:
     return typing.get_origin(annotation) is typing.Literal or any(map(_has_literal, typing.get_args(annotation)))
 
 
+def _is_replaced(config: Any) -> bool:
+    """Try whether a `rope_scaling` beside `rope_parameters` makes the class forget the saved `rope_theta`."""
+    try:
+        saved = re.sub(r'(?<="rope_theta": )[\d.]+', "12345.0", json.dumps(config().rope_parameters))
+        scaling = {"rope_type": "linear", "factor": 2.0}
+        read = config(rope_parameters=json.loads(saved), rope_scaling=scaling).rope_parameters
+    except KeyError:  # The scaling alone lacks what the class looks for.
+        return True
+    except Exception:
+        return False
+    return "12345" in saved and "12345" not in json.dumps(read)
+
+
+def _part_classes(config: Any) -> list[Any]:
+    """List the classes of a config's nested configs. Where the file chooses one, this is the usual one."""
+    try:
+        usual = config()
+    except Exception:
+        usual = None
+    return [*config.sub_configs.values(), *(type(getattr(usual, key, None)) for key in config.sub_configs)]
+
+
 def _config_class(config: Any) -> dict[str, Any]:
     """Describe a config class: its fields grouped by the kinds of value they take, its parts, and its RoPE."""
     from huggingface_hub.dataclasses import type_validator
     from transformers import PreTrainedConfig
 
     fields = defaultdict(list)
+    inherited = {field.name for field in dataclasses.fields(PreTrainedConfig)}
     for field in dataclasses.fields(config):
-        if field.name in vars(config).get("__validators__", ()) and not _has_literal(field.type):
+        if (
+            field.name not in inherited
+            and field.name in vars(config).get("__validators__", ())
+            and not _has_literal(field.type)
+        ):
             check = partial(type_validator, field.name, expected_type=field.type)
             kinds = [kind for kind, sample in values.JSON_KINDS.items() if _accepts(check, sample)]
             if 0 < len(kinds) < len(values.JSON_KINDS):
@@ -114,21 +149,19 @@ def _config_class(config: Any) -> dict[str, Any]:
     if parts := {key: getattr(part, "model_type", "") for key, part in config.sub_configs.items()}:
         described["parts"] = parts
     if any(field.name == "rope_parameters" for field in dataclasses.fields(config)):
-        is_usual = config.convert_rope_params_to_dict is PreTrainedConfig.convert_rope_params_to_dict
-        described["rope"] = {"default_theta": config.default_theta, "is_replaced_by_scaling": is_usual}
+        described["rope"] = {"default_theta": config.default_theta, "is_replaced_by_scaling": _is_replaced(config)}
     return described
 
 
 def library_record() -> dict[str, Any]:
-    from transformers import CONFIG_MAPPING, configuration_utils, modeling_rope_utils
+    from transformers import CONFIG_MAPPING, modeling_rope_utils
 
     classes = _language_models()
     configs = {model_type: CONFIG_MAPPING[model_type] for model_type in classes.values()}
-    parts = [part for config in configs.values() for part in config.sub_configs.values()]
+    parts = [part for config in configs.values() for part in _part_classes(config)]
     configs = {part.model_type: part for part in parts if getattr(part, "model_type", "")} | configs
     return {
         "model_types": classes,
-        "layer_types": sorted(configuration_utils.ALLOWED_LAYER_TYPES),
         "rope_types": sorted({"default", *modeling_rope_utils.ROPE_INIT_FUNCTIONS}),
         "configs": {model_type: _config_class(config) for model_type, config in sorted(configs.items())},
     }

@@ -100,7 +100,9 @@ def _unpadded_share(module: Any) -> float:
     """Return how much of a layer of experts a checkpoint can fill. Some kernels pad the rest."""
     sizes = getattr(module, "moe_config", None)
     names = ("hidden_dim", "intermediate_size_per_partition") if sizes else ()
-    return math.prod((getattr(sizes, f"{name}_unpadded", 0) or getattr(sizes, name)) / getattr(sizes, name) for name in names)
+    return math.prod(
+        (getattr(sizes, f"{name}_unpadded", 0) or getattr(sizes, name)) / getattr(sizes, name) for name in names
+    )
 
 
 def load(model: torch.nn.Module, config: Any, copies: Copies) -> list[tuple[str, int, float]]:
