@@ -39,6 +39,7 @@ benchmark: install
 verdicts: install
 	$(BIN)/python tests/verdicts.py
 	$(BIN)/python tests/vllm_verdicts.py
+	$(BIN)/python tests/vllm_verdicts.py --ask-engine
 
 # For example: make record-vllm VERSION=0.30.0 TRANSFORMERS=5.15.0
 record-vllm: install

@@ -1,4 +1,5 @@
-"""Compares `check --quick` with what real vLLM did. `make verdicts` runs this file over every recorded run.
+"""Compares `check --quick` with what real vLLM did. `make verdicts` runs this file over every recorded run,
+and then again with `--ask-engine`.
 
 Each line of data/vllm-verdicts.jsonl is a tiny checkpoint. A run is a start of vLLM on a CPU with one shard count and
 one set of variables, its logits compared with transformers'. A run without `expect` allows either verdict.
@@ -15,9 +16,11 @@ import sparse
 
 from tunegate.artifact.checkpoint import read_checkpoint
 from tunegate.artifact.files import open_folder
+from tunegate.engines.answer import NOT_ASKED
 from tunegate.engines.candidates import Candidate
+from tunegate.engines.families import family_of
 from tunegate.engines.instances import instances
-from tunegate.engines.launch import resolve_plan
+from tunegate.engines.launch import Launch, resolve_plan
 from tunegate.facts.subject import Subject
 from tunegate.gate.loading import load_gate
 from tunegate.gate.validation import Validation
@@ -47,16 +50,23 @@ def build(case, folder):
     return folder
 
 
-def disagreements(chosen, scratch):
+def disagreements(chosen, scratch, *, ask_engine=False, engine=ENGINE):
     """Each run on which the suites' verdict differs, with the rules that blocked it."""
-    gate, validations, measured = load_gate(), {}, []
+    gate, validations, launches = load_gate(), {}, []
     for case, run in chosen:
         if case["case"] not in validations:
             checkpoint = read_checkpoint(open_folder(build(case, scratch / case["case"])))
             validations[case["case"]] = checkpoint, Validation(Subject(checkpoint, "check"), gate)
-        checkpoint, validation = validations[case["case"]]
-        plan = resolve_plan(checkpoint, ENGINE, instances()[INSTANCE], run["shards"], None, run["env"])
-        measured.append(validation.measure(Candidate(plan)))
+        checkpoint, _ = validations[case["case"]]
+        plan = resolve_plan(checkpoint, engine, instances()[INSTANCE], run["shards"], None, run["env"])
+        launches.append(Launch(checkpoint, plan))
+    answers = family_of(engine).ask(launches) if ask_engine else [NOT_ASKED] * len(launches)
+    # An engine that could not be asked leaves the verdict to our own rules, which would hide the failure here.
+    assert not ask_engine or all(answer.covers("settings") for answer in answers), answers[0].not_checked
+    measured = [
+        validations[case["case"]][1].measure(Candidate(launch.plan), answer)
+        for (case, _), launch, answer in zip(chosen, launches, answers, strict=True)
+    ]
     return [
         (case["case"], run, sorted(rules))
         for (case, run), rules in zip(chosen, map(gate.blocking_rules, measured), strict=True)
@@ -65,8 +75,9 @@ def disagreements(chosen, scratch):
 
 
 if __name__ == "__main__":
+    asks = "--ask-engine" in sys.argv
     with tempfile.TemporaryDirectory() as folder:
-        wrong = disagreements(runs(), Path(folder))
+        wrong = disagreements(runs(), Path(folder), ask_engine=asks)
     for line in wrong:
         print(*line)
     kinds = Counter("false alarms" if run["expect"] == "pass" else "misses" for _, run, _ in wrong)
@@ -74,4 +85,4 @@ if __name__ == "__main__":
     agreed = total - len(wrong)
     print(f"{agreed} of {total} runs of vLLM agree ({agreed / total:.2%}): ", end="")
     print(f"{kinds['misses']} misses, {kinds['false alarms']} false alarms")
-    sys.exit(agreed < 0.97 * total)
+    sys.exit(agreed < (0.99 if asks else 0.97) * total)

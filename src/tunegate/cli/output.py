@@ -18,6 +18,7 @@ from tunegate.core.errors import StageFailed, TunegateError, unexpected
 from tunegate.core.findings import Finding
 from tunegate.core.home import home
 from tunegate.core.masking import mask
+from tunegate.core.progress import Event, Note
 
 NOISY_COMMANDS = ("check", "export", "plan", "run", "up")
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -39,6 +40,11 @@ class Output:
     def say(self, line: object = "", style: str = "") -> None:
         """Print a line without wrapping it, so that a command or a path can be copied."""
         self.console.print(plain(line, style), soft_wrap=True)
+
+    def note(self, event: Event) -> None:
+        """Print a note about slow work, such as an installation. Other events are ignored."""
+        if isinstance(event, Note):
+            self.say(event.text, style="dim")
 
     def finding(self, finding: Finding, console: Console | None = None) -> None:
         heading = Text.assemble((finding.severity, SEVERITY_STYLES[finding.severity]), " ", (finding.rule, "bold"))

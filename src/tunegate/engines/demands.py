@@ -95,7 +95,8 @@ def _rope(part: Mapping[str, Any], known: Rope | None) -> Iterator[Demand]:
         is_copy = scaling_type(scaling) == scaling_type(parameters["full_attention"])
         needed = "nothing, as rope_parameters has a set for each kind of layer"
         yield Demand(("rope_scaling",), "field", needed, scaling, None if is_copy else NO_REPAIR)
-    elif scaling and (theta := parameters.get("rope_theta")) and "rope_theta" not in (*scaling, *part):
+    elif scaling and "rope_theta" not in (*scaling, *part):
+        theta = parameters.get("rope_theta") or known["default_theta"]
         if theta != known["default_theta"]:
             yield Demand(("rope_theta",), "misread", str(theta), known["default_theta"], theta)
 

@@ -21,7 +21,8 @@ USUAL_EXPERT_KERNELS = ("TRITON", "MARLIN")
 # An error with these words, or raised in these places, says that the harness lacks something that a GPU server has.
 HARNESS_WORDS = re.compile(
     r"\b(meta|cpu|cuda|rocm|nccl|triton|flashinfer|deep_?gemm|kernels?|platform|capability|offline)\b"
-    r"|failed to be inspected|SimpleNamespace|NoKernel|is not initialized|couldn't connect|Invalid repository ID.*'(?!/)",
+    r"|failed to be inspected|SimpleNamespace|NoKernel|group is not initialized|couldn't connect"
+    r"|Invalid repository ID or local directory specified: '[^/]",
     re.IGNORECASE,
 )
 HARNESS_PLACES = re.compile(r"/vllm/(platforms|distributed|v1/attention|model_executor/kernels|triton_utils)/|/oracle/")
