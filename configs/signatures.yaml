@@ -63,6 +63,168 @@ signatures:
   fix: Lower SM_VLLM_MAX_MODEL_LEN, quantize, or use more shards.
   source: vLLM's v1/core/kv_cache_utils.py
 
+- rule: diagnose.kv-heads
+  patterns: ['AssertionError: assert (self\.total_num_kv_heads % tp_size|tp_size % self\.total_num_kv_heads)']
+  cause: The key/value heads do not divide over the shards.
+  fix: Use a shard count that divides the key/value heads, or is a multiple of them. `tunegate check` lists those that pass.
+  source: vLLM's model_executor/models/
+
+- rule: diagnose.layer-width
+  patterns: ['AssertionError: assert [^\n]{0,80}% (self\.)?tp_size', 'AssertionError: \d+ is not divisible by \d+']
+  cause: The width of a layer does not divide over the shards.
+  fix: Use fewer shards. `tunegate check` lists the counts that divide it.
+  source: vLLM's layers/linear.py and layers/fused_moe/
+
+- rule: diagnose.few-experts
+  patterns: ['Tensor parallel size (?P<shards>\d+) is greater than the number of experts (?P<experts>\d+)']
+  cause: The model has {experts} experts, which are too few for {shards} shards.
+  fix: Use {experts} shards or fewer.
+  source: vLLM's model_executor/models/
+
+- rule: diagnose.unloaded-weights
+  patterns: ['Following weights were not initialized from checkpoint: \W{0,3}(?P<tensor>[\w.]{1,200})']
+  cause: config.json calls for tensors that are missing from the weights, such as {tensor}.
+  fix: Save the whole model again, beside its own config.json. If only a vision tower is missing, pass --language-model-only.
+  source: vLLM's model_loader/default_loader.py
+
+- rule: diagnose.wrapped-names
+  patterns: ['no module or parameter named .[\w.]{0,200}?(?P<part>_orig_mod|_(fsdp|checkpoint)_wrapped_module|pretrained_model)']
+  cause: The tensors' names contain {part}, which a training wrapper such as torch.compile or FSDP added.
+  fix: Run `tunegate export`, which restores the names.
+  source: vLLM's models/utils.py
+
+- rule: diagnose.flat-parameters
+  patterns: ['(no module or parameter named|KeyError:) .[\w.]{0,200}_flat_param']
+  cause: The weights hold FSDP's flat parameters, in which a layer's tensors are joined without their names.
+  fix: Save the model again with a full state dict, or run `tunegate export` on a sharded checkpoint.
+  source: vLLM's models/utils.py
+
+- rule: diagnose.unmerged-adapter
+  patterns: ['(has no attribute|no module or parameter named|KeyError:) .[\w.]{0,200}?(?P<part>base_layer|lora_[AB]|base_model)\b']
+  cause: The weights have PEFT's names ({part}). An adapter was saved without being merged, or lies beside the model.
+  fix: Merge it with `tunegate export`, and keep adapter files out of the served folder.
+  source: vLLM's models/utils.py and layers/linear.py
+
+- rule: diagnose.unknown-tensor
+  patterns: ['no module or parameter named .(?P<tensor>[\w.]{1,200}). in (?P<model>\w{1,100})']
+  cause: The weights hold {tensor}, which {model} does not have. It is a leftover, or config.json does not belong to these weights.
+  fix: "`tunegate check` says which it is, and `tunegate export` leaves out what the model does not use."
+  source: vLLM's models/utils.py
+
+- rule: diagnose.embedding-rows
+  patterns: ['AssertionError: assert [^\n]{0,80}org_vocab_size']
+  cause: The number of rows of the embedding differs from vocab_size in config.json, as after tokens were added.
+  fix: Set vocab_size to the number of rows. `tunegate check` gives both.
+  source: vLLM's layers/vocab_parallel_embedding.py
+
+- rule: diagnose.tensor-shape
+  patterns: ['(Attempted|Tried) to load weights? (of size )?\(?torch\.Size', 'start \(\d+\) \+ length \(\d+\) exceeds dimension size']
+  cause: A stored tensor has another shape than config.json implies.
+  fix: Use the config.json of these weights. `tunegate check` names the tensor and both shapes.
+  source: vLLM's model_loader/weight_utils.py and layers/linear.py
+
+- rule: diagnose.lost-shard
+  patterns: ['Weight files referenced in index but missing: \W{0,3}(?P<file>[^\s''"]{1,300})']
+  cause: The index names weight files that are missing, such as {file}.
+  fix: Copy or upload the model again, with all its files.
+  source: vLLM's model_loader/weight_utils.py
+
+- rule: diagnose.no-weights
+  patterns: ['Cannot find any model weights with']
+  cause: There are no weights at the top level of the model's folder.
+  fix: Pack the folder's contents, not the folder. `tunegate check` says what is there instead.
+  source: vLLM's model_loader/default_loader.py
+
+- rule: diagnose.no-processor
+  patterns: ['Can.t load (?P<part>image processor|feature extractor|video processor|processor) for']
+  cause: The model also takes images or sound, and the files of its {part} were not saved with it.
+  fix: Save the base model's processor into the folder, or pass --language-model-only.
+  source: transformers' image_processing_base.py
+
+- rule: diagnose.config-field
+  patterns: ['Field .(?P<key>\w{1,100}). (expected \w|with value)']
+  cause: "{key} in config.json is of a type that the image's transformers refuses, such as null, or 512.0 for a whole number."
+  fix: "`tunegate check --engine vllm` says which type it needs, and `tunegate export` converts it where it can."
+  source: huggingface_hub's dataclasses.py
+
+- rule: diagnose.layer-types
+  patterns: ['num_hidden_layers.? \((?P<layers>\d+)\) must be equal to the number of .?layer.types.? \((?P<listed>\d+)']
+  cause: config.json has {layers} layers and {listed} entries in layer_types, as after layers were cut off.
+  fix: Give layer_types one entry for each layer.
+  source: transformers' configuration_utils.py
+
+- rule: diagnose.axial-rope
+  patterns: ['rope_type=axial', 'KeyError: .axial.']
+  cause: A newer transformers saved the vision tower's RoPE as axial, a name that the image's transformers does not know.
+  fix: Set rope_type to default in the vision_config of config.json, or run `tunegate export`.
+  source: transformers' modeling_pixtral.py and modeling_gemma4.py
+
+- rule: diagnose.rope-keys
+  patterns: ['Missing required keys in .rope_parameters. for .rope_type.=.(?P<kind>\w+).: \W{0,3}(?P<key>\w+)']
+  cause: The {kind} RoPE settings in config.json lack {key}. A rope_scaling beside rope_parameters takes the place of all of it.
+  fix: Put all the RoPE settings into rope_parameters, as the base model has them.
+  source: transformers' modeling_rope_utils.py
+
+- rule: diagnose.quantization
+  patterns: ['Unknown quantization method: (?P<name>[\w-]{1,100})']
+  cause: This vLLM has no quantization named {name}. It comes from the settings, or from quantization_config in config.json.
+  fix: Use float weights, with fp8 or no quantization. `tunegate export` dequantizes bitsandbytes, and removes a leftover quantization_config.
+  source: vLLM's config/model.py
+
+- rule: diagnose.architecture
+  patterns: ['Model architectures \W{0,3}(?P<name>\w{1,100})[^\n]{0,100}? are not supported']
+  cause: This vLLM has no code for {name}, which config.json names in architectures. FSDP adds its own prefix to that name.
+  fix: Name the model's own class, which `tunegate export` does, or use a newer image.
+  source: vLLM's models/registry.py
+
+- rule: diagnose.not-generative
+  patterns: ['This model does not support generation']
+  cause: vLLM took this for an embedding model, because architectures in config.json names no language model.
+  fix: Name the model's own class in architectures, which `tunegate export` does.
+  source: vLLM's v1/engine/input_processor.py
+
+- rule: diagnose.remote-code
+  patterns: ['contains custom code which must be executed']
+  cause: The model needs custom code of its own, and the engine is not allowed to run remote code.
+  fix: Read that code, ship it with the model, and set the engine's TRUST_REMOTE_CODE variable to true.
+  source: transformers' dynamic_module_utils.py
+
+- rule: diagnose.model-length
+  patterns: ['max_model_len \((?P<asked>\d+)\) is greater than the derived max_model_len']
+  cause: max_model_len is {asked}, which is more than the model's context.
+  fix: Lower it, or leave it out.
+  source: vLLM's config/model.py
+
+- rule: diagnose.float16
+  patterns: ['model type .(?P<name>\w{1,100}). does not support float16']
+  cause: "{name} overflows in float16, so vLLM refuses that dtype."
+  fix: Use bfloat16, on a GPU of compute capability 8.0 or later.
+  source: vLLM's config/model.py
+
+- rule: diagnose.unknown-flag
+  patterns: ['error: unrecognized arguments: (?P<word>\S{1,100})']
+  cause: The server does not take {word}. Each SM_VLLM_ variable becomes a flag, and a switch takes only true or false.
+  fix: Remove or correct that variable. `tunegate check --env` suggests the right name.
+  source: Python's argparse
+
+- rule: diagnose.flag-value
+  patterns: ['error: argument (?P<flag>--[\w-]{1,100})\S{0,100}: ']
+  cause: The server does not take this value for {flag}.
+  fix: Correct its variable. `tunegate check --env` says what the flag takes.
+  source: Python's argparse
+
+- rule: diagnose.tool-parser
+  patterns: ['--enable-auto-tool-choice requires --tool-call-parser', 'invalid tool call parser']
+  cause: Automatic tool choice needs a tool-call-parser that this vLLM has.
+  fix: Name the parser for the model's format, such as hermes or llama3_json.
+  source: vLLM's entrypoints/
+
+- rule: diagnose.gpu-taken
+  patterns: ['Free memory on device [^\n]{0,100}?on startup is less than desired']
+  cause: Other processes hold GPU memory that vLLM was told to take.
+  fix: Stop them, or lower gpu_memory_utilization.
+  source: vLLM's v1/worker/utils.py
+
 - rule: diagnose.duplicate-tensor
   patterns: ['Key (?P<tensor>\S{1,200}) was found in multiple files']
   cause: "{tensor} is in two files. TGI reads every safetensors file in the folder, whatever the index says."
@@ -142,8 +304,9 @@ signatures:
   source: tokenizers' models/mod.rs
 
 - rule: diagnose.rope-scaling
-  patterns: ['`?rope_scaling`? must be a dictionary with (with )?two fields', 'rope scaling type \S{1,40} is not implemented']
-  cause: The image's libraries are older than the model's kind of RoPE scaling.
+  patterns: ['`?rope_scaling`? must be a dictionary with (with )?two fields', 'rope scaling type \S{1,40} is not implemented',
+             'Unknown RoPE scaling type']
+  cause: The image's libraries do not know the model's kind of RoPE scaling. They are older than it, or it is misspelt.
   fix: Use a newer image. Do not delete or replace rope_scaling, as that changes the model's answers.
   source: transformers' configuration_llama.py, and TGI's layers/rotary.py
 

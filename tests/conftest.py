@@ -35,6 +35,7 @@ def home(tmp_path, monkeypatch, request):
     if "downloads" not in request.keywords:
         monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "offline"))
         monkeypatch.setenv("OUTSIDE_ATTEMPTS", str(attempts))
+        monkeypatch.setenv("TUNEGATE_VLLM_PYTHON", str(tmp_path / "no-python"))  # This keeps vLLM from being installed.
     yield tmp_path / "home"
     for name in pipeline_names():
         for release in Releases.load(name).history:

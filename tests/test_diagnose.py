@@ -4,7 +4,9 @@ import csv
 import gzip
 import io
 import json
+import re
 import textwrap
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -62,6 +64,33 @@ ERRORS = [
     ("alarm", "Rolled back, as the alarm errors went off."),
     ("gpu-memory", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 224.00 MiB."),
     ("killed", "ERROR shard-manager: Shard process was signaled to shutdown with signal 9 rank=0"),
+    ("kv-heads", "AssertionError: assert self.total_num_kv_heads % tp_size == 0"),
+    ("layer-width", "AssertionError: 386 is not divisible by 4"),
+    ("few-experts", "ValueError: Tensor parallel size 4 is greater than the number of experts 2."),
+    ("unloaded-weights", "ValueError: Following weights were not initialized from checkpoint: {'model.norm.weight'}"),
+    ("wrapped-names", "ValueError: There is no module or parameter named '_orig_mod' in Qwen3ForCausalLM."),
+    ("flat-parameters", "ValueError: There is no module or parameter named 'layers.0._flat_param' in LlamaModel."),
+    ("unmerged-adapter", "AttributeError: QKVParallelLinear has no attribute `base_layer`"),
+    ("unknown-tensor", "ValueError: There is no module or parameter named 'v_head' in Qwen2ForCausalLM."),
+    ("embedding-rows", "AssertionError: assert loaded.shape[0] == self.org_vocab_size"),
+    ("tensor-shape", "RuntimeError: start (512) + length (256) exceeds dimension size (512)."),
+    ("lost-shard", "FileNotFoundError: Weight files referenced in index but missing: {'/opt/ml/model/b.safetensors'}"),
+    ("no-weights", "RuntimeError: Cannot find any model weights with `/opt/ml/model`"),
+    ("no-processor", "OSError: Can't load feature extractor for '/opt/ml/model'."),
+    ("config-field", "TypeError: Field 'rms_norm_eps' expected float, got str"),
+    ("layer-types", "ValueError: `num_hidden_layers` (2) must be equal to the number of `layer_types` (3)"),
+    ("axial-rope", "KeyError: 'axial'"),
+    ("rope-keys", "KeyError: Missing required keys in `rope_parameters` for 'rope_type'='llama3': {'low_freq_factor'}"),
+    ("quantization", "Value error, Unknown quantization method: bitsandbytes. Must be one of ['awq']"),
+    ("architecture", "Value error, Model architectures ['FSDPLlamaForCausalLM'] are not supported for now."),
+    ("not-generative", "VLLMValidationError: This model does not support generation"),
+    ("remote-code", "The repository /opt/ml/model contains custom code which must be executed to load the model."),
+    ("model-length", "User-specified max_model_len (4096) is greater than the derived max_model_len (512)"),
+    ("float16", "Value error, The model type 'gemma3_text' does not support float16."),
+    ("unknown-flag", "api_server.py: error: unrecognized arguments: --swap-space"),
+    ("flag-value", "api_server.py: error: argument --max-num-seqs: invalid int value: '8.0'"),
+    ("tool-parser", "TypeError: Error: --enable-auto-tool-choice requires --tool-call-parser"),
+    ("gpu-taken", "ValueError: Free memory on device cuda:0 (1.2/22.3 GiB) on startup is less than desired"),
 ]  # fmt: skip
 TIME = "2025-03-04T10:11:12.131Z"
 
@@ -133,8 +162,27 @@ def test_without_a_match_the_last_traceback_is_given_and_nothing_invented():
     ]
     lookalike = "RuntimeError: mat1 and mat2 shapes cannot be multiplied (4x4096 and 2048x11008)"
     (finding,) = diagnose(in_a_log("\n".join([lookalike, *tracebacks])), "log")
-    assert (finding.severity, "KeyError" in finding.message) == ("info", False)
+    assert (finding.severity, "KeyError" in finding.message) == ("warning", False)
     assert finding.message.endswith('File "a.py", line 1\nOddError: hf_****')
+
+
+VLLM_LOGS = [json.loads(line) for line in (Path(__file__).parent / "data/vllm-logs.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("case", VLLM_LOGS, ids=lambda case: case["case"])
+def test_the_cause_in_a_real_log_of_vllm(case):
+    (finding,) = diagnose(case["log"], "log")
+    assert finding.severity == "error"
+    assert re.search(case["cause"], f"{finding.subject} {finding.message}"[:600], re.IGNORECASE)
+
+
+@pytest.mark.parametrize("case", [c for c in VLLM_LOGS if "Traceback" in c["log"]], ids=lambda case: case["case"])
+def test_without_its_signature_the_innermost_error_of_vllm_is_given(case, monkeypatch):
+    monkeypatch.setattr("tunegate.core.signatures.signatures", list)
+    (finding,) = diagnose(case["log"], "log")
+    first_line = finding.message.partition("\n")[0]
+    assert first_line.startswith("tunegate does not know the innermost error")
+    assert re.search(case["cause"], first_line, re.IGNORECASE)
 
 
 @given(st.text(st.sampled_from([*'\x1b[];m"\\n\n #0{}|']), max_size=300))

@@ -8,6 +8,7 @@ from typing import Any
 from tunegate.artifact.geometry import read_geometry
 from tunegate.artifact.layout import MAX_LAYERS, MAX_TENSORS, Layout
 
+UNBUILDABLE = "transformers cannot build a model from it"
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -58,7 +59,7 @@ def layout_from_transformers(document: Mapping[str, Any]) -> Layout | None:
         names = {module: f"{name}.weight" for name, module in model.named_modules()}
         tied = head.weight is embedding.weight
     except Exception as error:
-        raise ValueError(f"transformers cannot build a model from it: {' '.join(str(error).split())}") from None
+        raise ValueError(f"{UNBUILDABLE}: {' '.join(str(error).split())}") from None
 
     def stored(tensors: dict[str, Any]) -> dict[str, Any]:
         # transformers 5 renames and fuses some tensors in memory, the experts of a mixture for one.

@@ -116,8 +116,9 @@ class Quality(StrictModel):
 
 
 class Serve(StrictModel):
-    backend: Backend = "local"
+    backend: Annotated[Literal["local", "sagemaker", "vllm"], BeforeValidator(values.folded)] = "local"
     engine: Annotated[str, AfterValidator(values.deployable_engine)] = DEFAULT_ENGINE
+    ask_engine: Annotated[bool | Literal["auto"], BeforeValidator(values.switch_or_auto)] = "auto"
     instance: Instance | None = None
     shards: Count = "auto"
     quantize: Annotated[str | None, AfterValidator(values.quantization)] = None

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
 from pydantic import ValidationInfo
 
@@ -130,6 +131,13 @@ def count_or_auto(value: object) -> object:
     if not re.fullmatch(r"[1-9][0-9]{0,5}", str(value)):
         raise refusal("It must be auto or a whole number from 1.", "Use auto, or a number such as 2.")
     return int(str(value))
+
+
+def switch_or_auto(value: object) -> bool | str:
+    words = {"auto": "auto", "true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+    if (word := str(value).strip().lower()) not in words:
+        raise refusal(f"{value} is not a choice.", "Use auto, true or false.")
+    return cast(bool | str, words[word])
 
 
 def known_engine(engine: str) -> str:

@@ -9,11 +9,11 @@ from tunegate.core.findings import Finding, Report
 from tunegate.core.masking import mask
 from tunegate.core.shipped import read_shipped
 from tunegate.core.strict import StrictModel
+from tunegate.core.tracebacks import innermost, with_assertions
 
 MAX_SEARCHED_CHARACTERS = 16 << 20
 MAX_LINE_CHARACTERS = 400
 TRACEBACK_LINES = 30
-TRACEBACK = "Traceback (most recent call last)"
 
 # This matches a colour code as a terminal, JSON, Python's repr or CloudWatch writes it.
 COLOUR_CODE = re.compile(
@@ -23,7 +23,8 @@ LINE_BREAK = re.compile(r"\r\n?|\\{1,4}n|#012|#015")
 QUOTE_ESCAPE = re.compile(r"\\{1,4}(?=[\"'])")
 LINE_PREFIX = re.compile(
     r"^(?:[ \t,;|\"]|#011|\d{13}\b|\d{4}-\d\d-\d\d[T ][\d:.,]{5,20}(?:Z|[+-]\d\d:?\d\d)?|\[(?:rank|default)\d+\]:"
-    r"|\[1,\w{1,30}(?::[\w-]{1,30})?\]<\w+>:|\((?:\w+ ){0,2}pid=\d+\)|[\w.-]{1,60}-\d+ +\||AllTraffic/[\w/-]+){1,200}"
+    r"|\[1,\w{1,30}(?::[\w-]{1,30})?\]<\w+>:|\((?:\w+ ){0,2}pid=\d+\)|[\w.-]{1,60}-\d+ +\||AllTraffic/[\w/-]+"
+    r"|[A-Z]{4,8} \d\d-\d\d [\d:]{8} \[[\w./]{1,100}:\d+\]){1,200}"
 )
 # Tracebacks quote the source around each frame, with the messages of errors that were never raised.
 QUOTED_SOURCE = re.compile(r"[│╭╰❱]|(?:>\s*)?(?:raise|assert)\s|f[\"']|\)?,? f[\"']")
@@ -83,39 +84,37 @@ def known_cause(error: str) -> tuple[str, str] | None:
     return next(((finding.message, finding.remedy) for _, finding in _matches(error)), None)
 
 
-def _last_traceback(lines: list[str]) -> str | None:
-    starts = [number for number, line in enumerate(lines) if TRACEBACK in line]
-    ends = re.compile(r"[\w.]*(Error|Exception|Interrupt|Exit)\w*(:|$)")
-    if not starts:
+def _unknown(lines: list[str], label: str, *, has_symptom: bool) -> Finding | None:
+    """Describe the innermost error of a log in which no cause is known."""
+    if traceback := innermost(lines):
+        error = traceback.error[:MAX_LINE_CHARACTERS]
+        shown = [*(line[:MAX_LINE_CHARACTERS] for line in traceback.frames[-TRACEBACK_LINES:]), error]
+        message = mask("\n".join([f"tunegate does not know the innermost error in this log: {error}", *shown]))
+        remedy = "Read the log around it."
+        return Finding(rule="diagnose.unknown", severity="warning", subject=label, message=message, remedy=remedy)
+    if has_symptom:
         return None
-    following = lines[starts[-1] :]
-    end = next((number for number, line in enumerate(following) if ends.match(line)), len(following))
-    return mask("\n".join(line[:MAX_LINE_CHARACTERS] for line in following[: end + 1][-TRACEBACK_LINES:]))
+    message = "This log holds no known cause and no traceback." if lines else "The log is empty."
+    remedy = "Check that this is the log of the container that failed."
+    return Finding(rule="diagnose.unknown", severity="info", subject=label, message=message, remedy=remedy)
 
 
 def diagnose(log: str, label: str) -> list[Finding]:
-    """Return a finding for each known cause in the log. Without one, return a symptom or the last traceback."""
-    lines = _lines(log)
+    """Return a finding for each known cause in the log. Without one, return a symptom and the innermost error."""
+    lines = list(with_assertions(_lines(log)))
     found: dict[str, tuple[bool, Finding]] = {}
     for signature, finding in _matches("\n".join(line for line in lines if not QUOTED_SOURCE.match(line))):
         found.setdefault(signature.rule, (signature.symptom, finding))
     if causes := [finding for is_symptom, finding in found.values() if not is_symptom]:
         return causes
     symptoms = [finding for _, finding in found.values()][:1]
-    if traceback := _last_traceback(lines):
-        message = f"{'Its' if symptoms else 'No known cause is in this log. Its'} last traceback:\n{traceback}"
-    elif symptoms:
-        return symptoms
-    else:
-        message = "This log holds no known cause and no traceback." if lines else "The log is empty."
-    remedy = "Read the log around it." if traceback else "Check that this is the log of the container that failed."
-    return [*symptoms, Finding(rule="diagnose.unknown", severity="info", subject=label, message=message, remedy=remedy)]
+    return [*symptoms, *filter(None, [_unknown(lines, label, has_symptom=bool(symptoms))])]
 
 
 def explain_failure(rule: str, name: str, what: str, reason: str, log: str, remedy: str) -> StageFailed:
     """Return an error that lists the causes found in the log first, and then the `reason` that SageMaker gave."""
     findings = diagnose(f"{log}\n{reason}", name) if log or reason else []
-    findings = [finding for finding in findings if finding.severity == "error" or TRACEBACK in log]
+    findings = [finding for finding in findings if finding.severity != "info"]
     reported = Finding(
         rule=rule, subject=name, message=f"{what}: {mask(reason).strip().removesuffix('.')}.", remedy=remedy
     )

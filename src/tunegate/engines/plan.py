@@ -12,7 +12,7 @@ Dtype = Literal["float16", "bfloat16", "float32"]
 class ServingPlan(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    backend: Literal["local", "sagemaker"] = "local"
+    backend: Literal["local", "sagemaker", "vllm"] = "local"
     engine: str
     instance: str | None = None
     gpus: int | None = None

@@ -8,7 +8,7 @@ from tunegate.artifact.checkpoint import CONFIG, TOKENIZER, Checkpoint
 from tunegate.artifact.files import ADAPTER_CONFIG
 from tunegate.artifact.headers import INDEX_FILE
 from tunegate.artifact.layout import OTHER_TOWER, Layout
-from tunegate.artifact.meta_model import has_transformers
+from tunegate.artifact.meta_model import UNBUILDABLE, has_transformers
 from tunegate.artifact.packing import CHECKED_FORMATS, FLOAT
 from tunegate.data.measurements import Unreadable
 from tunegate.engines import tensors
@@ -31,6 +31,8 @@ def measure_integrity(launch: Launch, subject: Subject) -> Facts:
     packing = checkpoint.packing
     parts = [checkpoint] if adapter is None or adapter.own is subject.checkpoint else [adapter.own, checkpoint]
     unreadable = [row for part in parts for row in _unreadable(part, launch, is_adapter=adapter is not None)]
+    if subject.caller == "check" and not adapter and _only_engine_reads_config(launch):
+        unreadable = [row for row in unreadable if row.place != CONFIG]
     if adapter and adapter.base_failure:
         unreadable.append(Unreadable("base_model_name_or_path", adapter.base_failure))
     sizes = [
@@ -91,6 +93,15 @@ def measure_integrity(launch: Launch, subject: Subject) -> Facts:
     return Facts("integrity", measured, context | engine_context(launch), not_checked)
 
 
+def _only_engine_reads_config(launch: Launch) -> bool:
+    """Return whether tunegate's own transformers refuses a config that the engine reads with other code."""
+    record = launch.engine.record
+    is_read = "config" in launch.answer.passed or bool(
+        record and launch.stored.model_type in record["own_config_types"]
+    )
+    return is_read and launch.stored.failures.get(CONFIG, "").startswith(UNBUILDABLE)
+
+
 def has_comparable_tensors(checkpoint: Checkpoint) -> bool:
     """Return whether tunegate itself knows which tensors this model should have."""
     layout = checkpoint.layout
@@ -100,9 +111,8 @@ def has_comparable_tensors(checkpoint: Checkpoint) -> bool:
 def _compared(launch: Launch, label: str) -> list[tables.Compared]:
     """Count the tensors that were compared with the architecture. Without a config or weights, other rules block."""
     checkpoint = launch.checkpoint
-    if not checkpoint.config or CONFIG in checkpoint.failures or not (checkpoint.headers or launch.pickled_weights):
-        return []
-    if launch.answer.refusals:
+    has_config = checkpoint.config and (CONFIG not in checkpoint.failures or _only_engine_reads_config(launch))
+    if not has_config or not (checkpoint.headers or launch.pickled_weights) or launch.answer.refusals:
         return []
     if has_comparable_tensors(checkpoint) or launch.answer.covers("weights"):
         return [tables.Compared(label, len(checkpoint.tensors), "")]

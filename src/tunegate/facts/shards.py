@@ -70,7 +70,7 @@ def _config_demands(launch: Launch) -> list[tables.ConfigDemand]:
             fix = "Correct it in config.json."
         else:
             edit = "Remove it" if demand.repair is None else f"Set it to {json.dumps(demand.repair)}"
-            fix = f"{edit} in config.json, or run tunegate export."
+            fix = f"{edit} in config.json" + ("." if launch.checkpoint.failures else ", or run tunegate export.")
         rows.append(
             tables.ConfigDemand(".".join(demand.keys), demand.kind, demand.needed, json.dumps(demand.found), fix)
         )

@@ -95,6 +95,13 @@ class Backends:
         host = self._remote_host if serves_remotely else self.local_host
         self.host: Host[Any] | None = host if serve else None
 
+    @property
+    def rents_instances(self) -> bool:
+        pipeline = self._pipeline
+        return (
+            _trains_on_sagemaker(pipeline) or _serves_on_sagemaker(pipeline) or pipeline.export.backend == "sagemaker"
+        )
+
     def exporter(self, model: ModelFiles, model_bytes: int) -> Compute:
         """Choose where to export. By default that is where the weights are, so that large ones do not travel."""
         pipeline = self._pipeline

@@ -10,7 +10,7 @@ from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.artifact.files import ModelFiles
 from tunegate.artifact.local_copy import open_model
 from tunegate.backends.base.compute import Compute
-from tunegate.backends.base.host import Host
+from tunegate.backends.base.host import named_target
 from tunegate.backends.base.keys import ReleaseInputs, training_key
 from tunegate.backends.base.spending import Workload
 from tunegate.config.pipeline import Pipeline, Serve
@@ -20,13 +20,14 @@ from tunegate.core.findings import Report
 from tunegate.data.encode import load_tokenizer, render
 from tunegate.engines.candidates import with_shards
 from tunegate.engines.catalog import load_engine
+from tunegate.engines.families import family_of
 from tunegate.engines.instances import Hardware as ServingHardware
-from tunegate.engines.instances import instances
 from tunegate.engines.launch import resolve_plan
 from tunegate.engines.plan import ServingPlan
 from tunegate.engines.variables import read_variables
 from tunegate.export.plan import Tuning, forecast_export, plan_export
 from tunegate.export.source import Source
+from tunegate.facts.integrity import has_comparable_tensors
 from tunegate.facts.subject import Subject
 from tunegate.gate.judge import Gate
 from tunegate.gate.loading import load_gate
@@ -52,6 +53,8 @@ class Plan:
     forecast: Checkpoint
     """The files and tensors that the export will have."""
     serving: ServingPlan
+    asks_engine: bool
+    release_notes: list[str]
     exporter: Compute
     workload: Workload
     spending: Spending
@@ -82,7 +85,12 @@ class Plan:
         files = self.model.source.checkpoint.files
         commit = f" at {files.commit[:8]}" if files.commit else ""
         training = self.training.summary if self.training else []
-        return [f"{files.label}{commit}, judged for {self.serving}", *training, *self.spending.summary]
+        return [
+            f"{files.label}{commit}, judged for {self.serving}",
+            *training,
+            *self.release_notes,
+            *self.spending.summary,
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         data, price = self.training.data if self.training else None, self.spending.price
@@ -91,6 +99,7 @@ class Plan:
             "data": data and {"rows": data.source_rows, "trained_tokens": data.source_trained_tokens},
             "training": self.training and self.training.to_dict(),
             "cost": price and asdict(price),
+            "notes": self.release_notes,
         }
 
 
@@ -107,6 +116,9 @@ def make_plan(
     machine = backends.trainer.machine() if pipeline.data else None
     hardware = choose_hardware(pipeline.train, machine) if machine else None
     raise_problems(pipeline_file, list(hardware_problems(pipeline.train, hardware)) if hardware else [])
+    # A pipeline that serves nothing is still judged for the default engine.
+    serve = pipeline.serve or Serve()
+    engine, gpus = host.target(serve) if host else named_target(serve)
     if host:
         host.check()
     model = model or open_starting_model(pipeline)
@@ -124,14 +136,19 @@ def make_plan(
             training = plan_training(pipeline, base, tokenizer, machine, hardware, examples)
             reports["data"] = gate.judge(training.facts)
 
-    # A pipeline that serves nothing is still judged for the default engine.
-    serve = pipeline.serve or Serve()
     tuning = training.tuning if training else Tuning() if pipeline.data else None
-    forecast = _forecast(model.source, serve.engine, tuning)
-    serving, report = _judge_serving(forecast, serve, gate, host)
-    if (pipeline.data or (host and host.loads_from_disk)) and not base.is_causal and not report.errors:
+    forecast = _forecast(model.source, engine, tuning)
+    validation = Validation(Subject(forecast), gate)
+    serving = _serving_plan(validation, forecast, serve, engine, gpus)
+    serving = host.launch_plan(serving, chat=bool(forecast.chat_template)) if host else serving
+    is_worth_asking = backends.rents_instances or not has_comparable_tensors(forecast)
+    asks = family_of(engine).traits.can_be_asked and is_worth_asking if serve.ask_engine == "auto" else serve.ask_engine
+    report = validation.report(serving, ask_engine=asks)
+    if (pipeline.data or (host and host.serves_with_transformers)) and not base.is_causal and not report.errors:
         message = f"Training and local serving take transformers' causal models, and {base.model_type} is not one."
-        remedy = "Choose a model such as a llama, mistral or qwen2, or ship this one with serve.backend: sagemaker."
+        remedy = (
+            "Choose a model such as a llama, mistral or qwen2, or ship this one with serve.backend: vllm or sagemaker."
+        )
         raise StageFailed.of("model.type", model.files.label, message, remedy)
 
     workload = _workload(pipeline, model, forecast, training)
@@ -139,7 +156,22 @@ def make_plan(
     demands = [*backends.trainer.demands("train"), *exporter.demands("export"), *(host.demands() if host else [])]
     spending = backends.check_spending(demands, workload, gate)
     reports = {"base-model": report, **reports, **spending.reports}
-    return Plan(pipeline, gate, model, tokenizer, training, forecast, serving, exporter, workload, spending, reports)
+    notes = host.notes(serving) if host else []
+    return Plan(
+        pipeline,
+        gate,
+        model,
+        tokenizer,
+        training,
+        forecast,
+        serving,
+        asks,
+        notes,
+        exporter,
+        workload,
+        spending,
+        reports,
+    )
 
 
 def _forecast(source: Source, engine_name: str, tuning: Tuning | None) -> Checkpoint:
@@ -149,19 +181,14 @@ def _forecast(source: Source, engine_name: str, tuning: Tuning | None) -> Checkp
     return forecast_export(as_merged(base, adapter) if adapter else base, engine, tuning, adapter)
 
 
-def _judge_serving(
-    forecast: Checkpoint, serve: Serve, gate: Gate, host: Host[Any] | None
-) -> tuple[ServingPlan, Report]:
-    validation = Validation(Subject(forecast), gate)
-    hardware = instances()[serve.instance] if serve.instance else ServingHardware()
+def _serving_plan(
+    validation: Validation, forecast: Checkpoint, serve: Serve, engine: str, hardware: ServingHardware
+) -> ServingPlan:
     shards = None if serve.shards == "auto" else serve.shards
-    serving = resolve_plan(forecast, serve.engine, hardware, shards, serve.quantize, serve.env)
-    if shards is None and "shards" not in read_variables(load_engine(serve.engine), serve.env).settings:
+    serving = resolve_plan(forecast, engine, hardware, shards, serve.quantize, serve.env)
+    if shards is None and "shards" not in read_variables(load_engine(engine), serve.env).settings:
         serving = validation.best_shards(serving)
-    serving = with_shards(serving, serving.shards)
-    if host:
-        serving = host.launch_plan(serving, chat=bool(forecast.chat_template))
-    return serving, validation.report(serving)
+    return with_shards(serving, serving.shards)
 
 
 def _workload(

@@ -17,6 +17,7 @@ class Validated:
 
 def validate(run: RunContext, plan: Plan, artifact: Artifact) -> Validated:
     with run.stage("validate"):
-        run.enforce({"artifact": judge_files(artifact.exported.files, plan.serving, plan.gate)})
+        report = judge_files(artifact.exported.files, plan.serving, plan.gate, ask_engine=plan.asks_engine)
+        run.enforce({"artifact": report})
         plan.exporter.keep_export(run.stored, artifact.request, artifact.exported)
     return Validated(artifact)

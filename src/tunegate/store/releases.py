@@ -22,6 +22,8 @@ class Release(BaseModel):
     plan: ServingPlan
     port: int
     pid: int | None = None
+    python: Path | None = None
+    """The vLLM of this interpreter serves the release. Without one, `transformers serve` does."""
     weights: str | None = None
     release_key: str | None = None
     rolled_back: bool = False

@@ -7,6 +7,8 @@ from typing import Any, Protocol, TypeVar
 
 from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.backends.base.spending import Demand
+from tunegate.config.pipeline import Serve
+from tunegate.engines.instances import Hardware, instances
 from tunegate.engines.plan import ServingPlan
 from tunegate.smoke.client import Reply
 from tunegate.smoke.probes import Probe, SmokePlan
@@ -86,7 +88,9 @@ class Host(Protocol[Release]):
 
     name: str
     loads_from_disk: bool
-    """Whether transformers loads the model from this machine's disk. If so, it must be a causal language model."""
+    """Whether the model is loaded from this machine's disk."""
+    serves_with_transformers: bool
+    """If so, the model must be a causal language model that transformers knows."""
     answer_seconds: int | None
     """How long one answer may take, if the host has a limit."""
 
@@ -97,6 +101,12 @@ class Host(Protocol[Release]):
 
     def demands(self) -> list[Demand]:
         """List the instances that the live endpoint would rent."""
+
+    def target(self, serve: Serve) -> tuple[str, Hardware]:
+        """Return the engine and the hardware that a release must be judged for."""
+
+    def notes(self, plan: ServingPlan) -> list[str]:
+        """Say what the user should know beforehand about how this plan would be released."""
 
     def launch_plan(self, plan: ServingPlan, *, chat: bool) -> ServingPlan:
         """Add what this host needs to launch the plan, such as an image, so that the gates judge that too."""
@@ -139,7 +149,7 @@ class Host(Protocol[Release]):
         """Record a release as a candidate. Nothing is started yet."""
 
     def start_candidate(self, release: Release, new: NewRelease) -> str | None:
-        """Start the release beside the live one. Return its address, or None if the settings ask for no candidate."""
+        """Start the release beside the live one. Return its address, or None if there is to be no candidate."""
 
     def end_candidate(self, release: Release) -> None:
         """Free whatever the tested candidate holds that costs money and that promotion does not need."""
@@ -176,3 +186,8 @@ class Host(Protocol[Release]):
 
 def live_release(host: Host[Release]) -> Release | None:
     return next((release for release in host.releases() if release.state == "live"), None)
+
+
+def named_target(serve: Serve) -> tuple[str, Hardware]:
+    """Return the engine and the hardware that the settings name."""
+    return serve.engine, instances()[serve.instance] if serve.instance else Hardware()

@@ -1,15 +1,18 @@
-"""The embedded engine: `transformers serve` on loopback, in a process that outlives the run."""
+"""Starts and stops a release's server on loopback, in a process that outlives the run."""
 
 from pathlib import Path
 
 import psutil
 
+from tunegate.backends.local import vllm_server
 from tunegate.core import loopback, processes
 from tunegate.core.errors import StageFailed
+from tunegate.core.findings import Report
+from tunegate.core.signatures import diagnose
 from tunegate.core.startup import module_command
 from tunegate.store.releases import Release, Releases, ReleaseState
 
-START_TIMEOUT_SECONDS = 900
+START_TIMEOUT_SECONDS = 1800  # vLLM compiles a large model for many minutes.
 
 
 def url(release: Release) -> str:
@@ -24,21 +27,38 @@ def claim_port(port: int | None) -> int:
     return available
 
 
-def start_engine(release: Release, releases: Releases) -> None:
-    """Start the server and wait for it. Its process id is saved first, so that `down` finds it after a crash."""
+def _transformers_command(artifact: Path, port: int) -> list[str]:
     import torch
 
     # Most CPUs only emulate bfloat16.
     placement = ["--device=auto"] if torch.cuda.device_count() else ["--device=cpu", "--dtype=float32"]
-    command = [
-        *(*module_command("transformers.cli.transformers"), "serve", str(release.artifact)),
-        *(f"--host={loopback.ADDRESS}", f"--port={claim_port(release.port)}", *placement),
-    ]
-    log = log_file(release)
-    child = processes.start(command, log, {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"})
+    server = [*module_command("transformers.cli.transformers"), "serve", str(artifact)]
+    return [*server, f"--host={loopback.ADDRESS}", f"--port={port}", *placement]
+
+
+def start_engine(release: Release, releases: Releases) -> None:
+    """Start the server and wait for it. Its process id is saved first, so that `down` finds it after a crash."""
+    port, log, python = claim_port(release.port), log_file(release), release.python
+    env = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    if python:
+        command = vllm_server.command(python, release.plan, release.artifact, port)
+        env |= vllm_server.environment(python, release.plan)
+    else:
+        command = _transformers_command(release.artifact, port)
+    earlier_bytes = log.stat().st_size if log.exists() else 0
+    try:
+        child = processes.start(command, log, env)
+    except OSError as error:
+        message = f"The server cannot be started: {error.strerror}."
+        raise StageFailed.of("serve.start", command[0], message, "Restore it, or make a new release.") from None
     release.pid = child.pid
     releases.save()
-    loopback.wait_until_answering(child, f"{url(release)}/health", log, START_TIMEOUT_SECONDS)
+    try:
+        loopback.wait_until_answering(child, f"{url(release)}/health", log, START_TIMEOUT_SECONDS)
+    except StageFailed as error:
+        causes = diagnose(log.read_bytes()[earlier_bytes:].decode(errors="replace"), str(log))
+        error.report = Report(findings=[cause for cause in causes if cause.severity != "info"]) + error.report
+        raise
 
 
 def is_running(release: Release) -> bool:

@@ -8,15 +8,19 @@ from pathlib import Path
 
 from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.artifact.digest import folder_digest
-from tunegate.backends.base.host import RECENT_RUNS, Body, NewRelease, Removal, Status, live_release
+from tunegate.backends.base.host import RECENT_RUNS, Body, NewRelease, Removal, Status, live_release, named_target
 from tunegate.backends.base.release import require_unchanged
 from tunegate.backends.base.spending import Demand
-from tunegate.backends.local import engine
+from tunegate.backends.local import engine, gpus, vllm_server
 from tunegate.config.pipeline import Serve
 from tunegate.core import loopback
 from tunegate.core.errors import GateBlocked, TunegateError
 from tunegate.core.progress import note
+from tunegate.engines.instances import Hardware
+from tunegate.engines.launch import Launch
+from tunegate.engines.limits import token_limits
 from tunegate.engines.plan import ServingPlan
+from tunegate.engines.vllm.interpreter import serving_python
 from tunegate.smoke import client
 from tunegate.smoke.client import Reply
 from tunegate.smoke.probes import Probe, SmokePlan
@@ -28,7 +32,7 @@ ONE_TOKEN: Body = {"prompt": "Hello", "max_tokens": 1, "temperature": 0}
 
 
 class LocalHost:
-    """Implements `Host` with one `transformers serve` process for each release."""
+    """Implements `Host` with one server for each release: `transformers serve`, or vLLM."""
 
     loads_from_disk = True
     answer_seconds: int | None = None
@@ -39,6 +43,7 @@ class LocalHost:
         self._settings = settings
         self._port = settings.port if settings else None
         self._restarts = restarts
+        self.serves_with_transformers = not settings or settings.backend != "vllm"
 
     @cached_property
     def _stored(self) -> Releases:
@@ -52,11 +57,28 @@ class LocalHost:
     def demands(self) -> list[Demand]:
         return []
 
+    def target(self, serve: Serve) -> tuple[str, Hardware]:
+        return named_target(serve) if self.serves_with_transformers else vllm_server.target(serve)
+
+    def notes(self, plan: ServingPlan) -> list[str]:
+        if live := self._in_the_way(plan):
+            return [
+                f"The new model does not fit the GPUs beside release {live.run_id}, so it gets no test as a candidate. "
+                "The endpoint is down while it starts in that one's place. If it fails, the old one is started again."
+            ]
+        return []
+
+    def _in_the_way(self, plan: ServingPlan) -> Release | None:
+        """Return the live release if it must stop before a server with this plan can start."""
+        live = live_release(self)
+        return live if live and engine.is_running(live) and not gpus.fit_together(live.plan, plan) else None
+
     def launch_plan(self, plan: ServingPlan, *, chat: bool) -> ServingPlan:
-        return plan
+        return plan if self.serves_with_transformers else vllm_server.launch_plan(plan, self.name)
 
     def token_limit(self, plan: ServingPlan, model: Checkpoint) -> int | None:
-        return model.geometry.positions
+        own = None if self.serves_with_transformers else token_limits(Launch(model, plan)).total_tokens
+        return own or model.geometry.positions
 
     def request_body(self, plan: ServingPlan, smoke: SmokePlan, probe: Probe) -> Body:
         return client.request_body(smoke, probe)
@@ -109,6 +131,7 @@ class LocalHost:
             artifact_digest=new.receipt.artifact_digest,
             plan=new.receipt.plan,
             port=engine.claim_port(None if must_wait else port),
+            python=None if self.serves_with_transformers else serving_python(),
             weights=new.weights,
             release_key=new.release_key,
         )
@@ -116,7 +139,9 @@ class LocalHost:
         self._stored.save()
         return release
 
-    def start_candidate(self, release: Release, new: NewRelease) -> str:
+    def start_candidate(self, release: Release, new: NewRelease) -> str | None:
+        if self._in_the_way(release.plan):
+            return None
         engine.start_engine(release, self._stored)
         return engine.url(release)
 
@@ -128,8 +153,8 @@ class LocalHost:
         if port == release.port and engine.is_running(release):
             return None
         if release.state == "candidate":
-            note(f"moving the candidate to port {port}")
-        for running in filter(None, (release, self._serving_at(port))):
+            note(f"moving the candidate to port {port}" if release.pid else "starting it in place of the live release")
+        for running in filter(None, (release, self._serving_at(port), self._in_the_way(release.plan))):
             engine.stop_engine(running)
         release.port = port
         engine.start_engine(release, self._stored)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.artifact.digest import folder_digest, listing_digest
-from tunegate.backends.base.host import Body, NewRelease, Removal, Status
+from tunegate.backends.base.host import Body, NewRelease, Removal, Status, named_target
 from tunegate.backends.base.release import require_unchanged
 from tunegate.backends.base.spending import Demand
 from tunegate.backends.sagemaker import hosting, inventory, invoke, owned
@@ -20,6 +20,7 @@ from tunegate.backends.sagemaker.status import read_status
 from tunegate.config.pipeline import Serve
 from tunegate.core.errors import GateBlocked, StageFailed
 from tunegate.core.progress import note
+from tunegate.engines.instances import Hardware
 from tunegate.engines.launch import Launch
 from tunegate.engines.limits import token_limits
 from tunegate.engines.plan import ServingPlan
@@ -33,6 +34,7 @@ class SageMakerHost:
     """Implements `Host`. Each release has a model, an endpoint config and, while it is tested, its own endpoint."""
 
     loads_from_disk = False
+    serves_with_transformers = False
     answer_seconds: int | None = 60
 
     def __init__(self, connection: Connection, settings: Serve | None = None) -> None:
@@ -52,6 +54,12 @@ class SageMakerHost:
     def demands(self) -> list[Demand]:
         serve = self._settings
         return [Demand("serve", "endpoint", str(serve.instance), serve.count, scales=bool(serve.autoscaling))]
+
+    def target(self, serve: Serve) -> tuple[str, Hardware]:
+        return named_target(serve)
+
+    def notes(self, plan: ServingPlan) -> list[str]:
+        return []
 
     def launch_plan(self, plan: ServingPlan, *, chat: bool) -> ServingPlan:
         try:

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 from tunegate.core.errors import ConfigError
-from tunegate.engines.catalog import MODEL_FOLDER, engine_names
+from tunegate.engines.catalog import MODEL_FOLDER, engine_names, load_engine
 from tunegate.engines.families import family_of
 from tunegate.engines.instances import instances
 from tunegate.engines.plan import ServingPlan
@@ -30,11 +30,18 @@ def _published(family: str) -> dict[str, tuple[str, Any]]:
     """Map each full version to its framework and SDK entry. Aliases are left out, because the SDK's 2.0 is 2.4.0."""
     from sagemaker.core import image_uris
 
-    return {
-        number: (framework, entry)
-        for framework in reversed(family_of(family).traits.sagemaker_frameworks)
-        for number, entry in image_uris.config_for_framework(framework)["inference"]["versions"].items()
-    }
+    published = {}
+    for framework in reversed(family_of(family).traits.sagemaker_frameworks):
+        config = image_uris.config_for_framework(framework)
+        published |= {
+            number: (framework, entry) for number, entry in config.get("inference", config)["versions"].items()
+        }
+    return published
+
+
+def _tagged_image(framework: str, region: str, tag: str, instance: str) -> str:
+    """Return an image that the SDK cannot name. It is in the repository of the version with which its tag starts."""
+    return _retrieve(framework, region, tag.partition("-")[0], instance, "inference").rpartition(":")[0] + f":{tag}"
 
 
 def training_image(region: str, instance: str) -> str:
@@ -46,13 +53,17 @@ def with_image(plan: ServingPlan, region: str | None, own_image: str | None) -> 
     """Add the container and host images to the plan. A version that has no image is refused even without a region."""
     assert plan.instance is not None
     family, _, number = plan.engine.partition(":")
-    published = _published(family)
-    if number not in published and not own_image:
+    published, tag = _published(family), load_engine(plan.engine).image_tag
+    if number not in published and not own_image and not tag:
         known = ", ".join(name for name in published if f"{family}:{name}" in engine_names(family))
         remedy = f"Use one of {known}, or push that version to ECR and name it in serve.image."
         raise ConfigError.of("config.invalid", "serve.engine", f"SageMaker has no image of {plan.engine}.", remedy)
-    image = own_image or (region and _retrieve(published[number][0], region, number, plan.instance, "inference"))
-    cuda = re.search(r"\bcu(1\d)\d", own_image or "") or re.search(r"cu(1\d)\d", str(published.get(number)))
+    image = own_image
+    if region and not image and tag:
+        image = _tagged_image(family_of(family).traits.sagemaker_frameworks[0], region, tag, plan.instance)
+    elif region and not image:
+        image = _retrieve(published[number][0], region, number, plan.instance, "inference")
+    cuda = re.search(r"\bcu(1\d)\d", own_image or "") or re.search(r"cu(1\d)\d", tag or str(published.get(number)))
     is_new = (cuda and int(cuda[1]) >= 13) or (instances()[plan.instance].capability or 0) >= BLACKWELL
     return plan.model_copy(update={"image": image, "host_image": CUDA_13_HOST if is_new else CUDA_12_HOST})
 

@@ -6,6 +6,7 @@ import sys
 import venv
 from collections.abc import Sequence
 from importlib.metadata import distributions
+from importlib.util import find_spec
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -33,7 +34,8 @@ def interpreter_for(version: str, transformers: str) -> Path:
     """Return a Python that has this vLLM, or raise Unavailable. Nothing is installed if the user has named one."""
     named = named_python()
     if named is None:
-        return _installed_interpreter(version, transformers)
+        is_here = find_spec("vllm") is not None and installed_version(Path(sys.executable)) == version
+        return Path(sys.executable) if is_here else _installed_interpreter(version, transformers)
     if (found := installed_version(named)) != version:
         raise Unavailable(f"{PYTHON_VARIABLE} names a Python with vLLM {found}")
     return named
