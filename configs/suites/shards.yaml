@@ -96,6 +96,7 @@ expectations:
   meta:
     rule: shards.packed-weights
     table: settings
+    applies_when: {engine_answered: [nothing, settings, config, model]}
     may_be_empty: true
     rank: 2
     message: "The weights are stored as {intended}. With quantize set to {quantize}, {engine} takes only {engine_reads}."
@@ -362,6 +363,7 @@ expectations:
   meta:
     rule: shards.rope-scaling
     table: settings
+    applies_when: {engine_answered: [nothing, settings, config]}
     may_be_empty: true
     message: "The model uses {intended} RoPE scaling, and {engine} would have {engine_reads}."
     remedy: "Use an image that applies this scaling, and add any missing key. Never remove or replace rope_scaling: that changes the answers."

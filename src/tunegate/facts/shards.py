@@ -109,7 +109,9 @@ def _config_settings(launch: Launch) -> list[Setting]:
         readings = config_readings(launch.checkpoint, launch.engine, launch.loader)
         return [Setting(name, kind, show(intended), show(reads)) for name, kind, intended, reads in readings]
 
-    return launch.checkpoint.remember(("readings", launch.engine.name, launch.loader), measure)
+    rows = launch.checkpoint.remember(("readings", launch.engine.name, launch.loader), measure)
+    # The keys of this kind keep the model from loading, so an engine that has loaded it had no need of them.
+    return [row for row in rows if row.kind != "config"] if "weights" in launch.answer.passed else rows
 
 
 def _needs(launch: Launch) -> Iterator[EngineNeed]:

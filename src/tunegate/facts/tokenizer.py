@@ -18,7 +18,8 @@ BUILT_IN_CLASS = re.compile(r"(PreTrained|Llama|CodeLlama|Qwen2|Gemma|GPT2|GPTNe
 def tokenizer_settings(launch: Launch) -> Iterator[Setting]:
     yield from _tokenizer_files(launch)
     yield from _remote_code(launch)
-    if launch.loads_towers and not launch.answer.covers("tokenizer"):
+    # Some models load their processor only in the first pass over a GPU, so the engine's loader may not miss it.
+    if launch.loads_towers and not any(refusal.step == "tokenizer" for refusal in launch.answer.refusals):
         is_there = any(name in launch.stored.files.sizes for name in PROCESSOR_FILES)
         yield Setting(" or ".join(PROCESSOR_FILES), "processor", "there", "there" if is_there else "not there")
     if launch.family.traits.serves_chat and launch.checkpoint.config:

@@ -23,7 +23,7 @@ PRIVATE = {"VLLM_HOST_IP": loopback.ADDRESS, "GLOO_SOCKET_IFNAME": "lo", "NCCL_S
 
 
 def target(serve: Serve) -> tuple[str, Hardware]:
-    """Return the vLLM that is installed and this machine's GPUs, or raise if the settings cannot be served with them."""
+    """Return the vLLM that is installed and this machine's GPUs, or raise if they cannot serve these settings."""
     name = FAMILY.traits.name
     try:
         engine = f"{name}:{installed_version(serving_python())}"

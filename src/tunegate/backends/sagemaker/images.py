@@ -30,7 +30,7 @@ def _published(family: str) -> dict[str, tuple[str, Any]]:
     """Map each full version to its framework and SDK entry. Aliases are left out, because the SDK's 2.0 is 2.4.0."""
     from sagemaker.core import image_uris
 
-    published = {}
+    published: dict[str, tuple[str, Any]] = {}
     for framework in reversed(family_of(family).traits.sagemaker_frameworks):
         config = image_uris.config_for_framework(framework)
         published |= {

@@ -20,11 +20,13 @@ USUAL_EXPERT_KERNELS = ("TRITON", "MARLIN")
 
 # An error with these words, or raised in these places, says that the harness lacks something that a GPU server has.
 HARNESS_WORDS = re.compile(
-    r"\b(meta|cpu|cuda|rocm|nccl|triton|flashinfer|deep_?gemm|kernels?|platform|capability|offline)\b"
+    r"(?<![\w./-])(meta|cpu|cuda|rocm|nccl|triton|flashinfer|deep_?gemm|kernels?|platform|capability|offline)(?![\w-])"
     r"|failed to be inspected|SimpleNamespace|NoKernel|group is not initialized|couldn't connect"
     r"|Invalid repository ID or local directory specified: '[^/]",
     re.IGNORECASE,
 )
+# The start of a message gives the cause. What follows is advice, or a list of names.
+TELLING_CHARACTERS = 200
 HARNESS_PLACES = re.compile(r"/vllm/(platforms|distributed|v1/attention|model_executor/kernels|triton_utils)/|/oracle/")
 
 
@@ -164,4 +166,4 @@ def is_harness_fault(error: BaseException, words: str) -> bool:
     if any(isinstance(each, ImportError | MemoryError | Offline) for each in chain(error)):
         return True
     place = traceback.extract_tb(error.__traceback__)[-1].filename
-    return bool(HARNESS_WORDS.search(words) or HARNESS_PLACES.search(place))
+    return bool(HARNESS_WORDS.search(words[:TELLING_CHARACTERS]) or HARNESS_PLACES.search(place))

@@ -101,7 +101,7 @@ class Start:
         from vllm.usage.usage_lib import UsageContext
 
         # The default batch sizes depend on the GPU, and the settings are checked against them.
-        gpu = {"get_device_name": lambda: self._question["gpu"], "is_cpu": lambda: False}
+        gpu: dict[str, Any] = {"get_device_name": lambda: self._question["gpu"], "is_cpu": lambda: False}
         with patch.multiple(current_platform, get_device_total_memory=lambda: self._question["gpu_bytes"], **gpu):
             defaults = AsyncEngineArgs.get_batch_defaults(1)
         with patch.object(AsyncEngineArgs, "get_batch_defaults", lambda *_: defaults):

@@ -34,9 +34,10 @@ def word_kind(word: str) -> str:
         if re.fullmatch(pattern, word):
             return kind
     try:
-        return {dict: "a JSON object", list: "a JSON list"}.get(type(json.loads(word)), "text")
+        value = json.loads(word)
     except (ValueError, RecursionError):
         return "text"
+    return "a JSON object" if isinstance(value, dict) else "a JSON list" if isinstance(value, list) else "text"
 
 
 def json_kind(value: object) -> str:
