@@ -67,7 +67,12 @@ facts:
     3.0.2: [aria_text, cohere2, diffllama, emu3, glm, olmo, olmo2, olmoe]
     3.1.1: []
     3.2.0: [cohere2, glm, helium, olmo, olmo2]
-    3.2.3: {add: [glm4, llama4_text, phi4_multimodal, qwen3, qwen3_moe]}
+    3.2.3: {add: [llama4_text, phi4_multimodal, qwen3]}
+
+  # These types are handed to transformers' own code too, and fail at warm-up.
+  failing_types:
+    source: transformers 4.51.0, Qwen3MoeDecoderLayer, which does not pass TGI's cache on to the attention
+    3.2.3: [qwen3_moe]
 
   # AutoModel also loads these: the other causal types that transformers has, and models with their own code.
   auto_model_for:
@@ -307,16 +312,33 @@ facts:
     2.4.0: false
     3.0.0: true
 
+  # Without MAX_TOTAL_TOKENS, a model that is prefilled in pieces is limited to the tokenizer's model_max_length.
+  obeys_model_max_length:
+    source: models/flash_causal_lm.py, warmup
+    2.4.1: true
+
   # The router renders chat templates with minijinja, which supports these features.
   template_features:
     source: router/src/infer.rs, later router/src/infer/chat_template.rs
     1.4.0: [templates]
     2.0.0: {add: [a list of templates, strip()]}
     2.1.0: {add: [Python string methods]}
-    3.1.1: {add: [strftime_now]}
+    3.1.1: {add: [strftime_now, break and continue]}
     3.3.0: {add: [generation tags]}
 
-  # Chat templates are read from these files and from tokenizer_config.json, never from chat_template.jinja.
+  # The router makes these replacements in a template before it parses it.
+  template_replacements:
+    source: router/src/infer/chat_template.rs
+    3.2.0: {"messages[0]['content'][0]['text']": "messages[0]['content']"}
+    3.3.0: {add: {"[::-1]": "|reverse"}}
+
+  # The tokenizer adds its special tokens to a rendered chat too, although the template has written them.
+  adds_bos_to_chats:
+    source: router/src/validation.rs, add_special_tokens
+    1.4.0: true
+    2.3.0: false
+
+  # Chat templates are read from these files, or else from tokenizer_config.json, never from chat_template.jinja.
   template_files:
     source: router/src/server.rs
     3.2.0: [chat_template.json]
@@ -434,6 +456,13 @@ quirks:
    reads: "c.original_max_position_embeddings or (4096 if c.model_type == 'phi3' else none)", source: layers/rotary.py}
 - {setting: architectures, kind: config, types: [gpt_bigcode], when: not named_class,
    intended: "['GPTBigCodeForCausalLM']", reads: none, source: cm/flash_santacoder_modeling.py}
+
+- {setting: sliding_window, kind: window, types: [qwen2], until: 2.2.0,
+   when: "not c.use_sliding_window and 0 < (c.get('sliding_window', 4096) or 0) < g.positions", intended: none,
+   reads: "c.get('sliding_window', 4096)", source: "cm/flash_qwen2_modeling.py; Qwen2Config drops it only in 4.43 to 4.48"}
+- {setting: sliding_window, kind: window, types: [qwen2], since: 3.2.0,
+   when: "not c.use_sliding_window and 0 < (c.get('sliding_window', 4096) or 0) < g.positions", intended: none,
+   reads: "c.get('sliding_window', 4096)", source: "cm/flash_qwen2_modeling.py; Qwen2Config drops it only in 4.43 to 4.48"}
 
 - {setting: tie_word_embeddings, kind: head, types: [gemma], since: 2.0.3, intended: tied, reads: "true",
    source: cm/flash_gemma_modeling.py}

@@ -103,6 +103,27 @@ facts:
     4.48.0: true
     5.0.0: false
 
+  # If add_prefix_space is set, the Llama class builds the tokenizer from tokenizer.model, and fails without that file.
+  rebuilds_llama_tokenizer:
+    source: models/llama/tokenization_llama_fast.py, from_slow
+    4.17.0: false
+    4.39.0: true
+    5.0.0: false
+
+  # The other classes switch the add_prefix_space of tokenizer.json off, unless tokenizer_config.json sets it.
+  resets_prefix_space:
+    source: tokenization_utils_fast.py, pre_tok_state
+    4.17.0: false
+    4.48.0: true
+    5.0.0: false
+
+  # Tensors without the prefix, such as `model.`, are taken for a bare model, which must not have a head.
+  refuses_bare_names_with_head:
+    source: modeling_utils.py, _load_pretrained_model
+    4.17.0: false
+    4.26.0: true
+    5.0.0: false
+
   unreadable_tokenizer_forms:
     source: the tokenizers release that it requires (0.19 from 4.40, 0.20 from 4.45)
     4.17.0: [merges as pairs, a Metaspace step without add_prefix_space]

@@ -135,6 +135,10 @@ facts:
     source: L/fused_moe/, load_weights; earlier versions were not tried
     0.28.0: true
 
+  refuses_extra_tensors:
+    source: M/utils.py, AutoWeightsLoader
+    0.14.0: true
+
   vocabulary_padding:
     source: L/vocab_parallel_embedding.py
     0.14.0: 64

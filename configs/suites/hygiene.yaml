@@ -374,6 +374,9 @@ expectations:
     message: "For the model's chat template ({intended}), {engine} would have {engine_reads}."
     remedy: Put a valid template in tokenizer_config.json.
     wordings:
+    - when: {setting: chat_template.json}
+      message: "{engine} prefers this file's template ({engine_reads}) to the model's own ({intended})."
+      remedy: Remove the file, or run tunegate export, which writes the model's template into it.
     - when: {engine_reads: none}
       message: "{engine} never reads chat_template.jinja, and would have none. It would start, and fail every chat request."
       remedy: Copy the template into tokenizer_config.json, as chat_template, or run tunegate export.
@@ -390,6 +393,49 @@ expectations:
     may_be_empty: true
     message: "The chat template uses this feature, which {engine} cannot render."
     remedy: Use a newer image, or rewrite the template without it.
+
+- type: expect_column_pair_values_to_be_equal
+  kwargs:
+    column_A: engine_reads
+    column_B: intended
+    row_condition: {type: comparison, column: {name: kind}, operator: "==", parameter: template_rendering}
+  severity: critical
+  meta:
+    rule: hygiene.template-rendering
+    table: settings
+    may_be_empty: true
+    message: "{engine} renders templates with minijinja, which fails on a plain conversation: {engine_reads}."
+    remedy: Run tunegate export, which rewrites the template where it can, or use vLLM.
+
+- type: expect_column_pair_values_to_be_equal
+  kwargs:
+    column_A: engine_reads
+    column_B: intended
+    row_condition: {type: comparison, column: {name: kind}, operator: "==", parameter: doubled_bos}
+  severity: critical
+  meta:
+    rule: hygiene.doubled-bos
+    table: settings
+    may_be_empty: true
+    message: "The chat template starts with this token, and {engine} adds it again. The model was not trained on such prompts."
+    remedy: Use TGI 2.3.0 or later, or run tunegate export for this one.
+
+- type: expect_column_pair_values_to_be_equal
+  kwargs:
+    column_A: engine_reads
+    column_B: intended
+    row_condition: {type: comparison, column: {name: kind}, operator: "==", parameter: prefix_space}
+  severity: critical
+  meta:
+    rule: hygiene.prefix-space
+    table: settings
+    may_be_empty: true
+    message: "tokenizer.json adds a space before the text. {engine} switches that off as it loads it, so prompts are split differently than in training."
+    remedy: Set add_prefix_space to true in tokenizer_config.json, or run tunegate export.
+    wordings:
+    - when: {engine_reads: tokenizer.model}
+      message: "To apply this setting, the Llama tokenizer class in {engine} builds the tokenizer from tokenizer.model. That file is not there, so it fails to start."
+      remedy: Set tokenizer_class to PreTrainedTokenizerFast, or run tunegate export.
 
 - type: expect_column_pair_values_to_be_equal
   kwargs:

@@ -67,6 +67,18 @@ expectations:
     message: No tensor was compared with the architecture, so a missing or misshapen one would go unnoticed.
     remedy: "To check them, run: {command}"
 
+- type: expect_column_values_to_not_be_in_set
+  kwargs: {column: effect, value_set: [fatal]}
+  severity: critical
+  meta:
+    rule: integrity.flat-parameter
+    table: flat_parameters
+    may_be_empty: true
+    one_finding_per: []
+    rank: 1
+    message: This is one of FSDP's flat parameters, in which a layer's tensors are joined without their names and shapes. No engine can load it.
+    remedy: Save again with a full state dict, or run tunegate export on the sharded checkpoint. If the other tensors are all there, export leaves this one out.
+
 - type: expect_column_values_to_be_null
   kwargs: {column: words}
   severity: critical
@@ -230,7 +242,7 @@ expectations:
     remedy: Remove them, or move the file out of the folder.
 
 - type: expect_column_values_to_not_be_in_set
-  kwargs: {column: kind, value_set: [bias, other]}
+  kwargs: {column: kind, value_set: [bias, flat, other]}
   severity: warning
   meta:
     rule: integrity.unexpected-tensor
@@ -240,6 +252,10 @@ expectations:
     one_finding_per: [kind]
     message: "{file} holds this tensor, which the model does not use."
     remedy: If it was trained, correct config.json so that it is used. Otherwise it only takes space.
+    wordings:
+    - when: {kind: flat}
+      message: "{file} holds this flat parameter of FSDP, which the model does not use."
+      remedy: Run tunegate export, which leaves it out if the other tensors are all there.
 
 # This is only a warning. If a wrong index makes the engine miss a tensor, integrity.missing-tensor reports it.
 - type: expect_column_pair_values_to_be_equal

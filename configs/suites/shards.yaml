@@ -29,6 +29,9 @@ expectations:
     - when: {model_type: unnamed}
       message: config.json names no model_type.
       remedy: Add it, from the base model's config.json.
+    - when: {family: tgi, model_type: qwen3_moe}
+      message: "{engine} has no working code for the model type {model_type}, and fails to start."
+      remedy: Use vLLM.
     - when: {own_code: offered}
       message: "{engine} has no code for the model type {model_type}. The model has its own code, which is not trusted."
       remedy: Use a newer image, or read that code and set the engine's TRUST_REMOTE_CODE variable to true.
@@ -553,6 +556,47 @@ expectations:
     may_be_empty: true
     message: "{limit} is {tokens}, and {ceiling} is {most_tokens}. Longer requests fail or get poor answers."
     remedy: "Lower it to {most_tokens}."
+
+- type: expect_column_pair_values_a_to_be_greater_than_b
+  kwargs:
+    column_A: most_tokens
+    column_B: tokens
+    or_equal: true
+    row_condition: {type: comparison, column: {name: kind}, operator: "==", parameter: default}
+  severity: warning
+  meta:
+    rule: shards.unchunked-prefill
+    table: token_limits
+    may_be_empty: true
+    message: "{engine} prefills this model in one piece, so it refuses to start if an input of {tokens} tokens exceeds {ceiling}. That default depends on the GPU, and is often about {most_tokens}."
+    remedy: "Set MAX_BATCH_PREFILL_TOKENS to {tokens} or more, and check again: a longer prefill needs more memory."
+
+- type: expect_column_pair_values_a_to_be_greater_than_b
+  kwargs:
+    column_A: most_tokens
+    column_B: tokens
+    or_equal: true
+    row_condition: {type: comparison, column: {name: kind}, operator: "==", parameter: tokenizer}
+  severity: warning
+  meta:
+    rule: shards.model-max-length
+    table: token_limits
+    may_be_empty: true
+    message: "In tokenizer_config.json this is {most_tokens}. {engine} refuses longer requests, although the model takes {tokens} tokens."
+    remedy: Set MAX_TOTAL_TOKENS, or run tunegate export, which raises it.
+
+- type: expect_column_pair_values_to_be_equal
+  kwargs:
+    column_A: engine_reads
+    column_B: intended
+    row_condition: {type: comparison, column: {name: kind}, operator: "==", parameter: window}
+  severity: critical
+  meta:
+    rule: shards.sliding-window
+    table: settings
+    may_be_empty: true
+    message: "use_sliding_window is false, and {engine} applies a window of {engine_reads} tokens all the same. Longer requests get wrong answers."
+    remedy: Set sliding_window to null in config.json, or run tunegate export.
 
 - type: expect_column_values_to_not_be_in_set
   kwargs: {column: kind, value_set: [value, conflict, flag, unknown-flag, refused-option, switched-on, random-weights]}

@@ -200,13 +200,16 @@ class Checkpoint:
         """Return the chat template that transformers 5, and therefore training, would use."""
         return self.jinja_template or self.tokenizer_config.get("chat_template")
 
+    def special_token(self, role: str) -> str | None:
+        """Return the text of a token such as `eos_token`."""
+        token = self.tokenizer_config.get(role) or self.documents.get(SPECIAL_TOKENS, {}).get(role)
+        text = token.get("content") if isinstance(token, dict) else token
+        return text.encode(errors="replace").decode() if isinstance(text, str) else None
+
     @property
     def eos_token_id(self) -> int | None:
-        token = self.tokenizer_config.get("eos_token") or self.documents.get(SPECIAL_TOKENS, {}).get("eos_token")
-        text = token.get("content") if isinstance(token, dict) else token
-        if self.tokenizer and isinstance(text, str):
-            return self.tokenizer.ids.get(text.encode(errors="replace").decode())
-        return None
+        text = self.special_token("eos_token")
+        return self.tokenizer.ids.get(text) if self.tokenizer and text is not None else None
 
     @property
     def stop_token_ids(self) -> list[int]:

@@ -9,6 +9,8 @@ WRAPPERS = {
     "DeepSpeed or DDP": r"^(?:_forward_)?module\.",
     "TRL's value head": r"^pretrained_model\.",
 }
+FLAT_PARAMETER = re.compile(r"(^|[._])flat_param(_\d+)?$")
+"""FSDP joins the tensors of a layer into one of these, without their names and shapes."""
 _ANY = re.compile("|".join(f"({pattern})" for pattern in WRAPPERS.values()))
 # Each pattern above contains one of these words. Looking for them is several times faster, and most names have none.
 _ANY_CLUE = re.compile(r"base_|module\.|_orig_mod|pretrained_")

@@ -4,20 +4,27 @@ transformers drops the line break after a `{% tag %}` and the indent before one,
 renderer keeps that white space, so a template of several lines gives the served model prompts that it never saw.
 """
 
+import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 from jinja2 import Environment, TemplateSyntaxError
 
+from tunegate.artifact.rendering import default_template, rendering_error
+from tunegate.artifact.template_syntax import in_plain_forms
+
 GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
 TAGS_THAT_TGI_REMOVES = re.compile(r"\{% (end)?generation %\}")
+# Older images lack these, which the minijinja that tunegate renders with has.
 FEATURES = {
     "strip()": re.compile(r"\.strip\(\)"),
     "Python string methods": re.compile(
         r"\.(?!strip\(\))([lr]?strip|split|startswith|endswith|title|upper|lower|replace|items|get)\("
     ),
     "strftime_now": re.compile(r"\A(?!.*strftime_now is defined).*strftime_now\(", re.DOTALL),
+    "break and continue": re.compile(r"\{%[-+]?\s*(break|continue)\s*[-+]?%\}"),
     "generation tags": TAGS_THAT_TGI_REMOVES,
 }
 # This renders as nothing, and keeps white space from touching a tag.
@@ -57,7 +64,7 @@ def _reading(template: str, *, as_transformers: bool) -> str:
     environment = Environment(
         trim_blocks=as_transformers, lstrip_blocks=as_transformers, extensions=["jinja2.ext.loopcontrols"]
     )
-    pieces = _pieces(template if as_transformers else TAGS_THAT_TGI_REMOVES.sub("", template), environment)
+    pieces = _pieces(template if as_transformers else without_tags(template), environment)
     source = _spelt_out([piece for piece in pieces if not (as_transformers and GENERATION_TAG.fullmatch(piece[1]))])
     environment.parse(source)
     # Python's lexer has made line feeds of any carriage returns. TGI's keeps them.
@@ -92,7 +99,29 @@ def features(template: Any) -> list[str]:
     ]
 
 
-def for_serving(template: Any, rendered: Collection[str] | None = None) -> Any:
+def without_tags(template: str) -> str:
+    return TAGS_THAT_TGI_REMOVES.sub("", template)
+
+
+def error_in_tgi(template: Any, replacements: Mapping[str, str]) -> str | None:
+    """Return the error with which TGI would fail plain conversations, after it has made these replacements."""
+    text = without_tags(default_template(template) or "")
+    for old, new in replacements.items():
+        text = text.replace(old, new)
+    return rendering_error(text)
+
+
+def without_leading(template: Any, token: str) -> Any:
+    """Rewrite a template so that it leaves a token out if it would start with it."""
+    text, length = json.dumps(token), len(token)
+    rest = f"{{% if prompt[:{length}] == {text} %}}{{{{ prompt[{length}:] }}}}{{% else %}}{{{{ prompt }}}}{{% endif %}}"
+    # Both renderers drop one line break at a template's very end.
+    return _each(template, lambda old: "{% set prompt %}" + old.removesuffix("\n") + "{% endset %}" + rest)
+
+
+def for_serving(
+    template: Any, rendered: Collection[str] | None = None, replacements: Mapping[str, str] | None = None
+) -> Any:
     """Repair a template for TGI. It is returned unchanged if TGI reads it correctly or it cannot be parsed.
 
     `rendered` lists the features that the TGI version can render. None stands for all.
@@ -101,6 +130,15 @@ def for_serving(template: Any, rendered: Collection[str] | None = None) -> Any:
         meant = as_trained(template)
     except ValueError:
         return template
+    repaired = _with_white_space_and_tags(template, meant, rendered)
+    if error_in_tgi(repaired, replacements or {}):
+        with suppress(ValueError):
+            plain = _each(as_trained(repaired), in_plain_forms)
+            return repaired if error_in_tgi(plain, replacements or {}) else plain
+    return repaired
+
+
+def _with_white_space_and_tags(template: Any, meant: Any, rendered: Collection[str] | None) -> Any:
     lacking = set() if rendered is None else set(features(template)) - set(rendered)
     if "a list of templates" in lacking:
         return next((named["template"] for named in meant if named.get("name") == "default"), meant)

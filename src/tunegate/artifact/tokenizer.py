@@ -1,5 +1,6 @@
 """Reads from a tokenizer.json what the checks need."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -36,6 +37,11 @@ class TokenizerFile:
     def backend(self) -> Any:
         """Build the `tokenizers.Tokenizer`, which a check does not need."""
         return Tokenizer.from_str(self.text)
+
+    def step(self, name: str) -> dict[str, Any]:
+        """Return a step such as `pre_tokenizer`, without parsing the vocabulary. It is empty if there is none."""
+        start = re.search(rf'"{name}"\s*:\s*(?=\{{)', self.text)
+        return dict(json.JSONDecoder().raw_decode(self.text, start.end())[0]) if start else {}
 
     @property
     def with_joined_merges(self) -> "TokenizerFile":

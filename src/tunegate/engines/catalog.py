@@ -30,6 +30,9 @@ class Library(StrictModel):
     derived_head_dim_types: Names
     tokenizer_class_names: dict[str, str]
     refuses_extra_token_list: bool
+    rebuilds_llama_tokenizer: bool
+    resets_prefix_space: bool
+    refuses_bare_names_with_head: bool
     unreadable_tokenizer_forms: Names
     tasks: dict[str, list[str]]
 
@@ -55,7 +58,7 @@ class Quirk(StrictModel):
     """Describes a config setting that an engine reads differently from transformers."""
 
     setting: str
-    kind: Literal["config", "head", "head_dim", "option"]
+    kind: Literal["config", "head", "head_dim", "option", "window"]
     types: Names | None = None
     since: str = "0"
     until: str = "999"
@@ -87,6 +90,7 @@ class Engine(StrictModel):
 
     native_types: Names = frozenset()
     backend_types: Names = frozenset()
+    failing_types: Names = frozenset()
     architectures: Names = frozenset()
     backend_architectures: Names = frozenset()
     auto_model_for: Names = frozenset()
@@ -119,6 +123,7 @@ class Engine(StrictModel):
     bare_only_types: Names = frozenset()
     head_as_embedding_types: Names = frozenset()
     explicit_head_types: Names = frozenset()
+    refuses_extra_tensors: bool = False
     loads_fused_experts: bool = False
     stored_buffers: dict[str, str] = {}
     least_layers: dict[str, int] = {}
@@ -139,10 +144,13 @@ class Engine(StrictModel):
 
     token_defaults: Literal["fixed", "model", "memory"] | None = None
     prefill_fits_memory: bool = False
+    obeys_model_max_length: bool = False
     chunks_prefill: bool | None = None
     memory_share: float = 1
 
     template_features: Names = frozenset()
+    template_replacements: dict[str, str] = {}
+    adds_bos_to_chats: bool = False
     template_files: Names = frozenset()
     stop_list_types: Names = frozenset()
     slow_tokenizer_files: dict[str, list[str]] = {}

@@ -11,7 +11,10 @@ class Bound(NamedTuple):
     """Says that the setting named `limit` must not exceed the one named `ceiling`."""
 
     kind: str
-    """It is `launcher` if the engine would refuse to start, and `context` if it would let the model read too far."""
+    """It is `launcher` if the engine would refuse to start, and `context` if it would let the model read too far.
+
+    With `default` the ceiling is only a guess, and with `tokenizer` it shortens the model's context.
+    """
     limit: str
     tokens: int
     ceiling: str

@@ -24,7 +24,7 @@ class Setting(NamedTuple):
 class ConfigReading(NamedTuple):
     setting: str
     kind: str
-    """For the kinds `rope` and `config`, writing `intended` into config.json repairs the difference."""
+    """For the kinds `rope`, `config` and `window`, writing `intended` into config.json repairs the difference."""
     intended: Any
     engine_reads: Any
 

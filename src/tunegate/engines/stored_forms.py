@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from tunegate.artifact.layout import Layout, Shape
@@ -26,17 +26,9 @@ def with_fused_experts(layout: Layout, stored: Collection[str]) -> Layout:
     return replace(layout, shapes=shapes) if experts else layout
 
 
-def with_stored_prefix(layout: Layout, renamed: Sequence[tuple[str, str]], stored: Collection[str]) -> Layout:
-    """Expect names with the prefix that the checkpoint has, if the engine renames that one to the layout's."""
-    for old, new in renamed:
-        if layout.embedding.startswith(new) and old + layout.embedding.removeprefix(new) in stored:
-            names = {
-                name: old + name.removeprefix(new) for name in (*layout.shapes, *layout.linears) if name.startswith(new)
-            }
-            return replace(
-                layout,
-                shapes={names.get(name, name): shape for name, shape in layout.shapes.items()},
-                linears={names.get(name, name): sizes for name, sizes in layout.linears.items()},
-                embedding=names[layout.embedding],
-            )
-    return layout
+def stored_prefix(layout: Layout, renamed: Mapping[str, str | None], stored: Collection[str]) -> tuple[str, str] | None:
+    """Return a prefix of the layout and the one that the checkpoint has in its place, if the engine renames that."""
+    for old, new in renamed.items():
+        if new and layout.embedding.startswith(new) and old + layout.embedding.removeprefix(new) in stored:
+            return new, old
+    return None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.artifact.headers import DTYPE_BYTES, Tensor
 from tunegate.artifact.layout import OTHER_TOWER, Layout, Shape
-from tunegate.artifact.names import unwrap
+from tunegate.artifact.names import FLAT_PARAMETER, unwrap
 from tunegate.artifact.packing import CHECKED_FORMATS, FLOAT, Part, packed_parts
 from tunegate.engines import stored_forms
 from tunegate.engines.launch import Launch
@@ -19,6 +19,7 @@ LAYER_NUMBER = re.compile(r"\.(\d{1,9})\.")
 EXTRA_KINDS = {
     "buffer": r"\.(inv_freq|cos_cached|sin_cached|masked_bias|attn\.bias|attention\.bias|[kv]v?_scale)$"
     r"|EncDecAttention\.relative_attention_bias",
+    "flat": FLAT_PARAMETER.pattern,
     "lora": r"\.lora_",
     "bias": r"\.bias$",
 }
@@ -102,7 +103,9 @@ def compare_tensors(launch: Launch) -> TensorComparison:
     engine = launch.engine
     layout = checkpoint.layout
     assert layout is not None
-    accepts_bare = checkpoint.model_type in engine.bare_name_types or launch.loader != "native"
+    is_refused = engine.library.refuses_bare_names_with_head and layout.head in checkpoint.tensors
+    is_refused = is_refused and not launch.uses_own_quantizers
+    accepts_bare = not is_refused if launch.loader != "native" else checkpoint.model_type in engine.bare_name_types
     is_bare = accepts_bare and not any(name.startswith(layout.prefix) for name in checkpoint.tensors)
     is_bare = is_bare or (launch.loader == "native" and checkpoint.model_type in engine.bare_only_types)
     stand_ins = layout.embedding_copies
@@ -110,22 +113,25 @@ def compare_tensors(launch: Launch) -> TensorComparison:
         stand_ins += (layout.head,)
     prefixes = engine.record["renamed_prefixes"].get(checkpoint.named_class, {}) if engine.record else {}
     skipped = tuple(old for old, new in prefixes.items() if new is None)
-    renamed = tuple((old, new) for old, new in prefixes.items() if new)
+    renamed = stored_forms.stored_prefix(layout, prefixes, checkpoint.tensors)
     may_be_fused = engine.loads_fused_experts and not layout.formulas
 
     def compare() -> TensorComparison:
         expected = stored_forms.with_fused_experts(layout, checkpoint.tensors) if may_be_fused else layout
-        expected = stored_forms.with_stored_prefix(expected, renamed, checkpoint.tensors)
-        return TensorComparison(checkpoint, expected, _match_tensors(checkpoint, expected, is_bare, stand_ins), skipped)
+        matches = _match_tensors(checkpoint, expected, is_bare, stand_ins, renamed)
+        return TensorComparison(checkpoint, expected, matches, skipped)
 
     key = ("comparison", is_bare, stand_ins, _prediction_layers(checkpoint), skipped, renamed, may_be_fused)
     return checkpoint.remember_for_weights(key, compare)
 
 
-def _match_tensors(checkpoint: Checkpoint, layout: Layout, is_bare: bool, stand_ins: Sequence[str]) -> dict[str, Match]:
+def _match_tensors(
+    checkpoint: Checkpoint, layout: Layout, is_bare: bool, stand_ins: Sequence[str], renamed: tuple[str, str] | None
+) -> dict[str, Match]:
     """Match each expected tensor with what is stored for it.
 
-    With `is_bare` the engine looks for names without the prefix. It accepts `stand_ins` for the embedding.
+    With `is_bare` the engine looks for names without the prefix. It accepts `stand_ins` for the embedding, and the
+    second prefix of `renamed` for the first.
     """
     prefix = layout.prefix
     stored = checkpoint.tensors
@@ -136,6 +142,8 @@ def _match_tensors(checkpoint: Checkpoint, layout: Layout, is_bare: bool, stand_
     matches = {}
     for name, part in _expected_parts(checkpoint, layout, by_plain_name):
         wanted = name.removeprefix(prefix) if is_bare else name
+        if renamed and name.startswith(renamed[0]):
+            wanted = renamed[1] + name.removeprefix(renamed[0])
         if name == layout.embedding and wanted not in stored:
             wanted = next((other for other in stand_ins if other in stored), wanted)
         found = wanted if wanted in stored else unwrapped.get(name.removeprefix(prefix))

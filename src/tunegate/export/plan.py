@@ -13,8 +13,10 @@ from tunegate.artifact.files import file_kind
 from tunegate.artifact.headers import INDEX_FILE, SINGLE_FILE, Header, Tensor
 from tunegate.artifact.own_code import code_files, is_own_module
 from tunegate.artifact.packing import FLOAT
+from tunegate.artifact.rendering import default_template
 from tunegate.artifact.values import Scan
 from tunegate.core.errors import StageFailed
+from tunegate.engines import prompts
 from tunegate.engines.catalog import Engine
 from tunegate.export.recipes import Recipe, Stored, are_equal
 from tunegate.export.repair import repair_documents
@@ -73,6 +75,10 @@ def _plan_small_files(source: Checkpoint, weights: Weights, engine: Engine, tuni
     if tuning.chat_template:
         rewritten[TEMPLATE_JINJA] = tuning.chat_template.encode
         tokenizer_changes.append(f"{TEMPLATE_JINJA}: wrote the template that was trained with")
+    elif not source.jinja_template and prompts.doubled_bos(source, engine, meant := prompts.meant_template(source)):
+        # transformers adds no second BOS, so it needs the template as it was, and it prefers this file.
+        rewritten[TEMPLATE_JINJA] = str(default_template(meant)).encode
+        source = replace(source, jinja_template=default_template(meant))
     changes = [*weights.changes, *repairs, *tokenizer_changes]
     if left_out := [name for name in source.files.sizes if name not in (*served, *source.weight_files, INDEX_FILE)]:
         more = f" and {len(left_out) - 5} more" if len(left_out) > 5 else ""

@@ -52,6 +52,10 @@ def require_match_with_config(compared: TensorComparison) -> None:
             remedy = "The other ranks' pieces are lost. Export the sharded checkpoint, or gather and save again."
             raise StageFailed.of("export.lost-weights", subject, f"{message} It is one rank's slice.", remedy)
         raise StageFailed.of("export.source", subject, message, f"Use the {CONFIG} that was saved with these weights.")
+    if compared.absent and (flat := [extra.tensor for extra in extras if extra.kind == "flat"]):
+        message = "This is one of FSDP's flat parameters, in which tensors are joined without their names and shapes."
+        remedy = "Export the sharded checkpoint, or save again with a full state dict."
+        raise StageFailed.of("export.lost-weights", first_and_count(flat), message, remedy)
     if missing := [name for name, match in compared.matches.items() if not match.copies]:
         message = f"{CONFIG} calls for this tensor, but no weight file holds it."
         raise StageFailed.of("export.lost-weights", first_and_count(missing), message, "Save the whole model again.")

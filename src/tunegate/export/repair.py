@@ -15,7 +15,7 @@ from tunegate.artifact.checkpoint import (
     Document,
 )
 from tunegate.artifact.rope import old_rope_keys
-from tunegate.artifact.template import for_serving
+from tunegate.engines import prompts, tokenizer_classes
 from tunegate.engines.catalog import Engine
 from tunegate.engines.demands import NO_REPAIR, unmet_demands
 from tunegate.engines.families import family_of
@@ -26,6 +26,7 @@ from tunegate.engines.readings import config_readings
 Edit = tuple[str, str, Any]
 """An edit names a file, a key and its new value. A value of None removes the key."""
 
+NULL_KEYS = ("sliding_window",)  # These are set to null, because without them a default would apply.
 OLDER_CLASS_NAMES = {"TokenizersBackend": "PreTrainedTokenizerFast"}  # Every version reads the older name.
 
 
@@ -45,7 +46,8 @@ def repair_documents(
         *_stop_tokens(checkpoint, stop_tokens),
     )
     for file, key, value in edits:
-        if documents.get(file, {}).get(key) != value or (value is None and key in documents.get(file, {})):
+        document = documents.get(file, {})
+        if document.get(key) != value or (value is None and (key in document) != (key in NULL_KEYS)):
             changes.append(_apply(documents.setdefault(file, {}), file, (key,), value))
     # These come last, because the keys that were added for older libraries must meet the demands too.
     for demand in unmet_demands(replace(checkpoint, documents=documents), engine):
@@ -55,6 +57,10 @@ def repair_documents(
                 changes = [line for line in changes if not line.startswith(f"{CONFIG}: set {demand.keys[0]}")]
             else:
                 changes.append(change)
+    # Whether BOS is added twice depends on the repaired tokenizer class.
+    for file, key, value in _template(replace(checkpoint, documents=documents), engine):
+        if documents.get(file, {}).get(key) != value:
+            changes.append(_apply(documents.setdefault(file, {}), file, (key,), value))
     return documents, changes
 
 
@@ -62,7 +68,7 @@ def _apply(document: Document, file: str, keys: Sequence[str], value: Any) -> st
     """Set or remove the value that the keys lead to, and describe the change."""
     for key in keys[:-1]:
         document = document[key]
-    if value is None:
+    if value is None and keys[-1] not in NULL_KEYS:
         del document[keys[-1]]
         return f"{file}: removed {'.'.join(keys)}"
     document[keys[-1]] = value
@@ -83,7 +89,7 @@ def _config(checkpoint: Checkpoint, engine: Engine) -> Iterator[Edit]:
         yield CONFIG, "sliding_window_pattern", config["_sliding_window_pattern"]
     loader = Launch(checkpoint, ServingPlan(engine=engine.name)).loader
     for reading in config_readings(checkpoint, engine, loader):
-        if reading.kind == "config" and reading.intended != reading.engine_reads:
+        if reading.kind in ("config", "window") and reading.intended != reading.engine_reads:
             yield CONFIG, reading.setting, reading.intended
 
 
@@ -99,9 +105,27 @@ def _tokenizer(checkpoint: Checkpoint, engine: Engine) -> Iterator[Edit]:
             present + [token for token in extra if token not in present],
         )
         yield TOKENIZER_CONFIG, "extra_special_tokens", None
-    if template := checkpoint.chat_template or checkpoint.documents.get(TEMPLATE_JSON, {}).get("chat_template"):
-        features = family_of(engine.name).template_features(engine)
-        yield TOKENIZER_CONFIG, "chat_template", for_serving(template, features)
+    if (
+        tokenizer_classes.is_rebuilt(checkpoint, engine)
+        and checkpoint.tokenizer
+        and checkpoint.special_token("eos_token")
+    ):
+        yield TOKENIZER_CONFIG, "tokenizer_class", OLDER_CLASS_NAMES["TokenizersBackend"]
+        is_added = checkpoint.tokenizer.step("pre_tokenizer").get("add_prefix_space")
+        yield TOKENIZER_CONFIG, "add_prefix_space", is_added
+    elif tokenizer_classes.loses_prefix_space(checkpoint, engine):
+        yield TOKENIZER_CONFIG, "add_prefix_space", True
+    length, positions = settings.get("model_max_length"), checkpoint.geometry.positions
+    if engine.obeys_model_max_length and type(length) is int and length < positions:
+        yield TOKENIZER_CONFIG, "model_max_length", positions
+
+
+def _template(checkpoint: Checkpoint, engine: Engine) -> Iterator[Edit]:
+    if prompts.meant_template(checkpoint):
+        repaired = prompts.repaired_template(checkpoint, engine, family_of(engine.name).template_features(engine))
+        yield TOKENIZER_CONFIG, "chat_template", repaired
+        if TEMPLATE_JSON in checkpoint.documents:
+            yield TEMPLATE_JSON, "chat_template", repaired
 
 
 def served_stop_tokens(checkpoint: Checkpoint) -> list[int]:
@@ -112,5 +136,7 @@ def served_stop_tokens(checkpoint: Checkpoint) -> list[int]:
 def _stop_tokens(checkpoint: Checkpoint, trained: Sequence[int]) -> Iterator[Edit]:
     # transformers stops at the tokens in generation_config.json. TGI does so only if they are written as a list.
     stops = list(dict.fromkeys([*served_stop_tokens(checkpoint), *trained]))
+    if set(ending := prompts.turn_end_tokens(checkpoint)).isdisjoint(stops):
+        stops += ending[:1]
     if len(stops) > 1 or stops != checkpoint.stop_token_ids:
         yield GENERATION_CONFIG, "eos_token_id", stops

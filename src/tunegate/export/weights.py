@@ -108,6 +108,9 @@ def plan_weights(
         dtypes.setdefault(layout.head, dtypes.get(layout.embedding, "F32"))
         if stored_head is not recipes[layout.embedding] and not are_equal(stored_head, recipes[layout.embedding]):
             stays_tied = False
+    if adapter and _compare(source, engine).layout is not layout and any("experts" in name for name in adapter.tensors):
+        message = "The adapter changes experts, which the base stores fused."
+        raise StageFailed.of("export.adapter", source.files.label, message, "Use the base as it was published.")
     if adapter:
         weights.changes += plan_merge(source, adapter, layout, recipes, options.merge_onto)
         if recipes[layout.embedding].rows != layout.geometry.vocabulary and "vocab_size" in source.config:
@@ -170,7 +173,7 @@ def _base_recipes(source: Checkpoint, layout: Layout, engine: Engine, weights: W
     stored = {
         name: Stored(source.files, m.copies[0]) for name, m in matches.items() if name not in layout.embedding_copies
     }
-    unused = [extra.tensor for extra in extras if layout.formulas or extra.kind == "buffer"]
+    unused = [extra.tensor for extra in extras if layout.formulas or extra.kind in ("buffer", "flat")]
     unused = [name for name in unused if not name.endswith(("_scale", "gptq_bits", "gptq_groupsize"))]
     stored |= {e.tensor: Stored(source.files, source.tensors[e.tensor][0]) for e in extras if e.tensor not in unused}
     if unused:

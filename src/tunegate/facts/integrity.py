@@ -9,6 +9,7 @@ from tunegate.artifact.files import ADAPTER_CONFIG
 from tunegate.artifact.headers import INDEX_FILE
 from tunegate.artifact.layout import OTHER_TOWER, Layout
 from tunegate.artifact.meta_model import UNBUILDABLE, has_transformers
+from tunegate.artifact.names import FLAT_PARAMETER
 from tunegate.artifact.packing import CHECKED_FORMATS, FLOAT
 from tunegate.data.measurements import Unreadable
 from tunegate.engines import tensors
@@ -64,6 +65,7 @@ def measure_integrity(launch: Launch, subject: Subject) -> Facts:
             not_checked.append(f"the shapes of layers packed by {packing.stored}")
     measured |= {
         "compared": _compared(launch, parts[0].files.label),
+        "flat_parameters": _flat_parameters(launch),
         "engine_refusals": engine.refusals(launch, "weights"),
         "engine_parameters": launch.answer.parameters,
         "engine_tensors": engine.tensors(launch),
@@ -122,6 +124,14 @@ def _compared(launch: Launch, label: str) -> list[tables.Compared]:
     askable = next(family.traits.name for family in all_families() if family.traits.can_be_asked)
     name = launch.engine.name if launch.engine.record else recommended_engines(askable)[0]
     return [tables.Compared(label, 0, f"tunegate check {model} --engine {name} --ask-engine")]
+
+
+def _flat_parameters(launch: Launch) -> list[tables.FlatParameter]:
+    checkpoint = launch.checkpoint
+    names = checkpoint.remember_for_weights("flat", lambda: [n for n in checkpoint.tensors if "flat_param" in n])
+    is_whole = has_comparable_tensors(checkpoint) and not tensors.compare_tensors(launch).absent
+    effect = "none" if is_whole and not launch.engine.refuses_extra_tensors else "fatal"
+    return [tables.FlatParameter(name, effect) for name in names if FLAT_PARAMETER.search(name)]
 
 
 def _why_no_tensors(launch: Launch) -> str:

@@ -1,6 +1,7 @@
 """Measures whether an engine version can load a model over the planned shards, and compute what was trained."""
 
 import json
+import math
 from collections.abc import Iterator
 
 from tunegate.artifact.packing import FLOAT
@@ -30,7 +31,7 @@ def measure_shards(launch: Launch, limits: Limits, *, worded: bool = True) -> Fa
         measured |= {
             "support": [tables.EngineSupport(checkpoint.model_type or "unnamed", loader, plan.shards, most_shards)],
             "splits": list(launch.family.splits(launch, plan.shards)) if is_split else [],
-            "settings": [*_config_settings(launch), *launch.family.task_settings(launch)],
+            "settings": [*_config_settings(launch, limits), *launch.family.task_settings(launch)],
             "config_demands": checkpoint.remember(("demands", launch.engine.name), lambda: _config_demands(launch)),
             "needs": list(_needs(launch)),
             "head_size": list(_head_size(launch)),
@@ -100,7 +101,7 @@ def _number(text: str) -> float:
     return int(number) if (number := float(text)).is_integer() and abs(number) < 2**63 else number
 
 
-def _config_settings(launch: Launch) -> list[Setting]:
+def _config_settings(launch: Launch, limits: Limits) -> list[Setting]:
     def show(value: object) -> str:
         # Whole floats are written as integers, even inside a mapping, so that 32.0 and 32 compare equal.
         return json.dumps(json.loads(json.dumps(value), parse_float=_number), sort_keys=True)
@@ -110,6 +111,8 @@ def _config_settings(launch: Launch) -> list[Setting]:
         return [Setting(name, kind, show(intended), show(reads)) for name, kind, intended, reads in readings]
 
     rows = launch.checkpoint.remember(("readings", launch.engine.name, launch.loader), measure)
+    # A window changes nothing while no request is longer.
+    rows = [row for row in rows if row.kind != "window" or (limits.total_tokens or math.inf) > float(row.engine_reads)]
     # The keys of this kind keep the model from loading, so an engine that has loaded it had no need of them.
     return [row for row in rows if row.kind != "config"] if "weights" in launch.answer.passed else rows
 

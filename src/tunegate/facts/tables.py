@@ -183,6 +183,12 @@ class Compared(NamedTuple):
     """This command would compare them."""
 
 
+class FlatParameter(NamedTuple):
+    tensor: str
+    effect: str
+    """It is `none` if the model is whole without this tensor and the engine ignores it, and otherwise `fatal`."""
+
+
 class ConfigDemand(NamedTuple):
     key: str
     kind: str
@@ -442,6 +448,7 @@ SCHEMAS = {
             "adapter_tensors": AdapterTensor,
             "adapter_update": AdapterUpdate,
             "compared": Compared,
+            "flat_parameters": FlatParameter,
             "engine_refusals": EngineRefusal,
             "engine_parameters": LoadedParameter,
             "engine_tensors": EngineTensor,

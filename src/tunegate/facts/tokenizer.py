@@ -8,6 +8,7 @@ import xxhash
 from tunegate.artifact import template
 from tunegate.artifact.checkpoint import TEMPLATE_JSON, TOKENIZER, TOKENIZER_CONFIG
 from tunegate.artifact.own_code import code_files
+from tunegate.engines import prompts, tokenizer_classes
 from tunegate.engines.launch import Launch
 from tunegate.engines.readings import Setting
 
@@ -45,6 +46,10 @@ def _tokenizer_files(launch: Launch) -> Iterator[Setting]:
         yield Setting("extra_special_tokens", "tokenizer", "a list", "a mapping")
     if slow_files and not lacking:
         return
+    if tokenizer_classes.is_rebuilt(checkpoint, engine) and "tokenizer.model" not in names:
+        yield Setting("add_prefix_space", "prefix_space", "tokenizer.json", "tokenizer.model")
+    elif tokenizer_classes.loses_prefix_space(checkpoint, engine):
+        yield Setting("add_prefix_space", "prefix_space", "true", "false")
     declared_class = str(settings.get("tokenizer_class"))
     known_class = "an unknown class" if declared_class in library.tokenizer_class_names else declared_class
     yield Setting("tokenizer_class", "tokenizer", declared_class, known_class)
@@ -78,8 +83,7 @@ def _template_name(source: object, read: Callable[[object], object], unreadable:
 def _template(launch: Launch) -> Iterator[Setting]:
     checkpoint = launch.checkpoint
     engine = launch.engine
-    in_json = checkpoint.documents.get(TEMPLATE_JSON, {}).get("chat_template")
-    meant = checkpoint.chat_template or in_json
+    meant = prompts.meant_template(checkpoint)
     supported = launch.family.template_features(engine)
     if not meant or (supported is not None and not supported):
         if not checkpoint.geometry.encoder_decoder and checkpoint.tokenizer_config:
@@ -91,14 +95,32 @@ def _template(launch: Launch) -> Iterator[Setting]:
             "chat_template", "chat_template", intended, intended if intended[:3] != "not" else "a parse error"
         )
         return
-    served = checkpoint.tokenizer_config.get("chat_template") or (TEMPLATE_JSON in engine.template_files and in_json)
+    served = prompts.served_template(checkpoint, engine)
+    if _is_repair_of(served, meant, launch):
+        intended = _template_name(served, template.as_trained, "not valid Jinja")
     as_served = _template_name(served, template.as_served, "a parse error")
     differs_in_space = as_served.startswith("template") and intended == _template_name(served, template.as_trained, "")
-    yield Setting("chat_template", "chat_template", intended, intended if differs_in_space else as_served)
+    place = "chat_template" if served == checkpoint.tokenizer_config.get("chat_template") else TEMPLATE_JSON
+    yield Setting(place, "chat_template", intended, intended if differs_in_space else as_served)
     if differs_in_space:
         yield Setting("chat_template", "template_space", intended, as_served)
     for feature in template.features(served):
         yield Setting(feature, "template_feature", "rendered", "rendered" if feature in supported else "an error")
+    if as_served.startswith("template"):
+        error = template.error_in_tgi(served, engine.template_replacements)
+        yield Setting(place, "template_rendering", "a prompt", error or "a prompt")
+    if bos_token := prompts.doubled_bos(checkpoint, engine, served):
+        yield Setting(bos_token, "doubled_bos", "once", "twice")
+
+
+def _is_repair_of(served: object, meant: object, launch: Launch) -> bool:
+    """Return whether the served template is another text than the model's only because an export repaired it."""
+    features = launch.family.template_features(launch.engine)
+    return (
+        bool(served)
+        and served != meant
+        and served == prompts.repaired_template(launch.checkpoint, launch.engine, features)
+    )
 
 
 def _stop_tokens(launch: Launch) -> Iterator[Setting]:
@@ -118,7 +140,8 @@ def _stop_tokens(launch: Launch) -> Iterator[Setting]:
     writes_obeyed = any(special.get(t or 0, "\0") in text for t in obeyed if t is not None) or (
         "eos_token" in text and own in obeyed
     )
-    if written and not writes_obeyed:
-        yield Setting("eos_token_id", "turn_end", str(written), str(obeyed))
+    ending = prompts.turn_end_tokens(checkpoint)
+    if (written and not writes_obeyed) or (ending and set(ending).isdisjoint(obeyed)):
+        yield Setting("eos_token_id", "turn_end", str(ending[:1] or written), str(obeyed))
     else:
         yield Setting("eos_token_id", "stop_tokens", str(meant), str([token for token in meant if token in obeyed]))

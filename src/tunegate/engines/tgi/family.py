@@ -61,6 +61,8 @@ class Tgi(PlainSettings):
     def loader(self, launch: Launch) -> Loader:
         engine = launch.engine
         model_type = launch.stored.model_type
+        if model_type in engine.failing_types:
+            return "none"
         if model_type in engine.native_types and not _falls_back_to_auto_model(launch):
             layout = launch.stored.layout
             if model_type in engine.loader_of_prefixed and layout and layout.embedding in launch.stored.tensors:

@@ -16,7 +16,16 @@ def _chunks_prefill(launch: Launch) -> bool:
     )
     is_wanted = given.get("chunking", launch.engine.chunks_prefill)
     is_excluded = given.get("speculate") or "vision_config" in launch.stored.config
-    return bool(is_wanted and launch.is_paged and has_kernels and not is_excluded)
+    return bool(is_wanted and launch.is_paged and launch.loader == "native" and has_kernels and not is_excluded)
+
+
+def tokenizer_cap(launch: Launch) -> int | None:
+    """Return the tokenizer's model_max_length if it is less than the model's positions, and TGI limits requests to it."""
+    cap = launch.stored.tokenizer_config.get("model_max_length")
+    is_obeyed = (
+        launch.engine.obeys_model_max_length and "max_total_tokens" not in launch.settings and _chunks_prefill(launch)
+    )
+    return cap if is_obeyed and type(cap) is int and 0 < cap < launch.stored.geometry.positions else None
 
 
 def token_limits(launch: Launch) -> Limits:
@@ -34,6 +43,7 @@ def token_limits(launch: Launch) -> Limits:
     prefill = given.get("max_prefill_tokens", prefill)
     batch = given.get("max_batch_tokens")
     chunks = _chunks_prefill(launch)
+    cap = tokenizer_cap(launch)
 
     input_name = limit_name(launch, "max_input_tokens")
     total_name = limit_name(launch, "max_total_tokens")
@@ -41,13 +51,22 @@ def token_limits(launch: Launch) -> Limits:
     bounds = []
     if most_input and total:
         bounds.append(Bound("launcher", input_name, most_input, f"one less than {total_name}", total - 1))
+    elif most_input and cap:
+        bounds.append(
+            Bound("launcher", input_name, most_input, "one less than the tokenizer's model_max_length", cap - 1)
+        )
     elif most_input and positions and chunks:
         bounds.append(Bound("launcher", input_name, most_input, "one less than the model's positions", positions - 1))
     if not chunks and not shrinks and (longest := most_input or (total and total - 1)):
         bounds.append(Bound("launcher", input_name, longest, prefill_name, prefill))
+    elif not chunks and (longest := most_input or (total and total - 1)):
+        # The launcher works this default out from the GPU's speed and memory, so it may be higher or lower.
+        bounds.append(Bound("default", input_name, longest, prefill_name, prefill))
+    if cap:
+        bounds.append(Bound("tokenizer", "model_max_length", positions, "the tokenizer's limit", cap))
     if batch and total:
         bounds.append(Bound("launcher", total_name, total, limit_name(launch, "max_batch_tokens"), batch))
-    if batch and not shrinks and (engine.chunks_prefill is None or not launch.is_paged):
+    if batch and not shrinks and (engine.chunks_prefill is None or not launch.is_paged or launch.loader != "native"):
         bounds.append(Bound("launcher", prefill_name, prefill, limit_name(launch, "max_batch_tokens"), batch))
     if "max_total_tokens" in given and positions and "rope_scaling" not in given:
         context = context_tokens(launch, positions, yarn_extends=True)
@@ -62,5 +81,5 @@ def token_limits(launch: Launch) -> Limits:
         cached_tokens=max(prefill, requests * (total or 0)),
         prefill_shrinks=shrinks,
         bounds=tuple(bounds),
-        total_tokens=total,
+        total_tokens=total or cap,
     )

@@ -21,7 +21,7 @@ USUAL_EXPERT_KERNELS = ("TRITON", "MARLIN")
 # An error with these words, or raised in these places, says that the harness lacks something that a GPU server has.
 HARNESS_WORDS = re.compile(
     r"(?<![\w./-])(meta|cpu|cuda|rocm|nccl|triton|flashinfer|deep_?gemm|kernels?|platform|capability|offline)(?![\w-])"
-    r"|failed to be inspected|SimpleNamespace|NoKernel|group is not initialized|couldn't connect"
+    r"|failed to be inspected|register_meta|SimpleNamespace|NoKernel|group is not initialized|couldn't connect"
     r"|Invalid repository ID or local directory specified: '[^/]",
     re.IGNORECASE,
 )

@@ -117,7 +117,10 @@ def load(model: torch.nn.Module, config: Any, copies: Copies) -> list[tuple[str,
         loader.load_weights(model, config.model_config)
     rows = []
     for name, parameter in model.named_parameters():
-        is_replaced = _storage(parameter) not in built
-        share = copies.filled_share(parameter) / _unpadded_share(model.get_submodule(name.rpartition(".")[0]))
-        rows.append((name, parameter.nbytes, 1.0 if is_replaced or OPTIONAL.search(name) else min(1.0, share)))
+        module = model.get_submodule(name.rpartition(".")[0])
+        # Some quantizations give experts a bias of zeros, whether or not the model has one.
+        is_spare = name.endswith(("w13_bias", "w2_bias")) and not getattr(module.moe_config, "has_bias", True)
+        is_whole = _storage(parameter) not in built or OPTIONAL.search(name) or is_spare
+        share = 1.0 if is_whole else min(1.0, copies.filled_share(parameter) / _unpadded_share(module))
+        rows.append((name, parameter.nbytes, share))
     return rows

@@ -1,0 +1,69 @@
+"""Renders a chat template with minijinja, the renderer of TGI, and with a limit on the work that it may do."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NoReturn
+
+MOST_INSTRUCTIONS = 1_000_000
+ANSWER = "An answer"
+REFUSAL = "the template refuses this conversation"
+
+Conversation = tuple[str, ...]
+"""A conversation is given by the role of each message."""
+
+CONVERSATIONS: Sequence[Conversation] = (
+    ("user",),
+    ("system", "user"),
+    ("user", "assistant", "user"),
+    ("system", "user", "assistant", "user"),
+)
+
+
+def messages_of(roles: Conversation) -> list[dict[str, str]]:
+    return [{"role": role, "content": ANSWER if role == "assistant" else f"Some {role} text"} for role in roles]
+
+
+def default_template(template: Any) -> str | None:
+    """Return the template itself, or the default one of a list of named templates."""
+    if isinstance(template, list):
+        named = (each for each in template if isinstance(each, Mapping) and each.get("name") == "default")
+        template = next(named, {}).get("template")
+    return template if isinstance(template, str) else None
+
+
+def _refuse(_message: object) -> NoReturn:
+    raise ValueError(REFUSAL)
+
+
+@lru_cache(maxsize=64)
+def render(template: str, roles: Conversation, bos_token: str | None = "<s>", eos_token: str | None = "</s>") -> str:
+    """Render a conversation, and ask for an answer if it ends with the user. A failure raises ValueError."""
+    import minijinja
+
+    functions = {"raise_exception": _refuse, "strftime_now": lambda _format: "today"}
+    environment = minijinja.Environment(globals=functions, fuel=MOST_INSTRUCTIONS, debug=False)
+    # Python's own objects would bring their methods with them, so the messages are written as a literal.
+    source = f"{{% set messages = {json.dumps(messages_of(roles))} %}}{template}"
+    values = {
+        "bos_token": bos_token,
+        "eos_token": eos_token,
+        "add_generation_prompt": roles[-1] == "user",
+        "tools": None,
+    }
+    try:
+        return str(environment.render_str(source, "the template", **values))
+    except minijinja.TemplateError as error:
+        raise ValueError(str(error).partition("\n")[0]) from None
+
+
+@lru_cache(maxsize=64)
+def rendering_error(template: str) -> str | None:
+    """Return minijinja's error for the first conversation that fails, unless the template itself refuses that one."""
+    for roles in CONVERSATIONS:
+        try:
+            render(template, roles)
+        except ValueError as error:
+            if REFUSAL not in str(error):
+                return str(error)
+    return None
