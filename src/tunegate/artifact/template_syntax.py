@@ -95,7 +95,7 @@ def _replacement(node: nodes.Node) -> str | None:
 
 
 def _expression(node: nodes.Node) -> str:
-    """Write an expression. All that is more than a name or a literal is put in brackets, so precedence cannot differ."""
+    """Write an expression. Each operation is put in brackets, so that precedence cannot differ."""
     if replacement := _replacement(node):
         return replacement
     match node:
@@ -130,8 +130,8 @@ def _expression(node: nodes.Node) -> str:
         case nodes.Compare():
             lefts = [node.expr, *(operand.expr for operand in node.ops)]
             pairs = zip(lefts, node.ops, strict=False)
-            parts = (f"({_expression(left)} {COMPARISONS[o.op]} {_expression(o.expr)})" for left, o in pairs)
-            return f"({' and '.join(parts)})"
+            tests = (f"({_expression(left)} {COMPARISONS[o.op]} {_expression(o.expr)})" for left, o in pairs)
+            return f"({' and '.join(tests)})"
         case nodes.CondExpr():
             otherwise = f" else {_expression(node.expr2)}" if node.expr2 else ""
             return f"({_expression(node.expr1)} if {_expression(node.test)}{otherwise})"

@@ -20,7 +20,7 @@ def _chunks_prefill(launch: Launch) -> bool:
 
 
 def tokenizer_cap(launch: Launch) -> int | None:
-    """Return the tokenizer's model_max_length if it is less than the model's positions, and TGI limits requests to it."""
+    """Return the tokenizer's model_max_length if TGI limits requests to it, and the model takes more."""
     cap = launch.stored.tokenizer_config.get("model_max_length")
     is_obeyed = (
         launch.engine.obeys_model_max_length and "max_total_tokens" not in launch.settings and _chunks_prefill(launch)
