@@ -11,13 +11,12 @@ from tunegate.engines.catalog import MODEL_FOLDER, engine_names, load_engine
 from tunegate.engines.families import family_of
 from tunegate.engines.instances import Hardware
 from tunegate.engines.plan import ServingPlan
-from tunegate.engines.variables import deciding_variable
 from tunegate.engines.vllm import FAMILY
 from tunegate.engines.vllm.entrypoint import FLAG_PREFIX
 from tunegate.engines.vllm.interpreter import PYTHON_VARIABLE, Unavailable, installed_version, serving_python
 
 NAME_VARIABLE = f"{FLAG_PREFIX}SERVED_MODEL_NAME"
-ADDRESS_VARIABLES = tuple(FLAG_PREFIX + name for name in ("HOST", "PORT", "UDS", "SSL_CERTFILE", "SSL_KEYFILE"))
+OWN_VARIABLES = tuple(FLAG_PREFIX + name for name in ("MODEL", "HOST", "PORT", "UDS", "SSL_CERTFILE", "SSL_KEYFILE"))
 # vLLM's workers talk to each other over sockets too, which these keep on the loopback interface.
 PRIVATE = {"VLLM_HOST_IP": loopback.ADDRESS, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
@@ -40,8 +39,8 @@ def target(serve: Serve) -> tuple[str, Hardware]:
     if family_of(serve.engine) is FAMILY and serve.engine != engine:
         message = f"It is {serve.engine}, and {serving_python()} has {engine}."
         raise ConfigError.of("config.invalid", "serve.engine", message, f"Remove it, or set it to {engine}.")
-    model_variable = deciding_variable(load_engine(engine), serve.env, "model")
-    for variable in serve.env.keys() & {*ADDRESS_VARIABLES, model_variable}:
+    passed = FAMILY.passed_variables(load_engine(engine), serve.env).values
+    for variable in (passed[name][0] for name in OWN_VARIABLES if name in passed):
         message = "tunegate itself tells the server where to listen and which model to load."
         raise ConfigError.of("config.invalid", f"serve.env.{variable}", message, "Remove it. serve.port sets the port.")
     return engine, gpus.hardware(serve.env)
