@@ -412,6 +412,16 @@ CHECK_FAULTS = [
 ]
 # This one needs S3, and has its test in test_sources.py.
 TESTED_ELSEWHERE = {"hygiene.address", "aws.resources", "aws.quota", "aws.job-fits", "aws.job-tight", "aws.cost"}
+TESTED_ELSEWHERE |= {
+    # tests/test_ask_engine.py
+    *("integrity.engine-refusal", "shards.engine-refusal", "hygiene.engine-refusal", "integrity.uncompared"),
+    *("integrity.unloaded-parameter", "integrity.oversized-tensor", "integrity.skipped-bias"),
+    # tests/test_vllm_settings.py
+    *("shards.config-field", "shards.config-reading", "shards.experts", "shards.linear-heads", "hygiene.processor"),
+    # tests/test_tgi_gaps.py
+    *("shards.sliding-window", "shards.model-max-length", "shards.unchunked-prefill", "integrity.flat-parameter"),
+    *("hygiene.prefix-space", "hygiene.doubled-bos", "hygiene.template-rendering"),
+}
 
 # What must not block
 HARMLESS = {

@@ -305,11 +305,15 @@ FORMS = {
     "tgi:1.3.3": ("tgi:1.3.3", [], "inputs", "tgi1.3.3"),
     "vllm:0.17.0": ("vllm:0.17.0", [], "messages", "huggingface-vllm:0.17.0"),
     "vllm:0.30.0": ("vllm:0.30.0", [], "messages", "/vllm:0.30.0"),
+    "lmi": ("lmi", [], "messages", "/djl-inference:0.38.0-lmi29.0.0-cu130"),
+    "lmi:28": ("lmi:28", [], "messages", "/djl-inference:0.36.0-lmi28.0.0-cu130"),
     "few tokens": ("tgi:3.3.6", ["serve.env={MAX_INPUT_TOKENS: 30, MAX_TOTAL_TOKENS: 40}"], "messages", "tgi3.3.6"),
 }
 
 
-@pytest.mark.parametrize(("engine", "overrides", "form", "image"), with_quick(FORMS, "tgi:1.4.0", "vllm:0.30.0"))
+@pytest.mark.parametrize(
+    ("engine", "overrides", "form", "image"), with_quick(FORMS, "tgi:1.4.0", "vllm:0.30.0", "lmi:28")
+)
 def test_each_version_gets_its_image_variables_and_request_form(aws, ship, engine, overrides, form, image):
     run = ship("old", f"serve.engine={engine}", "serve.candidate=false", *overrides)
     assert form in aws.requests("sagemaker:InvokeEndpoint")[0]["Body"]

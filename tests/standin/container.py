@@ -16,18 +16,23 @@ class Invalid(Exception):
     pass
 
 
+VARIABLES = {
+    "tgi": ("HF_MODEL_ID", "SM_NUM_GPUS"),
+    "vllm": ("SM_VLLM_MODEL", "SM_VLLM_TENSOR_PARALLEL_SIZE"),
+    "djl-inference": ("OPTION_MODEL_ID", "OPTION_TENSOR_PARALLEL_DEGREE"),
+}
+
+
 class Container:
     def __init__(self, folder, image, env):
         """Raises what the engine would log."""
         self.env, self.is_tgi = env, "tgi" in image
         self.version = Version(image.rpartition("-tgi")[2].partition("-")[0]) if self.is_tgi else None
-        if env.get("HF_MODEL_ID" if self.is_tgi else "SM_VLLM_MODEL") != "/opt/ml/model":
+        model_variable, shard_variable = next(names for word, names in VARIABLES.items() if word in image)
+        if env.get(model_variable) != "/opt/ml/model":
             raise RuntimeError("HF_MODEL_ID must be set")
         config = AutoConfig.from_pretrained(folder)
-        heads, shards = (
-            config.num_attention_heads,
-            int(env["SM_NUM_GPUS" if self.is_tgi else "SM_VLLM_TENSOR_PARALLEL_SIZE"]),
-        )
+        heads, shards = config.num_attention_heads, int(env[shard_variable])
         if heads % shards:
             raise ValueError(
                 f"`num_heads` must be divisible by `num_shards` (got `num_heads`: {heads} and `num_shards`: {shards}"

@@ -35,6 +35,7 @@ OWN_SETTINGS = {
     "expert_parallel": "--enable-expert-parallel",
     "text_only": "--language-model-only",
 }
+UNCHANGED_SETTINGS = ("cache_dtype", "load_format", "media_limits")
 # LMI reads these flags of vLLM's server itself, and drops the others.
 SERVER_FLAGS = ("--enable-auto-tool-choice", "--tool-call-parser", "--chat-template", "--chat-template-content-format")
 # LMI refuses these variables if they differ from its own for the same setting.
@@ -92,6 +93,14 @@ def passed_variables(engine: Engine, env: Mapping[str, str]) -> PassedVariables:
             problems.append(VariableProblem(name, "refused-option", "true or false", repr(env[name])))
         else:
             given[read.flag] = read
+    for name, known in engine.variables.items():
+        # These reach vLLM as they are, so its parser has the last word on their values.
+        if known.setting in UNCHANGED_SETTINGS and name in values:
+            read = flags.read_flag(record, name, _words(OWN_SETTINGS[known.setting], env[name]))
+            if isinstance(read, flags.Given):
+                given[read.flag] = read
+            elif read.kind == "flag":
+                problems.append(read)
     problems += flags.combination_problems(record, given, PREFIX)
     return PassedVariables(values, problems, [name for name in env if name.startswith(PREFIX)])
 
