@@ -1,10 +1,14 @@
 """Measures the time and peak memory of `tunegate check`, each beside a baseline.
 
-The full check writes a temporary 15 GB model. Pass --quick to leave that part out.
+The full check writes a temporary 15 GB model. Pass --quick to leave that part out. vLLM 0.30.0 is installed into a
+temporary folder, unless TUNEGATE_VLLM_PYTHON names it.
 """
 
 import argparse
+import contextlib
+import json
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -12,6 +16,9 @@ from pathlib import Path
 from harness import LLAMA_70B, MIXTURE_90K, QWEN_7B, build, compare, fill_with_weights
 
 from tunegate.core.switches import disable_telemetry
+from tunegate.engines.catalog import load_engine
+from tunegate.engines.vllm.installation import interpreter_for
+from tunegate.engines.vllm.interpreter import BOOTSTRAP, INSIDE
 
 HASH = """
 import hashlib, pathlib, sys
@@ -36,6 +43,21 @@ def compare_quick_checks(folder: Path) -> None:
     compare(dense | mixture)
 
 
+def compare_asking(folder: Path) -> None:
+    """The engine's process is a child of the check, so the peak is that of the larger of the two."""
+    python = interpreter_for("0.30.0", load_engine("vllm:0.30.0").transformers)
+    check = [*CHECK, folder / "70b", "--quick", "--instance", "ml.p4d.24xlarge", "--engine", "vllm:0.30.0"]
+    if not json.loads(subprocess.check_output([*check, "--ask-engine", "--json"]))["asked_engine"]:
+        sys.exit("vLLM did not answer")
+    compare(
+        {
+            "the imports of vLLM's server": ([python, "-c", BOOTSTRAP, INSIDE, "loading"], 0),
+            "70B, --quick, for vLLM": (check, 0),
+            "70B, --quick --ask-engine": ([*check, "--ask-engine"], 0),
+        }
+    )
+
+
 def compare_full_check(folder: Path) -> None:
     model = build(folder / "7b", QWEN_7B)
     fill_with_weights(model)
@@ -57,6 +79,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         os.environ["TUNEGATE_HOME"] = name
         compare_quick_checks(Path(name))
+        with contextlib.chdir(name):
+            compare_asking(Path(name))
         if not arguments.quick:
             compare_full_check(Path(name))
 

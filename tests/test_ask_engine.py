@@ -43,7 +43,7 @@ def small(tmp_path):
 @pytest.fixture
 def unknown(tmp_path):
     """A model of a type that vLLM has code for, and transformers has not."""
-    config = SMALL | {"model_type": "internlm3", "architectures": ["InternLM3ForCausalLM"]}
+    config = SMALL | {"model_type": "orion", "architectures": ["OrionForCausalLM"]}
     return sparse.write_model(tmp_path / "a model", config, sparse.float_tensors(SMALL))
 
 
@@ -117,7 +117,7 @@ def test_memory_is_judged_by_the_engines_bytes_and_it_confirms_each_alternative(
     asked = engine_says(lambda launch: Answer(LOADED, weights_bytes=60 * GIB // launch.plan.shards))
     report = checked(small, instance="ml.g5.12xlarge", shards=1)
     assert (rules(report, "error"), report.memory.weights_gib) == ({"memory.fits"}, 60)
-    assert [option.shards for option in report.alternatives if option.engine == VLLM] == [4]
+    assert [option.shards for option in report.alternatives if option.instance == "ml.g5.12xlarge"][:1] == [4]
     assert {plan.engine for plan in asked} == {VLLM}
 
 

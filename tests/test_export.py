@@ -12,7 +12,7 @@ import torch
 from matrix import with_quick
 from reference import load, logits, relative_error, save_adapter
 from tiny import PLAN, judge_folder, rules
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, pre_tokenizers
 from transformers import AutoConfig, AutoTokenizer
 
 from tunegate import check_model, export_model
@@ -197,6 +197,32 @@ def test_the_libraries_of_tgi_3_3_6_read_the_export_as_transformers_5_does(tmp_p
     unrepaired_logits, unrepaired_ids = torch.load(f"{bases[0]}.seen")
     assert relative_error(unrepaired_logits, logits(load(bases[0]))) > 0.1
     assert unrepaired_ids is None
+
+
+@pytest.mark.full
+@pytest.mark.downloads
+def test_the_tokenizer_classes_of_tgi_3_3_6_split_an_export_as_its_file_does(base, tmp_path):
+    pins = ["transformers==4.51.3", "tokenizers==0.21.1", "huggingface-hub==0.30.2"]
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", "old", *pins], check=True)
+    reader = (
+        "import sys, transformers; print(transformers.AutoTokenizer.from_pretrained(sys.argv[1])('unit').input_ids)"
+    )
+    env = os.environ | {"PYTHONPATH": str(tmp_path / "old"), "HF_HUB_OFFLINE": "1", "USE_TORCH": "0"}
+    for name, changes in {
+        "llama": {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": True},
+        "plain": {},
+    }.items():
+        model = tiny.export(base, tmp_path / name)
+        words = Tokenizer.from_file(str(model / "tokenizer.json"))
+        words.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+        words.save(str(model / "tokenizer.json"))
+        tiny.edit_json(model / "tokenizer_config.json", **{"add_prefix_space": None} | changes)
+        export_model(model, f"{model}-export")
+        before, after = (
+            subprocess.run([sys.executable, "-c", reader, folder], env=env, capture_output=True, text=True).stdout
+            for folder in (model, f"{model}-export")
+        )
+        assert before != after == f"{words.encode('unit').ids}\n", name
 
 
 OLDER_READER = """

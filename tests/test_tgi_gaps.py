@@ -167,7 +167,6 @@ def in_transformers(text, roles):
     options = {
         "bos_token": "<s>",
         "eos_token": "</s>",
-        "strftime_now": lambda _: "today",
         "add_generation_prompt": True,
     }
     return render_jinja_template([rendering.messages_of(roles)], chat_template=text, **options)[0][0]

@@ -1,6 +1,7 @@
 """Renders a chat template with minijinja, the renderer of TGI, and with a limit on the work that it may do."""
 
 import json
+import time
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -41,7 +42,7 @@ def render(template: str, roles: Conversation, bos_token: str | None = "<s>", eo
     """Render a conversation, and ask for an answer if it ends with the user. A failure raises ValueError."""
     import minijinja
 
-    functions = {"raise_exception": _refuse, "strftime_now": lambda _format: "today"}
+    functions = {"raise_exception": _refuse, "strftime_now": time.strftime}
     environment = minijinja.Environment(globals=functions, fuel=MOST_INSTRUCTIONS, debug=False)
     # Python's own objects would bring their methods with them, so the messages are written as a literal.
     source = f"{{% set messages = {json.dumps(messages_of(roles))} %}}{template}"

@@ -124,17 +124,18 @@ def for_serving(
 ) -> Any:
     """Repair a template for TGI. It is returned unchanged if TGI reads it correctly or it cannot be parsed.
 
-    `rendered` lists the features that the TGI version can render. None stands for all.
+    `rendered` lists the features that the TGI version can render. None stands for all. With the `replacements` that it
+    makes, a template that it would fail on is rewritten too.
     """
     try:
         meant = as_trained(template)
     except ValueError:
         return template
     repaired = _with_white_space_and_tags(template, meant, rendered)
-    if error_in_tgi(repaired, replacements or {}):
+    if replacements is not None and error_in_tgi(repaired, replacements):
         with suppress(ValueError):
             plain = _each(as_trained(repaired), in_plain_forms)
-            return repaired if error_in_tgi(plain, replacements or {}) else plain
+            return repaired if error_in_tgi(plain, replacements) else plain
     return repaired
 
 

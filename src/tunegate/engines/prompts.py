@@ -47,7 +47,8 @@ def doubled_bos(checkpoint: Checkpoint, engine: Engine, served: Any) -> str | No
 
 def repaired_template(checkpoint: Checkpoint, engine: Engine, features: Collection[str] | None) -> Any:
     """Return the model's template as an export writes it for this engine."""
-    repaired = template.for_serving(meant_template(checkpoint), features, engine.template_replacements)
+    replacements = None if features is None else engine.template_replacements
+    repaired = template.for_serving(meant_template(checkpoint), features, replacements)
     bos_token = doubled_bos(checkpoint, engine, repaired)
     return template.without_leading(repaired, bos_token) if bos_token else repaired
 
@@ -58,7 +59,7 @@ def turn_end_tokens(checkpoint: Checkpoint) -> list[int]:
 
 
 def _turn_end_tokens(checkpoint: Checkpoint) -> list[int]:
-    text = rendering.default_template(template.for_serving(meant_template(checkpoint) or ""))
+    text = rendering.default_template(template.for_serving(meant_template(checkpoint) or "", replacements={}))
     if not text or not checkpoint.tokenizer:
         return []
     named = (checkpoint.special_token("bos_token"), checkpoint.special_token("eos_token"))

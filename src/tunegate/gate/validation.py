@@ -81,7 +81,8 @@ class Validation:
         yield measure_shards(launch, limits, worded=not candidate.is_alternative)
         # The files are the slow part to measure, and their facts depend on nothing but this key.
         key = (
-            *(candidate.plan.engine, candidate.needs_export, candidate.is_alternative, answer),
+            *(candidate.plan.engine, candidate.needs_export, candidate.is_alternative),
+            answer if answer.covers("settings") else None,
             *(launch.loader, launch.dtype, launch.trusts_remote_code, launch.fetches_from_hub, launch.loads_towers),
         )
         for measure in (measure_hygiene, measure_integrity):
@@ -123,7 +124,8 @@ class Validation:
 
         def passes(candidate: Candidate) -> bool:
             allowed = overruled if candidate.plan.engine == plan.engine else set()
-            return not any(self._blocking_rules(facts) - allowed for facts in self._measure_lazily(candidate))
+            measured = self._measure_lazily(candidate, _weights_of(candidate, plan, answer))
+            return not any(self._blocking_rules(facts) - allowed for facts in measured)
 
         found = list(itertools.islice(find_alternatives(plan, settings, passes), MAX_ALTERNATIVES))
         own = [candidate for candidate in found if answer.covers("settings") and candidate.plan.engine == plan.engine]
@@ -133,6 +135,14 @@ class Validation:
             if self._blocking_rules(*self.measure(each, said))
         ]
         return [candidate.as_alternative() for candidate in found if candidate not in refused]
+
+
+def _weights_of(candidate: Candidate, asked: ServingPlan, answer: Answer) -> Answer:
+    """Carry the size of the weights that the engine gave for one plan over to another number of shards."""
+    plan = candidate.plan
+    if answer.weights_bytes is None or (plan.engine, plan.quantize) != (asked.engine, asked.quantize):
+        return NOT_ASKED
+    return Answer(weights_bytes=answer.weights_bytes * asked.shards // plan.shards)
 
 
 def judge_files(files: ModelFiles, plan: ServingPlan, gate: Gate, *, ask_engine: bool = False) -> Report:

@@ -15,6 +15,7 @@ from tunegate.engines.instances import GIB
 
 PYTHON_VARIABLE = "TUNEGATE_VLLM_PYTHON"
 MOST_BYTES = 6 * GIB
+INSIDE = Path(__file__).with_name("inside")
 
 # This makes the folder a package of its own, so that nothing else of tunegate is imported.
 BOOTSTRAP = """
@@ -70,7 +71,7 @@ def run_inside(python: Path, module: str, arguments: Sequence[str], folder: Path
             if any(process.memory_info().rss > MOST_BYTES for process in (parent, *parent.children())):
                 raise Unavailable(f"it took more than {MOST_BYTES // GIB} GiB of memory")
 
-    command = [str(python), "-c", BOOTSTRAP, str(Path(__file__).with_name("inside")), module, *arguments]
+    command = [str(python), "-c", BOOTSTRAP, str(INSIDE), module, *arguments]
     # The user's PYTHONPATH could put other packages in front of vLLM's. Without compiled modules, each import is slow.
     if status := processes.run_watched(command, log, {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""}, enforce_limits):
         raise Unavailable(f"it ended with status {status}: {processes.last_line(log)}")
