@@ -44,13 +44,13 @@ def test_a_search_compares_the_tensors_once_and_judges_few_plans(tmp_path, monke
     counts = Counter()
     count_calls(monkeypatch, counts, tensors, "_match_tensors")
     count_calls(monkeypatch, counts, tensors, "compare_tensors")
-    count_calls(monkeypatch, counts, Validation, "_passes")
+    count_calls(monkeypatch, counts, Validation, "_measure_lazily")
     model = sparse.build(tmp_path / "model", sparse.mixture(layers=2, experts=32))
     report = check_model(model, instance="ml.g5.12xlarge", shards=3, quick=True)
     assert report.alternatives
     assert counts["compare_tensors"] > 1
     assert counts["_match_tensors"] == 1
-    assert counts["_passes"] < 100
+    assert counts["_measure_lazily"] < 100
 
 
 def test_engines_that_need_the_same_tensors_share_one_forecast_of_them(tmp_path, monkeypatch):

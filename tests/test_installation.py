@@ -52,7 +52,7 @@ def test_no_dependency_admits_a_far_later_major_release():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
     requirements = map(Requirement, project["dependencies"] + extras["train"] + extras["aws"])
-    follow_the_calendar = {"packaging", "pyarrow", "regex"}
+    follow_the_calendar = {"packaging", "pip", "pyarrow", "regex"}
     assert {wanted.name for wanted in requirements if "9999" in wanted.specifier} == follow_the_calendar
 
 

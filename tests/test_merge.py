@@ -195,7 +195,7 @@ def test_a_state_dict_with_the_names_that_it_has_in_memory(tmp_path, model):
     (folder / "model.safetensors").unlink()
     export_model(folder, "out")
     assert torch.equal(logits(load("out")), expected)
-    assert check_model("out").errors == []
+    assert check_model("out", engine="vllm").errors == []
 
 
 def test_experts_that_transformers_4_adapted_one_by_one(tmp_path):

@@ -4,7 +4,6 @@ import importlib
 import os
 import pkgutil
 import re
-import socket
 import sys
 import traceback
 import typing
@@ -47,7 +46,8 @@ class NoKernel:
 
 
 def _refuse_network(event: str, arguments: tuple[Any, ...]) -> None:
-    is_outward = event in ("socket.connect", "socket.sendto") and arguments[0].family != socket.AF_UNIX
+    # A socket on this machine's disk has a path for its address, and any other has a host and a port.
+    is_outward = event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple)
     if is_outward or event in ("socket.getaddrinfo", "socket.gethostbyname"):
         raise Offline("the network is not used here")
 
