@@ -38,7 +38,7 @@ def write_large_tokenizer(folder: Path, config: dict) -> None:
     merges = [[token[:cut], token[cut:]] for token in (*pairs, *triples) for cut in range(1, len(token))]
     tokens = [*letters, *pairs, *triples, "</s>"]
     model = {"type": "BPE", "vocab": {token: number for number, token in enumerate(tokens)}, "merges": merges}
-    text = json.dumps({"version": "1.0", "model": model}, indent=2, ensure_ascii=False)
+    text = json.dumps({"version": "1.0", "added_tokens": [], "model": model}, indent=2, ensure_ascii=False)
     (folder / "tokenizer.json").write_text(text, encoding="utf-8")
 
 

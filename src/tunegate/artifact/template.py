@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from jinja2 import Environment, TemplateSyntaxError
@@ -60,6 +61,7 @@ def _spelt_out(pieces: list[tuple[bool, str]]) -> str:
     return source
 
 
+@lru_cache(maxsize=16)
 def _reading(template: str, *, as_transformers: bool) -> str:
     environment = Environment(
         trim_blocks=as_transformers, lstrip_blocks=as_transformers, extensions=["jinja2.ext.loopcontrols"]

@@ -20,6 +20,7 @@ NEWER_FORMS = {
         r'\{(?![^{}]{0,300}"add_prefix_space")[^{}]{0,300}"type"\s*:\s*"Metaspace"'
     ),
 }
+STEP = re.compile(r'"(pre_tokenizer|post_processor)"\s*:\s*(?=\{)')
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,14 @@ class TokenizerFile:
 
     def step(self, name: str) -> dict[str, Any]:
         """Return a step such as `pre_tokenizer`, without parsing the vocabulary. It is empty if there is none."""
-        start = re.search(rf'"{name}"\s*:\s*(?=\{{)', self.text)
-        return dict(json.JSONDecoder().raw_decode(self.text, start.end())[0]) if start else {}
+        return self._steps.get(name, {})
+
+    @cached_property
+    def _steps(self) -> dict[str, dict[str, Any]]:
+        # The library writes the steps before the model, which holds nearly all of the text.
+        model = re.search(r'"model"\s*:\s*\{', self.text)
+        starts = STEP.finditer(self.text, 0, model.start() if model else len(self.text))
+        return {start[1]: json.JSONDecoder().raw_decode(self.text, start.end())[0] for start in starts}
 
     @property
     def with_joined_merges(self) -> "TokenizerFile":

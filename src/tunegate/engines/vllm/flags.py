@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from functools import cache
 from typing import NamedTuple, NoReturn
 
 from tunegate.engines.recorded import EngineRecord, Flag
@@ -31,8 +32,17 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(message)
 
 
+@cache
+def _parser(values: int | str) -> _Parser:
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--value", nargs=values)
+    return parser
+
+
 def full_names(record: EngineRecord, word: str) -> list[tuple[str, str]]:
     """List the flags that a word may stand for, each with the name that it matched. argparse takes abbreviations."""
+    if word in record["flags"]:
+        return [(word, word)]
     names = [(flag, name) for flag, known in record["flags"].items() for name in (flag, *known.get("other_names", ()))]
     return [pair for pair in names if pair[1] == word] or [pair for pair in names if pair[1].startswith(word)]
 
@@ -53,10 +63,8 @@ def read_flag(record: EngineRecord, variable: str, words: Sequence[str]) -> Give
     known = record["flags"][flag]
     if known["values"] == 0:
         return Given(variable, flag, "false" if name == f"--no-{flag[2:]}" else "true", values)
-    parser = _Parser(add_help=False)
-    parser.add_argument(flag, dest="value", nargs=known["values"])
     try:
-        parsed, stray_words = parser.parse_known_args([flag, *values])
+        parsed, stray_words = _parser(known["values"]).parse_known_args(["--value", *values])
     except ValueError:
         return VariableProblem(variable, "flag", _wanted(known, ""), repr(" ".join(values)) if values else "no value")
     taken = parsed.value if isinstance(parsed.value, list) else [parsed.value or ""]
