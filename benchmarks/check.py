@@ -47,7 +47,9 @@ def compare_asking(folder: Path) -> None:
     """The engine's process is a child of the check, so the peak is that of the larger of the two."""
     python = interpreter_for("0.30.0", load_engine("vllm:0.30.0").transformers)
     check = [*CHECK, folder / "70b", "--quick", "--instance", "ml.p4d.24xlarge", "--engine", "vllm:0.30.0"]
-    if not json.loads(subprocess.check_output([*check, "--ask-engine", "--json"]))["asked_engine"]:
+    if not json.loads(subprocess.check_output([*check, "--ask-engine", "--json"], stderr=subprocess.DEVNULL))[
+        "asked_engine"
+    ]:
         sys.exit("vLLM did not answer")
     compare(
         {
