@@ -232,3 +232,9 @@ def test_the_token_that_ends_a_turn_must_stop_the_engine(model, engine):
     export_model(model, model.with_name("out"), engine=engine)
     assert read(model.with_name("out") / "generation_config.json")["eos_token_id"] == [0, 2]
     assert check_model(model.with_name("out"), engine=engine, quick=True).errors == []
+
+
+@pytest.mark.parametrize("call", ["strftime_now(format='%d')", "strftime_now()", "raise_exception(message='x')"])
+def test_any_call_of_a_templates_functions_gives_a_report(model, call):
+    set_template(model, f"{{{{ {call} }}}}" + tiny.TEMPLATE)
+    assert found(model) == ({"hygiene.template-rendering"} if call == "strftime_now()" else set())

@@ -250,3 +250,48 @@ def test_serving_properties_win_over_variables_and_can_be_pasted(tmp_path):
     assert named_engine([text]) == "lmi:"
     pasted = parse_env([str(model / "serving.properties")], load_engine(LMI))
     assert pasted.items() >= {"OPTION_TENSOR_PARALLEL_DEGREE": "3", "OPTION_HF_OVERRIDES": '{"a": 1}'}.items()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "CUDA_VISIBLE_DEVICES=0 nohup vllm serve m --max-model-len 99 &",
+        "#!/bin/sh\n# It's mine.\nvllm serve m --max-model-len 99\necho done",
+        "vllm serve m --max-model-len 99; echo done",
+        "vllm serve m --chat-template '<s>{{ x }}; y' \n  --max-model-len 99 | tee log",
+        "docker run vllm/vllm-openai@sha256:abc --model m --max-model-len 99",
+        "llm:\n  entrypoint: vllm serve m\n  command: [--served-model-name, my model, --max-model-len, 99]",
+    ],
+)
+def test_the_flags_are_found_in_a_script_or_a_service(text):
+    env = parse_env([text], load_engine(VLLM))
+    assert env["SM_VLLM_MAX_MODEL_LEN"] == "99"
+    assert env.get("SM_VLLM_SERVED_MODEL_NAME", "my model") == "my model"
+    assert env.get("SM_VLLM_CHAT_TEMPLATE", "<s>{{ x }}; y") == "<s>{{ x }}; y"
+
+
+def test_a_pasted_flag_with_several_values_passes_on_an_image_without_lists(small):
+    env = parse_env(["vllm serve m --cudagraph-capture-sizes 1 2 4"], load_engine("vllm:0.29.0"))
+    assert problems(small, "vllm:0.29.0", env) == []
+
+
+@pytest.mark.parametrize(
+    "env", [{"SM_VLLM_API_KEY": "S3cr$et"}, {"SM_VLLM_APIKEY": "S3cret"}, {"SM_VLLM_API_KEY": "S3crxxx"}]
+)
+def test_no_key_reaches_the_launch_settings(small, env):
+    assert "S3cr" not in json.dumps(check_model(small, engine=VLLM, env=env, quick=True).to_dict())
+
+
+def test_no_alternative_keeps_a_misspelt_flag(small):
+    report = check_model(small, engine=VLLM, env={"SM_VLLM_ENFORCE_EAGR": True}, quick=True)
+    assert report.alternatives
+    assert [option for option in report.alternatives if "SM_VLLM_ENFORCE_EAGR" in option.env] == []
+
+
+def test_replicas_need_gpus_and_overrides_may_extend_the_context(small):
+    replicated = check_model(small, engine=VLLM, env={"SM_VLLM_DATA_PARALLEL_SIZE": 4}, gpus=2, quick=True)
+    assert rules(replicated, "error") == {"shards.gpu-count"}
+    env = {"SM_VLLM_HF_OVERRIDES": '{"max_position_embeddings": 131072}', "SM_VLLM_MAX_MODEL_LEN": 100000}
+    extended = check_model(small, engine=VLLM, env=env | {"SM_VLLM_GPU_MEMORY_UTILIZATION": "9e-1"}, quick=True)
+    assert extended.errors == []
+    assert any("SM_VLLM_HF_OVERRIDES" in line for line in extended.not_checked)

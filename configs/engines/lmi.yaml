@@ -49,6 +49,7 @@ facts:
       OPTION_GPU_MEMORY_UTILIZATION: {setting: memory_share, kind: fraction}
       HF_MODEL_TRUST_REMOTE_CODE: {setting: trust_remote_code, kind: switch}
       OPTION_TRUST_REMOTE_CODE: {setting: trust_remote_code, kind: switch}
+      OPTION_HF_OVERRIDES: {setting: config_overrides, kind: text}
       OPTION_LOAD_FORMAT: {setting: load_format, kind: text}
       OPTION_ENABLE_EXPERT_PARALLEL: {setting: expert_parallel, kind: switch}
       OPTION_LANGUAGE_MODEL_ONLY: {setting: text_only, kind: switch}

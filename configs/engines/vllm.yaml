@@ -248,6 +248,9 @@ facts:
       SM_VLLM_MAX_NUM_SEQS: {setting: max_batch_size, kind: count}
       SM_VLLM_GPU_MEMORY_UTILIZATION: {setting: memory_share, kind: fraction}
       SM_VLLM_TRUST_REMOTE_CODE: {setting: trust_remote_code, kind: switch}
+      SM_VLLM_DATA_PARALLEL_SIZE: {setting: replicas, kind: count}
+      SM_VLLM_HF_OVERRIDES: {setting: config_overrides, kind: text}
+      SM_VLLM_TOOL_CALL_PARSER: {setting: tool_parser, kind: text}
       SM_VLLM_LOAD_FORMAT: {setting: load_format, kind: text}
       SM_VLLM_CHAT_TEMPLATE: {setting: chat_template, kind: text}
       SM_VLLM_ENABLE_EXPERT_PARALLEL: {setting: expert_parallel, kind: switch}

@@ -33,8 +33,12 @@ def default_template(template: Any) -> str | None:
     return template if isinstance(template, str) else None
 
 
-def _refuse(_message: object) -> NoReturn:
+def _refuse(*_: object, **__: object) -> NoReturn:
     raise ValueError(REFUSAL)
+
+
+def _date(format: str) -> str:
+    return time.strftime(format)
 
 
 @lru_cache(maxsize=64)
@@ -42,7 +46,7 @@ def render(template: str, roles: Conversation, bos_token: str | None = "<s>", eo
     """Render a conversation, and ask for an answer if it ends with the user. A failure raises ValueError."""
     import minijinja
 
-    functions = {"raise_exception": _refuse, "strftime_now": time.strftime}
+    functions = {"raise_exception": _refuse, "strftime_now": _date}
     environment = minijinja.Environment(globals=functions, fuel=MOST_INSTRUCTIONS, debug=False)
     # Python's own objects would bring their methods with them, so the messages are written as a literal.
     source = f"{{% set messages = {json.dumps(messages_of(roles))} %}}{template}"
@@ -54,7 +58,7 @@ def render(template: str, roles: Conversation, bos_token: str | None = "<s>", eo
     }
     try:
         return str(environment.render_str(source, "the template", **values))
-    except minijinja.TemplateError as error:
+    except (minijinja.TemplateError, TypeError) as error:  # A wrong call of our own functions is a TypeError.
         raise ValueError(str(error).partition("\n")[0]) from None
 
 

@@ -14,6 +14,7 @@ from tunegate.engines.plan import ServingPlan
 from tunegate.engines.variables import read_variables, with_setting
 
 TOKEN_SETTINGS = ("max_input_tokens", "max_total_tokens", "max_prefill_tokens", "max_batch_tokens", "max_batch_size")
+UNJUDGED_KINDS = ("flag", "unknown-flag", "switched-on", "refused-option")
 TOTAL_TOKENS = (8192, 4096, 2048, 1024)
 
 Changes = frozenset[tuple[str, object]]
@@ -55,6 +56,9 @@ def with_shards(plan: ServingPlan, shards: int) -> ServingPlan:
 def _environments(plan: ServingPlan, engine: Engine, has_values: bool) -> Iterator[tuple[bool, dict[str, str]]]:
     """Yield the user's variables, then variants with other limits or dtypes, each with whether it is a change."""
     refused = {problem.variable for problem in read_variables(engine, plan.env).problems if problem.kind != "ignored"}
+    if engine.record is None:  # This version's flags cannot be judged, so what the asked one refuses is left out.
+        asked_problems = read_variables(load_engine(plan.engine), plan.env).problems
+        refused |= {problem.variable for problem in asked_problems if problem.kind in UNJUDGED_KINDS}
     prefix = family_of(engine.name).traits.flag_prefix
     known = (name for name in plan.env if name in engine.variables or (prefix and name.startswith(prefix)))
     own = {name: plan.env[name] for name in known if name not in refused}

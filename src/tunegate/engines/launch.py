@@ -171,6 +171,11 @@ def visible_gpus(settings: Mapping[str, Any]) -> int | None:
     return None if named == "all" else len(named.split(","))
 
 
+def gpus_per_shard(settings: Mapping[str, Any]) -> int:
+    """Each shard needs a GPU in every pipeline stage of every replica."""
+    return int(settings.get("stages", 1) * settings.get("replicas", 1))
+
+
 def resolve_plan(
     checkpoint: Checkpoint,
     engine: str,
@@ -183,7 +188,7 @@ def resolve_plan(
     known = load_engine(engine)
     env = {**(env or {}), **family_of(engine).stored_variables(checkpoint)}
     settings = read_variables(known, env).settings
-    every_gpu = (hardware.gpus or 1) // settings.get("stages", 1) if known.variable_for("shards") else 1
+    every_gpu = (hardware.gpus or 1) // gpus_per_shard(settings) if known.variable_for("shards") else 1
     every_gpu = min(every_gpu, visible_gpus(settings) or every_gpu)
     plan = ServingPlan(
         engine=engine,

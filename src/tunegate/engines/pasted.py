@@ -14,7 +14,7 @@ from tunegate.core.errors import ConfigError
 from tunegate.core.yaml_file import MAX_FILE_BYTES, parse_yaml
 from tunegate.engines.catalog import Engine
 from tunegate.engines.families import all_families, family_of
-from tunegate.engines.variables import settings_by_variable
+from tunegate.engines.variables import END_OF_COMMAND, settings_by_variable
 
 NAME = r"[A-Za-z_][\w.-]*"
 ASSIGNMENT = re.compile(rf"({NAME})=(.*)", re.DOTALL)
@@ -23,6 +23,9 @@ PYTHON_PAIR = re.compile(rf"""["']{NAME}["']\s*:|\b(?:dict|update)\(|\[["']{NAME
 PROPERTY_LINE = re.compile(r"(?m)^option\.\w+ ?=")
 # The quoted JSON in such a line would otherwise be taken for Python.
 SHELL_LINE = re.compile(r"(?:\s*(?:#.*\n|export .*\n|\w+=\S* |[$!] ?|sudo ))*\s*(?:docker run|vllm serve|python3? -m) ")
+NOT_SHELL = re.compile(rf"(?m)^\s*(?:{NAME}:(?:\s|$)|- |[\"'{{])|\w *= *(?:\{{|dict\()")
+# This finds what ends a command, and skips quoted text and comments. A line that starts with a flag continues one.
+COMMAND_END = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*"|(?<!\S)#.*|(\n(?!\s*-)|;(?!\S)|(?<!\S)(?:[&|]+|\d?>+&?))""")
 YAML_LINE = re.compile(rf"(?m)^\s*(?:{NAME}:(?:\s|$)|- )")
 SUBSTITUTION = re.compile(r"\$\{\w+:?-([^}]*)\}")
 UNKNOWN = "${...}"
@@ -107,7 +110,7 @@ def _pairs(text: str, place: str, engine: Engine) -> Pairs:
     single = ASSIGNMENT.fullmatch(text.strip())
     if PROPERTY_LINE.search(text):
         yield from _words([line.strip() for line in SPACED_ASSIGNMENT.sub(r"\1=", text).splitlines()], engine)
-    elif SHELL_LINE.match(text):
+    elif SHELL_LINE.match(text) or ("vllm serve " in text and not NOT_SHELL.search(text)):
         yield from _shell(text, engine)
     elif single and single[1].isupper() and not re.search(rf"\n|[\s,;]{NAME}=|^[\"']", single[2]):
         yield single[1], single[2].strip()  # The shell has already removed any quotes.
@@ -123,11 +126,13 @@ def _pairs(text: str, place: str, engine: Engine) -> Pairs:
 
 def _shell(text: str, engine: Engine) -> Pairs:
     lines = SPACED_ASSIGNMENT.sub(r"\1=", text).replace("\\\n", " ")
+    lines = COMMAND_END.sub(lambda found: f"\n{END_OF_COMMAND} " if found[1] else found[0], lines)
     return _words(shlex.split(lines, comments=True), engine)
 
 
 def _words(words: Sequence[str], engine: Engine) -> Pairs:
     own_pairs, words = family_of(engine.name).pasted_variables(engine, words)
+    words = [word for word in words if word != END_OF_COMMAND]
     for word, following in zip(words, [*words[1:], "-"], strict=False):
         word = SHORT_FLAGS.get(word, word).removeprefix("--env=")
         if word.partition("=")[0] == "--gpus":
@@ -166,16 +171,13 @@ def _compose(document: Any, engine: Engine) -> Pairs:
     with suppress(LookupError, TypeError, AttributeError):
         device = document["deploy"]["resources"]["reservations"]["devices"][0]
         yield from _visible_devices(device.get("device_ids") or device.get("count"))
-    sections = [key for key in ("environment", "env", "Environment", "command", "args") if key in document]
-    for key in sections:
-        if key not in ("command", "args"):
-            yield from _compose(document[key], engine)
-    for command in (document[key] for key in sections if key in ("command", "args")):
-        # An item of a list may be one word with spaces in it, such as JSON, or a flag together with its value.
-        items = map(as_text, command) if isinstance(command, list) else [str(command)]
-        words = [word for item in items for word in ([item] if item.startswith("{") else shlex.split(item))]
-        yield from _words([str(document.get("image", "")), *words], engine)
-    if sections or "image" in document:
+    variables = [document[key] for key in ("environment", "env", "Environment") if key in document]
+    commands = [document[key] for key in ("entrypoint", "command", "args") if key in document]
+    for section in variables:
+        yield from _compose(section, engine)
+    if commands:
+        yield from _words([str(document.get("image", "")), *(w for part in commands for w in _command(part))], engine)
+    if variables or commands or "image" in document:
         return
     services = document.get("services", document)
     if isinstance(services, dict) and any(isinstance(service, dict) for service in services.values()):
@@ -184,6 +186,14 @@ def _compose(document: Any, engine: Engine) -> Pairs:
         )
     else:
         yield from ((str(name), as_text(value)) for name, value in document.items())
+
+
+def _command(command: object) -> list[str]:
+    """Split a service's command. An item of a list is one word, unless it holds flags as a shell line would."""
+    if not isinstance(command, list):
+        return shlex.split(str(command))
+    items = map(as_text, command)
+    return [word for item in items for word in (shlex.split(item) if re.search(r"(^| )--?\w", item) else [item])]
 
 
 def _engine_service(services: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:

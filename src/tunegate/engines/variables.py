@@ -22,8 +22,10 @@ EXPECTED_VALUES = {
 LENGTH = re.compile(r"([0-9]{1,12}(?:\.[0-9]+(?=[kKmM]))?)([kKmM]?)")
 LENGTH_UNITS = {"": 1, "k": 1000, "K": 1024, "m": 10**6, "M": 1 << 20}
 FIT_TO_MEMORY = -1
+END_OF_COMMAND = "\0"
+"""Among the words of pasted shell text, this one stands for a line break or an operator such as `&`."""
 PLACEHOLDER = re.compile(
-    r"|\W*|.*[$<{].*|.*(your|xxx|replace|\.\.\.|\*\*\*).*|none|null|false|true|\d{1,6}", re.IGNORECASE
+    r"|\W*|\W?[$<{].*|.*\$[({].*|.*(your|xxx|replace|\.\.\.|\*\*\*).*|none|null|false|true|\d{1,6}", re.IGNORECASE
 )
 
 
@@ -70,7 +72,7 @@ def _parse_value(text: str, variable: Variable) -> Any:
             return FIT_TO_MEMORY
         case "length" if length := LENGTH.fullmatch(text):
             return int(float(length[1]) * LENGTH_UNITS[length[2]]) or None
-        case "fraction" if re.fullmatch(r"[01]?\.[0-9]+|1\.?", text):
+        case "fraction" if re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?", text):
             return float(text) if 0 < float(text) <= 1 else None
         case "flag":
             return {"true": True, "false": False}.get(text)
@@ -150,6 +152,15 @@ def planned_variables(plan: ServingPlan, model_folder: str) -> dict[str, str]:
     return with_setting(env, engine, "quantize", plan.quantize) if plan.quantize else env
 
 
+def _has_secret_name(name: str) -> bool:
+    return bool(SECRET_NAME.search(name) or re.search(r"API_?KEY", name))
+
+
+def with_hidden_secrets(plan: ServingPlan) -> ServingPlan:
+    """Hide the values that `split_secrets` took for placeholders, in case one of them is a real secret."""
+    return plan.model_copy(update={"env": plan.env | dict.fromkeys(filter(_has_secret_name, plan.env), "****")})
+
+
 def split_secrets(env: Mapping[str, str]) -> tuple[dict[str, str], list[Secret]]:
     """Separate the variables that are safe to store and show from those that hold secrets."""
     clean = {}
@@ -157,7 +168,7 @@ def split_secrets(env: Mapping[str, str]) -> tuple[dict[str, str], list[Secret]]
     for name, value in env.items():
         if found := find_secrets(f"{name}={value}"):
             secrets.append(Secret(name, "value", found[0]))
-        elif URL_PASSWORD.search(value) or (SECRET_NAME.search(name) and not PLACEHOLDER.fullmatch(value)):
+        elif URL_PASSWORD.search(value) or (_has_secret_name(name) and not PLACEHOLDER.fullmatch(value)):
             secrets.append(Secret(name, "name", "****"))
         else:
             clean[name] = value

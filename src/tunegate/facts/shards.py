@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tunegate.artifact.packing import FLOAT
 from tunegate.engines import sharding
 from tunegate.engines.demands import NO_REPAIR, unmet_demands
-from tunegate.engines.launch import Launch, offers_code, visible_gpus
+from tunegate.engines.launch import Launch, gpus_per_shard, offers_code, visible_gpus
 from tunegate.engines.limits import Limits
 from tunegate.engines.readings import Setting, config_readings
 from tunegate.facts import engine as engine_facts
@@ -55,8 +55,10 @@ def measure_shards(launch: Launch, limits: Limits, *, worded: bool = True) -> Fa
 
 
 def _unjudged(launch: Launch) -> list[str]:
-    """Name the flags that only a record of the engine's parser could judge, if this version has none."""
+    """Name the settings that only the engine could judge, or a record of its parser that this version lacks."""
     engine, traits = launch.engine, launch.family.traits
+    if "config_overrides" in launch.settings and not launch.answer.covers("config"):
+        return [f"what {launch.given_variable('config_overrides')} changes in the config (only the engine applies it)"]
     if engine.record or not traits.can_be_asked:
         return []
     known = (*engine.variables, *engine.other_variables)
@@ -85,7 +87,7 @@ def _working_shards(launch: Launch) -> str:
 
 def _placement(launch: Launch) -> Table:
     hardware = launch.hardware
-    needed = launch.plan.shards * launch.settings.get("stages", 1)
+    needed = launch.plan.shards * gpus_per_shard(launch.settings)
     if hardware.gpus is None:
         return NotChecked("shards against GPUs (no hardware is named)")
     if launch.family.traits.runs_on_cpu:

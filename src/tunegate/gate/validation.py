@@ -15,6 +15,7 @@ from tunegate.engines.launch import Launch
 from tunegate.engines.limits import token_limits
 from tunegate.engines.plan import ServingPlan
 from tunegate.engines.search import find_alternatives
+from tunegate.engines.variables import with_hidden_secrets
 from tunegate.facts.hygiene import measure_hygiene
 from tunegate.facts.integrity import measure_integrity
 from tunegate.facts.memory import measure_memory
@@ -53,10 +54,10 @@ class Validation:
         budget = next(facts for facts in measured if facts.suite == "memory").tables["budget"]
         if not isinstance(budget, NotChecked):
             report += Report(memory=MemoryEstimate(**MemoryBudget(*budget[0])._asdict()))
-        family = family_of(plan.engine)
+        family, shown = family_of(plan.engine), with_hidden_secrets(plan)
         launch = LaunchSettings(
-            env=family.launch_variables(plan, model_folder, chat=bool(self._subject.checkpoint.chat_template)),
-            command=shlex.join(family.launch_command(plan, model_folder)),
+            env=family.launch_variables(shown, model_folder, chat=bool(self._subject.checkpoint.chat_template)),
+            command=shlex.join(family.launch_command(shown, model_folder)),
         )
         alternatives = self._alternatives(plan, answer) if report.errors else []
         return report + Report(alternatives=alternatives, launch=launch, asked_engine=answer.covers("settings"))

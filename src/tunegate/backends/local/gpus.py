@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from tunegate.engines.catalog import load_engine
 from tunegate.engines.instances import MIB, Hardware
+from tunegate.engines.launch import gpus_per_shard
 from tunegate.engines.plan import ServingPlan
 from tunegate.engines.variables import read_variables
 
@@ -39,7 +40,7 @@ def _claims(plan: ServingPlan) -> dict[str, float]:
         return dict.fromkeys(visible_gpus({}), 1.0)  # transformers spreads over all GPUs, and takes what it needs.
     engine = load_engine(plan.engine)
     settings = read_variables(engine, plan.env).settings
-    used = list(visible_gpus(plan.env))[: plan.shards * settings.get("stages", 1)]
+    used = list(visible_gpus(plan.env))[: plan.shards * gpus_per_shard(settings)]
     return dict.fromkeys(used, settings.get("memory_share", engine.memory_share))
 
 

@@ -30,12 +30,13 @@ OWN_SETTINGS = {
     "memory_share": "--gpu-memory-utilization",
     "cache_dtype": "--kv-cache-dtype",
     "load_format": "--load-format",
+    "config_overrides": "--hf-overrides",
     "media_limits": "--limit-mm-per-prompt",
     "trust_remote_code": "--trust-remote-code",
     "expert_parallel": "--enable-expert-parallel",
     "text_only": "--language-model-only",
 }
-UNCHANGED_SETTINGS = ("cache_dtype", "load_format", "media_limits")
+UNCHANGED_SETTINGS = ("cache_dtype", "load_format", "config_overrides", "media_limits")
 # LMI reads these flags of vLLM's server itself, and drops the others.
 SERVER_FLAGS = ("--enable-auto-tool-choice", "--tool-call-parser", "--chat-template", "--chat-template-content-format")
 # LMI refuses these variables if they differ from its own for the same setting.

@@ -7,12 +7,12 @@ from contextlib import suppress
 from typing import Any
 
 from tunegate.engines.recorded import EngineRecord
+from tunegate.engines.variables import END_OF_COMMAND
 from tunegate.engines.vllm.entrypoint import variable_of
 from tunegate.engines.vllm.flags import full_names
 
 # vLLM's own words follow one of these: its command, its server's module, or an image that runs the server.
-COMMAND = re.compile(r"vllm\.entrypoints\.[\w.]+|(\S+/)?vllm-openai(:\S+)?")
-SHELL_OPERATOR = re.compile(r"[;&|]+|\d?[<>].*")
+COMMAND = re.compile(r"vllm\.entrypoints\.[\w.]+|(\S+/)?vllm-openai([:@]\S+)?")
 NEGATIVE_NUMBER = re.compile(r"-\d*\.?\d+")
 
 
@@ -25,7 +25,7 @@ def command_span(words: Sequence[str]) -> slice | None:
     ]
     if not starts:
         return None
-    ends = (number for number in range(starts[-1], len(words)) if SHELL_OPERATOR.fullmatch(words[number]))
+    ends = (number for number in range(starts[-1], len(words)) if words[number] in (END_OF_COMMAND, "&&", ";"))
     return slice(starts[-1], next(ends, len(words)))
 
 
@@ -43,8 +43,11 @@ def _flags(words: Sequence[str]) -> list[tuple[str, list[str]]]:
     return grouped
 
 
-def pasted_variables(record: EngineRecord, words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Yield a variable for each flag, known or not. Words that no flag takes raise ValueError."""
+def pasted_variables(record: EngineRecord, words: Sequence[str], *, takes_lists: bool) -> Iterator[tuple[str, str]]:
+    """Yield a variable for each flag, known or not. Words that no flag takes raise ValueError.
+
+    Without `takes_lists` a variable can hold only one value, so a flag with several keeps its first.
+    """
     (_, stray_words), *flags = _flags(words)
     objects: dict[str, dict[str, Any]] = {}
     for written, values in flags:
@@ -60,7 +63,7 @@ def pasted_variables(record: EngineRecord, words: Sequence[str]) -> Iterator[tup
             _set_nested(objects.setdefault(name, {}), keys, values[0])
             yield name, json.dumps(objects[name])
         else:
-            yield name, json.dumps(values) if len(values) > 1 else values[0] if values else "true"
+            yield name, json.dumps(values) if len(values) > 1 and takes_lists else values[0] if values else "true"
     if len(stray_words) > 1:  # One of them is the model.
         raise ValueError("vLLM refuses this line, because a word follows a switch or a flag that has its value already")
 

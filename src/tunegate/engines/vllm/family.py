@@ -40,7 +40,8 @@ class Vllm(PlainSettings):
         record = engine.record or load_engine(engine_names(self.traits.name)[-1]).record
         if span is None or record is None:
             return [], words
-        return list(command_line.pasted_variables(record, words[span])), [*words[: span.start], *words[span.stop :]]
+        pairs = command_line.pasted_variables(record, words[span], takes_lists=engine.splits_json_lists)
+        return list(pairs), [*words[: span.start], *words[span.stop :]]
 
     def passed_variables(self, engine: Engine, env: Mapping[str, str]) -> PassedVariables:
         return settings.passed_variables(engine, env)

@@ -28,7 +28,7 @@ def token_limits(launch: Launch) -> Limits:
 
     sequences_name = limit_name(launch, "max_batch_size")
     bounds = [Bound("launcher", sequences_name, sequences, limit_name(launch, "max_prefill_tokens"), prefill)]
-    if context:
+    if context and "config_overrides" not in given:  # Overrides are the usual way to extend the context.
         kind = "context" if given.get("allow_long") else "launcher"
         bounds.append(Bound(kind, limit_name(launch, "max_total_tokens"), total, "the model's context", context))
     total = min(prefill, default) if total == FIT_TO_MEMORY else total
