@@ -150,9 +150,8 @@ def as_fp8(config, tensors, block=None):
             scales = {"weight_scale": ("F32", ()), "input_scale": ("F32", ())}
         return {"weight": ("F8_E4M3", (outputs, inputs)), **scales}
 
-    settings = {"quant_method": "fp8", "activation_scheme": "dynamic"} | (
-        {"weight_block_size": [block, block]} if block else {}
-    )
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic" if block else "static"}
+    settings |= {"weight_block_size": [block, block]} if block else {}
     return config | {"quantization_config": settings}, _packed(tensors, pack)
 
 

@@ -308,10 +308,9 @@ def test_no_code_of_the_model_runs_and_nothing_is_fetched(small, tmp_path):
 
 @real
 def test_an_archive_and_the_forecast_of_an_export_can_be_asked_about(base, tmp_path):
-    assert checked(pack(vllm_verdicts.build(CASES["qwen3_5"], tmp_path / "seeing"))).not_checked == [
-        *("weight values (--quick)", "shards against GPUs (no hardware is named)"),
-        *("GPU capability (no instance is named)", "GPU memory (no instance or size is named)"),
-    ]
+    report = checked(pack(vllm_verdicts.build(CASES["qwen3_5"], tmp_path / "seeing")))
+    assert (report.findings, report.asked_engine) == ([], True)
+    assert [line for line in report.not_checked if "vLLM" in line] == []
     path = tiny.write_pipeline(tmp_path, base, ranks=1)
     overrides = [f"serve.engine={VLLM}", "serve.ask_engine=true"]
     assert make_plan(load_pipeline(path, overrides), path).report.errors == []

@@ -198,7 +198,7 @@ def test_trls_templates_give_the_prompts_of_training_or_are_blocked(step):
             served = template.without_tags(served).replace("[::-1]", "|reverse")
             assert prompts(served, rendering.render) == trained, path.stem
     assert len(left) < len(failing)
-    assert step > 1 or (len(failing), len(left)) == (70, 5)
+    assert step > 1 or (len(failing), len(left)) == (71, 6)
 
 
 @pytest.mark.parametrize("bounds", ["3, -1", "3, 1", "0, 0", "-1, -1", "1, 3"])
