@@ -143,6 +143,7 @@ def link(name):
 
 
 def with_vision_tower(folder):
+    (folder / "preprocessor_config.json").write_text("{}")
     text = SMALL | {"model_type": "gemma3_text", "head_dim": 64}
     tensors = {f"language_model.{name}": tensor for name, tensor in sparse.float_tensors(text).items()}
     tensors["vision_tower.vision_model.encoder.layers.7.mlp.fc1.weight"] = ("BF16", (8, 8))
