@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-full lint lock benchmark verdicts docs record-vllm
+.PHONY: install demo test test-full lint lock benchmark verdicts docs record-vllm record-layouts
 
 install: .venv/.installed
 
@@ -44,6 +44,10 @@ verdicts: install
 # For example: make record-vllm VERSION=0.30.0 TRANSFORMERS=5.15.0
 record-vllm: install
 	$(BIN)/python -m tunegate.engines.vllm.record $(VERSION) $(TRANSFORMERS)
+
+# For example: make record-layouts TYPES="olmo3 gemma4". Without TYPES, every record is made again.
+record-layouts: install
+	$(BIN)/python -m tunegate.artifact.recorder $(TYPES)
 
 docs: install
 	$(BIN)/python -m tunegate.gate.reference > docs/rules.md

@@ -111,3 +111,19 @@ def taught(base, tmp_path_factory):
     import tiny
 
     return {answer: tiny.teach(base, tmp_path_factory.mktemp("taught"), answer) for answer in ("old news", "new news")}
+
+
+@pytest.fixture
+def real_vllm(tmp_path_factory, monkeypatch):
+    """The Python of a real vLLM for the CPU, which is installed once for all workers. Pipelines use it too."""
+    import cpu_vllm
+    from filelock import FileLock
+
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    shared = tmp_path_factory.getbasetemp()
+    folder = (shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared) / "cpu-vllm"
+    if not (python := os.environ.get("TUNEGATE_TEST_VLLM")):
+        with FileLock(folder.with_suffix(".lock")):
+            python = folder / "bin" / "python" if folder.exists() else cpu_vllm.install(folder)
+    monkeypatch.setenv("TUNEGATE_VLLM_PYTHON", str(python))
+    return python

@@ -413,6 +413,12 @@ CHECK_FAULTS = [
 ]
 # This one needs S3, and has its test in test_sources.py.
 TESTED_ELSEWHERE = {"hygiene.address", "aws.resources", "aws.quota", "aws.job-fits", "aws.job-tight", "aws.cost"}
+# These have theirs in test_tools.py, test_data_marks.py and test_current_checkpoints.py.
+TESTED_ELSEWHERE |= {
+    *("shards.tool-template", "shards.tool-parser", "shards.tool-form", "hygiene.tool-variable", "data.tool-call"),
+    *("data.tool-declared", "smoke.tool-call-parsed", "smoke.calls-tools", "data.left-out"),
+    *("integrity.packed-router", "shards.shared-layer-norm"),
+}
 TESTED_ELSEWHERE |= {
     # tests/test_ask_engine.py
     *("integrity.engine-refusal", "shards.engine-refusal", "hygiene.engine-refusal", "integrity.uncompared"),

@@ -64,12 +64,12 @@ def test_the_defaults_are_those_of_transformers(model_type):
         layout_from_transformers({"model_type": model_type}),
     )
     assert dict(ours.shapes) == theirs.shapes
-    sizes = ("layers", "hidden", "heads", "kv_heads", "head_dim", "positions", "window", "windowed_layers")
+    sizes = ("layers", "hidden", "heads", "kv_heads", "head_dim", "positions", "window", "caches")
     assert [getattr(ours.geometry, size) for size in sizes] == [getattr(theirs.geometry, size) for size in sizes]
 
 
 def test_another_type_is_asked_of_transformers(tmp_path):
-    model = tiny.export(tiny.save_model(tmp_path / "base", "olmo2"), tmp_path / "model")
+    model = tiny.export(tiny.save_model(tmp_path / "base", "exaone4"), tmp_path / "model")
     assert check_model(model).findings == []
     tiny.edit_weights(model, lambda tensors: tensors.pop("model.layers.1.self_attn.k_norm.weight"))
     assert [finding.subject for finding in check_model(model).errors] == ["model.layers.1.self_attn.k_norm.weight"]

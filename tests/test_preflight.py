@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import hub_server
+import published
 import pytest
 import sparse
 import tiny
@@ -178,8 +179,15 @@ def example(aws, plan, tmp_path):
         path = CONFIGS / "pipelines" / f"{name}.yaml"
         pipeline = load_pipeline(path)
         folder = tmp_path / "true-size"
-        sparse.build(folder, pipeline.model)
-        tiny.tokenizer().save_pretrained(folder)
+        if pipeline.model in sparse.MODELS:
+            sparse.build(folder, pipeline.model)
+        else:
+            published.build(folder, pipeline.model)
+        tiny.tokenizer(
+            published.template("qwen3").replace("<|im_end|>", "<|end|>")
+            if pipeline.serve.tools is True
+            else tiny.TEMPLATE
+        ).save_pretrained(folder)
         data = [f"data.train={tiny.write_rows(tmp_path / 'long.jsonl', LONG_ROWS)}"] if pipeline.data else []
         return plan(f"model={folder}", *data, *overrides, path=path)
 

@@ -54,6 +54,10 @@ facts:
       OPTION_ENABLE_EXPERT_PARALLEL: {setting: expert_parallel, kind: switch}
       OPTION_LANGUAGE_MODEL_ONLY: {setting: text_only, kind: switch}
       OPTION_LIMIT_MM_PER_PROMPT: {setting: media_limits, kind: text}
+      OPTION_CHAT_TEMPLATE: {setting: chat_template, kind: text}
+      OPTION_ENABLE_AUTO_TOOL_CHOICE: {setting: auto_tools, kind: switch}
+      OPTION_TOOL_CALL_PARSER: {setting: tool_parser, kind: text}
+      OPTION_REASONING_PARSER: {setting: reasoning_parser, kind: text}
       VLLM_ALLOW_LONG_MAX_MODEL_LEN: {setting: allow_long, kind: switch}
 
   # LMI reads these itself. They do not decide whether the model loads.

@@ -503,7 +503,7 @@ quirks:
    reads: "'an error'", source: "transformers 4.43 refuses the original_max_position_embeddings that TGI needs"}
 - {setting: rope_scaling, kind: option, types: [phi3], when: "s and 'short_factor' not in s", intended: rope,
    reads: "'longrope'", source: Phi3Config of the image's transformers}
-- {setting: "beta_fast, beta_slow and attention_factor", kind: option, when: "rope == 'yarn' and layout.formulas",
+- {setting: "beta_fast, beta_slow and attention_factor", kind: option, when: "rope == 'yarn' and layout.is_hand_written",
    intended: "[s.beta_fast or 32, s.beta_slow or 1, s.attention_factor or none]",
    reads: "[32, 1, none]", source: layers/rotary.py}
 - {setting: quant_method, kind: option, types: [gpt_bigcode], when: q.stored == 'awq', intended: "'awq'", reads: "'gptq'",

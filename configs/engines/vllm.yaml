@@ -131,9 +131,32 @@ facts:
       qwen3_moe, qwen3_next, qwen3_vl_moe]
 
   # A layer's experts may be stored as gate_up_proj and down_proj, as transformers 5 holds them in memory.
-  loads_fused_experts:
-    source: L/fused_moe/, load_weights; earlier versions were not tried
-    0.28.0: true
+  fused_expert_types:
+    source: M/qwen3_5.py, which are published so; L/fused_moe/, load_weights, where versions before 0.28 were not tried
+    0.17.0: [qwen3_5_moe, qwen3_5_moe_text]
+    0.28.0: ["*"]
+
+  # Only these types can load a quantized router of experts. The others fail on its scale, or route without it.
+  packed_router_types:
+    source: L/fused_moe/router/gate_linear.py, and the gate in each type's file under M/
+    0.14.0: [k2_horizon, lfm2_moe, qwen3_5_moe, qwen3_5_moe_text, qwen3_moe, qwen3_next, qwen3_vl_moe]
+    0.28.0: {remove: [qwen3_5_moe, qwen3_5_moe_text, qwen3_next]}
+
+  # A model that also sees may name its language model `language_model.model.` or `model.language_model.`.
+  reads_both_wrapper_forms:
+    source: hf_to_vllm_mapper in each type's file under M/
+    0.14.0: true
+
+  # A layer that reads another layer's cache must still have a k_norm, which transformers does not save.
+  needs_shared_key_norms:
+    source: M/gemma4.py and M/gemma3n.py
+    0.14.0: true
+    0.30.0: false
+
+  # Where there is a consolidated.safetensors, it reads that file, params.json and tekken.json, with no flag.
+  reads_mistral_format:
+    source: model_loader/default_loader.py, transformers_utils/config.py and tokenizers/registry.py
+    0.14.0: true
 
   refuses_extra_tensors:
     source: M/utils.py, AutoWeightsLoader
@@ -234,6 +257,44 @@ facts:
     source: sagemaker_args.py of the vllm images, which are used for the versions without a huggingface-vllm image
     0.30.0: true
 
+  # The first pattern that is found in a rendered call gives the parsers that read it, the best first.
+  tool_formats:
+    source: tool_parsers/; a test has the real parsers read the calls of published templates
+    0.14.0:
+    - {pattern: '<\|tool_call>call:', parsers: [gemma4]}
+    - {pattern: '<start_function_call>', parsers: [functiongemma]}
+    - {pattern: '<seed:tool_call>', parsers: [seed_oss]}
+    - {pattern: '<minimax:tool_call>', parsers: [minimax_m2]}
+    - {pattern: '<tool_call>\s*<function=', parsers: [qwen3_coder, qwen3_xml, mimo]}
+    - {pattern: '\n<arg_key>', parsers: [glm45, glm47]}
+    - {pattern: '<arg_key>', parsers: [glm47, glm45]}
+    - {pattern: '<tool_call>\s*\{', parsers: [hermes]}
+    - {pattern: 'to=functions\.', parsers: [openai]}
+    - {pattern: '\[TOOL_CALLS\]', parsers: [mistral]}
+    - {pattern: '<\|tool_(call|list)_start\|>', parsers: [lfm2]}
+    - {pattern: '<function_calls>', parsers: [olmo3]}
+    - {pattern: '<\|tool_call\|>', parsers: [granite]}
+    - {pattern: '<｜tool▁call▁begin｜>function', parsers: [deepseek_v3]}
+    - {pattern: '<｜tool▁call▁begin｜>', parsers: [deepseek_v31]}
+    - {pattern: '<｜DSML｜function_calls>', parsers: [deepseek_v32]}
+    - {pattern: '<｜DSML｜tool_calls>', parsers: [deepseek_v4]}
+    - {pattern: '<｜DSML｜ calls>', parsers: [deepseek_v41]}
+    - {pattern: '<\|tool_calls_section_begin\|>', parsers: [kimi_k2]}
+    - {pattern: '<atem:function_calls>', parsers: [muse_glimmer]}
+    - {pattern: '<\|content_invoke_tool_json\|>', parsers: [inkling]}
+    - {pattern: '\[get_forecast\(', parsers: [llama4_pythonic, pythonic]}
+    - {pattern: '\{"name": "get_forecast", "parameters": \{"city"', parsers: [llama3_json, llama4_json]}
+
+  # These are matched in the same text. It has </think> only if the model is sure to write that.
+  reasoning_formats:
+    source: reasoning/
+    0.14.0:
+    - {pattern: '<\|tool_call>call:', parsers: [gemma4]}
+    - {pattern: 'to=functions\.', parsers: [openai_gptoss]}
+    - {pattern: '(?s)<arg_key>.*</think>', parsers: [glm45, glm47, deepseek_r1, qwen3]}
+    - {pattern: '(?s)<tool_call>.*</think>', parsers: [qwen3, deepseek_r1, glm45]}
+    - {pattern: '</think>', parsers: [deepseek_r1, qwen3, glm45]}
+
   variables:
     source: sagemaker_entrypoint.sh, which turns SM_VLLM_X_Y into --x-y
     0.14.0:
@@ -251,6 +312,9 @@ facts:
       SM_VLLM_DATA_PARALLEL_SIZE: {setting: replicas, kind: count}
       SM_VLLM_HF_OVERRIDES: {setting: config_overrides, kind: text}
       SM_VLLM_TOOL_CALL_PARSER: {setting: tool_parser, kind: text}
+      SM_VLLM_TOOL_PARSER_PLUGIN: {setting: tool_parser_plugin, kind: text}
+      SM_VLLM_ENABLE_AUTO_TOOL_CHOICE: {setting: auto_tools, kind: switch}
+      SM_VLLM_REASONING_PARSER: {setting: reasoning_parser, kind: text, may_be_blank: true}
       SM_VLLM_LOAD_FORMAT: {setting: load_format, kind: text}
       SM_VLLM_CHAT_TEMPLATE: {setting: chat_template, kind: text}
       SM_VLLM_ENABLE_EXPERT_PARALLEL: {setting: expert_parallel, kind: switch}
@@ -260,7 +324,7 @@ facts:
     0.22.1: {add: {HF_MODEL_ID: {kind: text}}}
 
 quirks:
-- {setting: architectures, kind: config, when: "layout.formulas and named_class != 'LLaMAForCausalLM'",
+- {setting: architectures, kind: config, when: "layout.is_hand_written and named_class != 'LLaMAForCausalLM'",
    intended: "[layout.architecture]", reads: "[named_class] if named_class else none",
    source: "config/model.py, _get_default_runner_type: a bare or missing name starts an embedding server"}
 - {setting: rope_parameters, kind: config, types: [gemma3_text], until: 0.21.0, intended: none, reads: c.rope_parameters,

@@ -135,3 +135,46 @@ expectations:
     table: splits
     message: "{rows_also_in_other_split} of {rows} held-out prompts are also in the training data, so the held-out loss makes the model look better than it is."
     remedy: Remove them from one of the two files.
+
+- type: expect_column_values_to_not_be_in_set
+  kwargs: {column: kind, value_set: [undeclared, arguments]}
+  severity: critical
+  meta:
+    rule: data.tool-call
+    table: tool_calls
+    may_be_empty: true
+    message: "The arguments of this row's call of {tool} do not fit the tool's schema: {detail}."
+    remedy: Correct the call or the tool. The model would learn to make calls that fail.
+    wordings:
+    - when: {kind: undeclared}
+      message: "This row calls {tool}, and declares only {detail}."
+
+- type: expect_column_values_to_not_be_in_set
+  kwargs: {column: kind, value_set: [schema, no tools]}
+  severity: warning
+  meta:
+    rule: data.tool-declared
+    table: tool_calls
+    may_be_empty: true
+    one_finding_per: [kind]
+    message: "The parameters of {tool} are not a JSON schema, so its calls cannot be checked: {detail}."
+    remedy: Write them as a JSON schema, which is what clients will send.
+    wordings:
+    - when: {kind: no tools}
+      message: "This row calls {tool}, and declares no tools. A client that sends tools would get a prompt unlike those in training."
+      remedy: List the tools that the model may use under the row's key tools.
+
+- type: expect_column_values_to_not_be_in_set
+  kwargs: {column: kind, value_set: [row, reasoning]}
+  severity: warning
+  meta:
+    rule: data.left-out
+    table: left_out
+    may_be_empty: true
+    one_finding_per: [kind]
+    message: "This row has {key}: false, which marks a bad example, so it is left out."
+    remedy: If that column means something else, name the answer's column in data.columns.
+    wordings:
+    - when: {kind: reasoning}
+      message: The chat template has no place for this row's reasoning, so only its answer is trained.
+      remedy: Use a reasoning model's template, or write the reasoning into the answer.

@@ -128,7 +128,13 @@ expectations:
       remedy: Gather the files from every node, then run tunegate export on them.
     - when: {instead: ZeRO checkpoint}
       message: "This is a DeepSpeed checkpoint, not a model ({names})."
-      remedy: Consolidate it with its zero_to_fp32.py, and save the result with save_pretrained.
+      remedy: Run tunegate export on it, with --base for the config and the tokenizer if they are not beside it.
+    - when: {instead: verl checkpoint}
+      message: "This is a checkpoint of verl, with a file for each rank ({names}), not a model."
+      remedy: Run tunegate export on it, or verl's own model_merger.
+    - when: {instead: Mistral format}
+      message: "This model is in Mistral's own format ({names}), which {engine} cannot read."
+      remedy: Serve it with vLLM, or run tunegate export with --base naming a version of the model that has a tokenizer.json.
     - when: {instead: subfolder}
       message: "There are no safetensors weights at the top, only in subfolders, such as {names}."
       remedy: Name the folder of the model that you mean.
@@ -261,7 +267,7 @@ expectations:
     may_be_empty: true
     applies_when: {source: [folder, archive, s3]}
     subject: "{model}"
-    message: "There are {files} sets of weights: {names}. Engines and tools differ in which they take, so a stale one may be served."
+    message: "There are {files} sets of weights: {names}. Engines and tools differ in which they take, so a stale one may be served. vLLM prefers consolidated.safetensors, which trainers leave as it was."
     remedy: Keep the current set, and move the others out of the folder.
 
 - type: expect_column_values_to_not_be_in_set
@@ -515,3 +521,16 @@ expectations:
     table: download
     message: "{size_gib} GiB take longer to fetch and load than SageMaker waits by default."
     remedy: Set ModelDataDownloadTimeoutInSeconds and ContainerStartupHealthCheckTimeoutInSeconds, up to 3600.
+
+- type: expect_column_pair_values_to_be_equal
+  kwargs:
+    column_A: engine_reads
+    column_B: intended
+    row_condition: {type: comparison, column: {name: kind}, operator: IN, parameter: [added]}
+  severity: warning
+  meta:
+    rule: hygiene.tool-variable
+    table: settings
+    may_be_empty: true
+    message: Tool calling needs this variable, and yours do not include it. The model was checked with it.
+    remedy: "Set it to {intended} when you deploy."

@@ -40,8 +40,8 @@ expectations:
     applies_when: {caller: pipeline}
     rank: 2
     subject: quantization_config
-    message: "{model} is stored quantized with {quantization}. A pipeline trains and serves float weights only."
-    remedy: Use the model's float16 or bfloat16 version.
+    message: "{model} is stored quantized with {quantization}. A pipeline serves float weights only."
+    remedy: Use the model's float16 or bfloat16 version. A base in FP8 or MXFP4 is dequantized if it is trained, and by tunegate export --dtype bfloat16.
 
 - type: expect_column_pair_values_to_be_equal
   kwargs: {column_A: size_bytes, column_B: required_bytes}
@@ -78,6 +78,18 @@ expectations:
     rank: 1
     message: This is one of FSDP's flat parameters, in which a layer's tensors are joined without their names and shapes. No engine can load it.
     remedy: Save again with a full state dict, or run tunegate export on the sharded checkpoint. If the other tensors are all there, export leaves this one out.
+
+- type: expect_column_values_to_be_null
+  kwargs: {column: quantization}
+  severity: critical
+  meta:
+    rule: integrity.packed-router
+    table: packed_routers
+    may_be_empty: true
+    one_finding_per: []
+    rank: 2
+    message: "This router of experts is quantized with {quantization}, and {engine} keeps routers as floats. It would fail on the scale, or choose experts without it and answer wrongly."
+    remedy: Quantize again with the routers in the list of ignored modules. If they are FP8, tunegate export restores them.
 
 - type: expect_column_values_to_be_null
   kwargs: {column: words}
@@ -146,6 +158,10 @@ expectations:
     - when: {wrapper: no tower}
       message: config.json describes a model that also sees images, and only its language model is stored.
       remedy: Save the whole model, or serve it with vLLM's --language-model-only.
+    - when: {wrapper: bare tower}
+      message: "The newest transformers saves a vision tower without `vision_model.` in its names, and {engine} looks for that part."
+    - when: {wrapper: nesting}
+      message: "It is stored as {stored_as}: the prefix is repeated, or is that of another model class. The engine looks only for the original name."
     - when: {wrapper: no prefix}
       message: "It is stored as {stored_as}, without the prefix that the engine looks for."
       remedy: Run tunegate export, which restores the names.

@@ -473,6 +473,21 @@ expectations:
     column_A: found
     column_B: required
     or_equal: true
+    row_condition: {type: comparison, column: {name: kind}, operator: "==", parameter: shared norm}
+  severity: critical
+  meta:
+    rule: shards.shared-layer-norm
+    table: needs
+    may_be_empty: true
+    one_finding_per: []
+    message: "This layer shares an earlier layer's cache, so transformers saves no k_norm for it. {engine} insists on one. The weights are sound."
+    remedy: Use vLLM 0.30 or later, or run tunegate export for this engine, which adds it.
+
+- type: expect_column_pair_values_a_to_be_greater_than_b
+  kwargs:
+    column_A: found
+    column_B: required
+    or_equal: true
     row_condition: {type: comparison, column: {name: kind}, operator: "==", parameter: layers}
   severity: critical
   meta:
@@ -656,3 +671,60 @@ expectations:
     may_be_empty: true
     message: "Without this variable, {engine} uses {found}."
     remedy: "Set it to {expected} when you deploy."
+
+- type: expect_column_pair_values_to_be_equal
+  kwargs:
+    column_A: engine_reads
+    column_B: intended
+    row_condition: {type: comparison, column: {name: kind}, operator: IN, parameter: [tool_template, tool_route]}
+  severity: critical
+  meta:
+    rule: shards.tool-template
+    table: settings
+    may_be_empty: true
+    message: "The chat template fails on a request with tools: {engine_reads}."
+    remedy: Use a template that renders tools, such as that of the model's instruct version. In a pipeline, name it in data.chat_template.
+    wordings:
+    - when: {engine_reads: nothing}
+      message: The chat template drops the tools of a request, so the model would never learn of them.
+    - when: {kind: tool_route}
+      message: "{engine} has no chat route, so it takes no tools."
+      remedy: Use vLLM.
+
+- type: expect_column_pair_values_to_be_equal
+  kwargs:
+    column_A: engine_reads
+    column_B: intended
+    row_condition: {type: comparison, column: {name: kind}, operator: IN, parameter: [tool_parser, tool_switch]}
+  severity: critical
+  meta:
+    rule: shards.tool-parser
+    table: settings
+    may_be_empty: true
+    message: "The model's output is in the form that the {intended} parser reads, and this names {engine_reads}. Tool calls or reasoning would come back as plain text, or not at all."
+    remedy: "Set it to {intended}."
+    wordings:
+    - when: {kind: tool_switch}
+      message: "Without this switch, {engine} refuses every request that leaves the choice of a tool to the model."
+    - when: {intended: unknown}
+      message: "No parser of {engine} is known to read tool calls in the form that this chat template writes."
+      remedy: Name the parser yourself, or train with a template whose calls vLLM reads, such as Qwen's. To serve the calls as plain text, switch tools off.
+    - when: {engine_reads: none}
+      message: "No tool-call parser is named, and this model needs {intended}."
+
+- type: expect_column_pair_values_to_be_equal
+  kwargs:
+    column_A: engine_reads
+    column_B: intended
+    row_condition: {type: comparison, column: {name: kind}, operator: IN, parameter: [tool_history, doubtful_parser]}
+  severity: warning
+  meta:
+    rule: shards.tool-form
+    table: settings
+    may_be_empty: true
+    message: The chat template leaves earlier tool calls out of a conversation, so the model does not see what it has already called.
+    remedy: Use a template that renders tool_calls, or send earlier calls as the assistant's text.
+    wordings:
+    - when: {kind: doubtful_parser}
+      message: "The chat template does not write tool calls in the form that the {engine_reads} parser usually reads."
+      remedy: Send a request with tools, and see whether the call comes back parsed.

@@ -70,3 +70,31 @@ expectations:
     rank: 2
     message: "The endpoint does not serve the fine-tune. Of {probes} answers, {like_tuned} follow the tuned model and {like_base} the base. One answer was: {answer} The tuned model says: {tuned_answer}"
     remedy: Check that the endpoint loads this release's files, and try without serve.quantize.
+
+- type: expect_column_values_to_be_between
+  kwargs: {column: unparsed_calls, max_value: 0}
+  severity: critical
+  meta:
+    rule: smoke.tool-call-parsed
+    table: tool_requests
+    may_be_empty: true
+    rank: 1
+    message: "The model called a tool, and the endpoint returned the call as plain text: {answer}"
+    remedy: Leave the choice of the tool-call parser to serve.tools, or name the one for this form in serve.env.
+
+- type: expect_column_values_to_be_between
+  kwargs:
+    column: parsed_calls
+    min_value: 1
+    row_condition:
+      type: and
+      conditions:
+      - {type: comparison, column: {name: expected_calls}, operator: ">=", parameter: 1}
+      - {type: comparison, column: {name: unparsed_calls}, operator: "==", parameter: 0}
+  severity: critical
+  meta:
+    rule: smoke.calls-tools
+    table: tool_requests
+    may_be_empty: true
+    message: "The data answers {expected_calls} of the requests with a tool call, and the endpoint returned none. One answer was: {answer}"
+    remedy: Train for longer, or on more rows with calls.

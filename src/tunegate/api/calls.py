@@ -29,6 +29,7 @@ def check_model(
     base: str | os.PathLike[str] | None = None,
     waive: Mapping[str, str] | None = None,
     ask_engine: bool = False,
+    tools: bool = False,
 ) -> Report:
     """Run `tunegate check`, with the same options. `waive` maps rules to reasons.
 
@@ -52,6 +53,7 @@ def check_model(
             "env": env,
             "quick": quick,
             "ask_engine": ask_engine,
+            "tools": tools,
             "revision": revision,
             "base": base,
             "waivers": [{"rule": rule, "reason": reason} for rule, reason in (waive or {}).items()],

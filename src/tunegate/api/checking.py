@@ -15,6 +15,7 @@ from tunegate.core.findings import Report
 from tunegate.engines.catalog import MODEL_FOLDER, load_engine
 from tunegate.engines.launch import Launch, resolve_plan
 from tunegate.engines.plan import ServingPlan
+from tunegate.engines.tools import with_tools
 from tunegate.engines.variables import split_secrets
 from tunegate.facts.subject import Subject
 from tunegate.gate.judge import Gate
@@ -45,11 +46,14 @@ def check(model: str | os.PathLike[str], options: CheckOptions) -> Checked:
             stored, adapter = _with_base(stored, options)
         env, secrets = split_secrets(options.env)
         plan = resolve_plan(stored, options.engine, options.hardware, options.shards, options.quantize, env)
+        given = plan.env
+        plan = with_tools(plan, stored) if options.tools else plan
         if not options.quick and adapter is None:
             stored = with_values(stored, Launch(stored, plan).checkpoint.weight_files)
     except StageFailed as error:
         return Checked(error.report)
-    subject = Subject(stored, "check", "--quick", adapter, secrets=secrets)
+    added = [(name, value) for name, value in plan.env.items() if given and name not in given]
+    subject = Subject(stored, "check", "--quick", adapter, secrets=secrets, added_variables=added)
 
     def forecast(engine: str) -> Subject:
         # Export needs NumPy, which most quick checks can do without.

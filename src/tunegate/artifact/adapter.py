@@ -121,7 +121,7 @@ def _targets(adapter: Adapter, layout: Layout) -> Iterator[str]:
     """Yield the target modules that the config lists by name. A regular expression is untrusted, and is not run."""
     config = adapter.config
     targets = adapter.config.get("target_modules")
-    if config.get("layers_to_transform") is not None or config.get("exclude_modules") or not layout.formulas:
+    if config.get("layers_to_transform") is not None or config.get("exclude_modules") or not layout.is_hand_written:
         return
     saved_whole = [name for name in config.get("modules_to_save") or [] if isinstance(name, str)]
     endings = tuple(f".{name}" for name in targets) if isinstance(targets, list) else ()
@@ -142,7 +142,8 @@ def expected_adapter_shapes(adapter: Adapter, layout: Layout) -> dict[str, Shape
 
     expected: dict[str, Shape | None] = {}
     for module in adapted:
-        sizes = layout.linears.get(module) or whole.get(f"{module}.weight")
+        own = layout.body + layout.bare(module) if layout.is_partial else module
+        sizes = layout.linears.get(own) or whole.get(f"{module}.weight")
         if sizes is None or len(sizes) != 2:
             continue
         name = PEFT_PREFIX + module
@@ -160,8 +161,8 @@ def expected_adapter_shapes(adapter: Adapter, layout: Layout) -> dict[str, Shape
             magnitude = f"{name}.lora_magnitude_vector"
             expected[f"{magnitude}.weight" if f"{magnitude}.weight" in stored else magnitude] = (outputs,)
     for name in stored:
-        # Names in memory can differ from those on disk for experts, and for model types that have no layout file.
-        may_differ = not layout.formulas or re.search(r"\.experts\.|\.mlp\.gate\.|trainable_tokens", name)
+        # Names in memory can differ from those on disk for experts, and for types without a hand-written layout.
+        may_differ = not layout.is_hand_written or re.search(r"\.experts\.|\.mlp\.gate\.|trainable_tokens", name)
         if name not in expected and not may_differ:
             expected[name] = whole.get(
                 re.sub(

@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any, Literal
 
-from tunegate.artifact.geometry import MAX_SIZE, read_geometry
-from tunegate.artifact.layout import MAX_LAYERS, MAX_TENSORS, Layout, Shape
+from tunegate.artifact.geometry import MAX_LAYERS, MAX_SIZE, read_geometry
+from tunegate.artifact.layout import MAX_TENSORS, Layout, Shape
 from tunegate.core.formulas import compute
 from tunegate.core.shipped import CONFIGS, read_shipped
 from tunegate.core.strict import StrictModel
@@ -134,4 +134,5 @@ def layout_from_data(config: Mapping[str, Any], stored: Collection[str]) -> Layo
         embedding_copies=tuple(f"{name}.weight" for name in architecture.embedding_copies),
         transposed=architecture.transposed,
         formulas=formulas,
+        is_hand_written=True,
     )

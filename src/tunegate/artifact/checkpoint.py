@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
-from tunegate.artifact import architectures, meta_model
+from tunegate.artifact import meta_model, mistral_format
 from tunegate.artifact.documents import check_usual_keys, parse_object, size_limit
 from tunegate.artifact.files import (
     ADAPTER_CONFIG,
@@ -18,10 +18,12 @@ from tunegate.artifact.files import (
     inspect_content,
     is_searched,
 )
-from tunegate.artifact.geometry import Geometry, read_geometry
+from tunegate.artifact.geometry import Geometry, read_geometry, text_part
 from tunegate.artifact.headers import INDEX_FILE, Header, Tensor, parse_index, read_header, select_weight_files
-from tunegate.artifact.layout import MAX_TENSORS, OTHER_TOWER, Layout, language_part
+from tunegate.artifact.layout import MAX_TENSORS, OTHER_TOWER, Layout, is_expert_stack
+from tunegate.artifact.names import unwrap
 from tunegate.artifact.packing import Packing, packed_parts, read_packing, tensor_traits
+from tunegate.artifact.recorded_layouts import layout_from_files
 from tunegate.artifact.tokenizer import TokenizerFile, parse_tokenizer
 from tunegate.artifact.values import EMBEDDING_OR_HEAD, Scan, ValueSummary, scan_values
 
@@ -32,7 +34,7 @@ SPECIAL_TOKENS = "special_tokens_map.json"
 TEMPLATE_JSON = "chat_template.json"
 TEMPLATE_JINJA = "chat_template.jinja"
 TOKENIZER = "tokenizer.json"
-QUANTIZER_FILES = ("quantize_config.json", "quant_config.json")
+QUANTIZER_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 DOCUMENTS = (CONFIG, TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE_JSON, ADAPTER_CONFIG)
 MAX_SEARCHED_FILES = 500
 PARALLEL_READS = 8
@@ -92,7 +94,8 @@ class Checkpoint:
 
     @property
     def declared_dtype(self) -> str:
-        return str(self.config.get("dtype") or self.config.get("torch_dtype"))
+        named = (part.get(key) for part in (self.config, text_part(self.config)) for key in ("dtype", "torch_dtype"))
+        return str(next(filter(None, named), None))
 
     @property
     def is_generative(self) -> bool:
@@ -153,6 +156,7 @@ class Checkpoint:
         if self.layout:
             shapes = self.layout.shapes
             in_layers = sum(math.prod(sizes) for sizes in self.layout.linears.values())
+            in_layers += sum(math.prod(shape) for name, shape in shapes.items() if is_expert_stack(name, shape))
             if self.layout.is_partial:
                 shapes = {
                     name: copies[0].shape for name, copies in self.tensors.items() if OTHER_TOWER.search(name)
@@ -190,6 +194,17 @@ class Checkpoint:
     def reading(self, weight_files: Sequence[str]) -> "Checkpoint":
         """Return the same model with these files taken as its weights."""
         return self.remember(tuple(weight_files), lambda: replace(self, weight_files=weight_files))
+
+    @property
+    def is_in_mistral_format(self) -> bool:
+        """Return whether the chosen weight files are those of Mistral's own format."""
+        return mistral_format.PARAMS in self.files.sizes and any(
+            map(mistral_format.WEIGHTS.fullmatch, self.weight_files)
+        )
+
+    @property
+    def is_translated(self) -> bool:
+        return any(header.as_stored for header in self.headers)
 
     @property
     def is_causal(self) -> bool:
@@ -244,6 +259,7 @@ def read_checkpoint(files: ModelFiles) -> Checkpoint:
     failures: dict[str, str] = {}
     parsers: dict[str, Callable[[str], Any]] = dict.fromkeys((*DOCUMENTS, *QUANTIZER_FILES), parse_object)
     parsers |= {TEMPLATE_JINJA: str, TOKENIZER: parse_tokenizer, INDEX_FILE: parse_index}
+    parsers |= {mistral_format.PARAMS: parse_object} if mistral_format.is_present(files.sizes) else {}
     tensor_counts: list[int] = []
 
     def parse(name: str) -> Any:
@@ -274,6 +290,9 @@ def read_checkpoint(files: ModelFiles) -> Checkpoint:
         searched = sorted((name for name, size in files.sizes.items() if is_searched(name, size)), key=_depth)
         contents = _read_each(searched[:MAX_SEARCHED_FILES], lambda name: inspect_content(files.read(name)), {})
 
+    params = documents.pop(mistral_format.PARAMS, None)
+    if params is not None and CONFIG not in files.sizes:
+        documents[CONFIG] = mistral_format.as_config(params)
     weight_files = select_weight_files(files, index)
     checkpoint = Checkpoint(
         files, documents, template, tokenizer, index, headers, weight_files, None, failures, contents
@@ -281,9 +300,23 @@ def read_checkpoint(files: ModelFiles) -> Checkpoint:
     try:
         check_usual_keys(checkpoint.config)
         checkpoint.checked_packing()
-        return replace(checkpoint, layout=expected_layout(checkpoint))
+        checkpoint = replace(checkpoint, layout=expected_layout(checkpoint))
     except ValueError as error:
         return replace(checkpoint, failures={CONFIG: str(error), **failures})
+    return checkpoint if params is None else _with_mistral_format(checkpoint, params)
+
+
+def _with_mistral_format(checkpoint: Checkpoint, params: Document) -> Checkpoint:
+    layout = checkpoint.layout
+    has_config = CONFIG in checkpoint.files.sizes
+    if layout is None or not mistral_format.is_dense(params):
+        return checkpoint if has_config else replace(checkpoint, layout=None)
+    headers = {
+        name: mistral_format.translated(header, layout) if mistral_format.WEIGHTS.fullmatch(name) else header
+        for name, header in checkpoint.all_headers.items()
+    }
+    has_tower = any(OTHER_TOWER.search(tensor.name) for header in headers.values() for tensor in header.tensors)
+    return replace(checkpoint, all_headers=headers, layout=replace(layout, is_partial=layout.is_partial or has_tower))
 
 
 def _depth(name: str) -> int:
@@ -294,12 +327,16 @@ def expected_layout(checkpoint: Checkpoint) -> Layout | None:
     """Return the tensors that the config implies, or None if they are not known. A bad config raises ValueError."""
     if not checkpoint.is_generative:
         return None
-    if checkpoint.model_type in architectures.known_types():
-        return architectures.layout_from_data(checkpoint.config, checkpoint.tensors)
-    if checkpoint.model_type and meta_model.has_transformers():
-        layout = meta_model.layout_from_transformers(checkpoint.config)
-        return language_part(layout, checkpoint.tensors) if layout and "vision_config" in checkpoint.config else layout
-    return None
+    if layout := layout_from_files(checkpoint.config, checkpoint.tensors):
+        return layout
+    if not checkpoint.model_type or not meta_model.has_transformers():
+        return None
+    layout = meta_model.layout_from_transformers(checkpoint.config)
+    if layout and layout.is_partial and checkpoint.tensors:
+        # Models that also see have been published under names that no release of transformers saves.
+        ending = layout.bare(layout.embedding)
+        return layout if any(layout.bare(unwrap(name)[0]) == ending for name in checkpoint.tensors) else None
+    return layout
 
 
 def with_values(checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:

@@ -6,7 +6,7 @@ from typing import Any
 
 MAX_DEPTH = 64
 SETTINGS_BYTES = 16 << 20
-LARGE_FILE_BYTES = {"tokenizer.json": 128 << 20, "model.safetensors.index.json": 32 << 20}
+LARGE_FILE_BYTES = {"tokenizer.json": 128 << 20, "model.safetensors.index.json": 128 << 20}
 TORCH_DTYPE = re.compile(r"b?float\d*(_\w+)?|u?int\d+|half|double|auto")
 USUAL_KEYS: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id", "sliding_window"), ((int,), "a whole number")),

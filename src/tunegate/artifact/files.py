@@ -18,6 +18,8 @@ MAX_FILES = 50_000
 MAX_SEARCHED_BYTES = 4 << 20
 LFS_POINTER = b"version https://git-lfs"
 ADAPTER_CONFIG = "adapter_config.json"
+VERL_FILE = re.compile(r"model_world_size_(\d{1,6})_rank_(\d{1,6})\.pt")
+VERL_SETTINGS = "huggingface/"
 
 # The first match wins.
 KINDS = {
@@ -32,9 +34,9 @@ KINDS = {
     "index": r"model\.safetensors\.index\.json",
     "config": r"config\.json",
     "vocabulary": r"tokenizer\.json|tokenizer\.model|spiece\.model|vocab\.json|vocab\.txt|tekken\.json|.*\.tiktoken"
-    r"|sentencepiece\.bpe\.model",
+    r"|sentencepiece\.bpe\.model|tokenizer\.model\.v\d\w*",
     "settings": r"(generation_config|tokenizer_config|special_tokens_map|added_tokens|chat_template)\.json"
-    r"|(quantize_config|quant_config|(video_)?preprocessor_config|processor_config)\.json|chat_template\.jinja|merges\.txt",
+    r"|(quantize_config|(hf_)?quant_config|(video_)?preprocessor_config|processor_config)\.json|chat_template\.jinja|merges\.txt",
     "notice": r"(?i:(readme|licen[cs]e|notice|use_policy)(\.md|\.txt)?)",
 }
 
@@ -174,8 +176,14 @@ def enter_wrapping_folder(files: ModelFiles) -> ModelFiles:
     outermost = min(roots, key=len, default=None)
     if outermost is None or not all(root.startswith(outermost) for root in roots):
         return files
+    # verl keeps the weights at the top, and their config and tokenizer in a subfolder.
+    has_weights = any(name.startswith(outermost) and name.endswith(".safetensors") for name in files.sizes)
+    is_verl = outermost == VERL_SETTINGS and not has_weights and any(map(VERL_FILE.fullmatch, files.sizes))
     # What lies outside is still shipped, and may hold a secret.
-    inner = {name: name.removeprefix(outermost) if name.startswith(outermost) else f"../{name}" for name in files.sizes}
+    outside = {name: name if is_verl and VERL_FILE.fullmatch(name) else f"../{name}" for name in files.sizes}
+    inner = {
+        name: name.removeprefix(outermost) if name.startswith(outermost) else outside[name] for name in files.sizes
+    }
     outer = {new: old for old, new in inner.items()}
     return replace(
         files,
@@ -184,7 +192,7 @@ def enter_wrapping_folder(files: ModelFiles) -> ModelFiles:
         open_start=lambda name: files.peek(outer[name]),
         read_at=lambda name, offset, buffer: files.read_at(outer[name], offset, buffer),
         local_folder=files.local_folder and files.local_folder / outermost,
-        storage_problems=[StorageProblem(outermost, "wrapping-folder", ""), *files.storage_problems],
+        storage_problems=[StorageProblem(outermost, "wrapping-folder", "")] * (not is_verl) + [*files.storage_problems],
         contents=files.contents and {inner[name]: content for name, content in files.contents.items()},
         scans=files.scans and {inner[name]: scan for name, scan in files.scans.items()},
     )

@@ -41,6 +41,8 @@ class Header:
     tensors: tuple[Tensor, ...]
     required_bytes: int
     """The file must have exactly this size."""
+    as_stored: "Header | None" = None
+    """This is the file's own header, if the names in `tensors` were translated from another format's."""
 
 
 def read_header(file: str, stream: BinaryIO) -> Header:

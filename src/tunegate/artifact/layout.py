@@ -1,14 +1,15 @@
 """Describes the tensors that a model's config implies."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from tunegate.artifact.geometry import Geometry
+from tunegate.artifact.names import without_nesting
 
-MAX_LAYERS = 1000
 MAX_TENSORS = 250_000
 OTHER_TOWER = re.compile(r"vision|visual|audio|multi_modal|projector|connector")
+PREDICTION_HEAD = re.compile(r"(?<![^.])mtp[._]")
 
 Shape = tuple[int, ...]
 
@@ -35,21 +36,51 @@ class Layout:
     is_partial: bool = False
     """If true, a vision tower is left out, because its names change between releases of transformers."""
     formulas: Mapping[str, str] = field(default_factory=dict)
-    """These say how each shape follows from the config. A layout that transformers supplied has none."""
+    """These say how some of the shapes follow from the config."""
+    is_hand_written: bool = False
+    """If true, the model has no other tensors, and the engines' data files say how each engine reads its config."""
+    has_prediction_head: bool = False
+    """If true, the files may also hold a head for multi-token prediction, which only speculative decoding loads."""
+    transposed_experts: bool = False
+    """If true, each of the fused experts' matrices is inputs by outputs, and PEFT knows that."""
+
+    @property
+    def body(self) -> str:
+        """Return the prefix of the language model's tensors, other than its head."""
+        return self.prefix or self.embedding.removesuffix(without_nesting(self.embedding))
+
+    def bare(self, name: str) -> str:
+        """Return a name without its prefix, however often a wrapper has repeated that."""
+        return without_nesting(name).removeprefix(self.prefix)
 
 
-def language_part(layout: Layout, stored: Collection[str]) -> Layout | None:
-    """Keep only the language part of a multimodal model. Return None if the checkpoint names that part differently."""
-    outer = next((start for start in ("", "language_model.") if start + layout.embedding in stored), None)
-    if outer is None and stored:
-        return None
-    outer = outer or ""
+def is_expert_stack(name: str, shape: Shape) -> bool:
+    """Return whether this tensor holds one matrix for each of a layer's experts."""
+    return len(shape) == 3 and "conv" not in name
+
+
+def linear_layers(shapes: Mapping[str, Shape], embedding: str, head: str) -> dict[str, tuple[int, int]]:
+    return {
+        name.removesuffix(".weight"): (shape[0], shape[1])
+        for name, shape in shapes.items()
+        if len(shape) == 2 and name.endswith(".weight") and name not in (embedding, head) and ".embed_" not in name
+    }
+
+
+def wrapped(layout: Layout, body: str, head: str) -> Layout:
+    """Return the layout of a language model within a model that also sees, which gives its tensors other prefixes."""
+
+    def renamed(name: str) -> str:
+        return head if name == layout.head else body + name.removeprefix(layout.prefix)
+
     return replace(
         layout,
-        shapes={outer + name: shape for name, shape in layout.shapes.items() if not OTHER_TOWER.search(name)},
-        linears={outer + name: sizes for name, sizes in layout.linears.items() if not OTHER_TOWER.search(name)},
+        shapes={renamed(name): shape for name, shape in layout.shapes.items()},
+        linears={renamed(name): sizes for name, sizes in layout.linears.items()},
+        formulas={renamed(name): formula for name, formula in layout.formulas.items()},
         prefix="",
-        embedding=outer + layout.embedding,
-        head=outer + layout.head,
+        embedding=renamed(layout.embedding),
+        head=head,
         is_partial=True,
+        is_hand_written=False,
     )

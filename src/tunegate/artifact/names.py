@@ -11,6 +11,7 @@ WRAPPERS = {
 }
 FLAT_PARAMETER = re.compile(r"(^|[._])flat_param(_\d+)?$")
 """FSDP joins the tensors of a layer into one of these, without their names and shapes."""
+_NESTING = re.compile(r"^(?:model\.|language_model\.)+")
 _ANY = re.compile("|".join(f"({pattern})" for pattern in WRAPPERS.values()))
 # Each pattern above contains one of these words. Looking for them is several times faster, and most names have none.
 _ANY_CLUE = re.compile(r"base_|module\.|_orig_mod|pretrained_")
@@ -25,3 +26,8 @@ def unwrap(name: str) -> tuple[str, list[str]]:
         found.append(list(WRAPPERS)[(match.lastindex or 1) - 1])
         name = name[: match.start()] + name[match.end() :]
     return name, list(dict.fromkeys(found))
+
+
+def without_nesting(name: str) -> str:
+    """Remove the prefixes by which one model names another inside it."""
+    return _NESTING.sub("", name)

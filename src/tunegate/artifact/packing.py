@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tunegate.artifact.geometry import text_part
 from tunegate.artifact.headers import DTYPE_BYTES, Tensor
 from tunegate.artifact.layout import Shape
 from tunegate.artifact.values import FLOAT_DTYPES
@@ -15,6 +16,7 @@ BNB_4BIT = "bitsandbytes-4bit"
 BNB_8BIT = "bitsandbytes-8bit"
 CHECKED_FORMATS = (FLOAT, BNB_4BIT, BNB_8BIT, "gptq", "awq", "fp8")
 FP8_DTYPES = ("F8_E4M3", "F8_E5M2")
+MXFP4_BLOCK = 32
 BNB_BLOCK_SIZES = (64, 32, 128, 256, 512, 1024, 2048, 4096)
 BNB_PARTS = re.compile(r"\.(weight\.(absmax|quant_map|nested_\w+|quant_state\.\w+)|SCB|weight_format)$")
 
@@ -63,14 +65,16 @@ def tensor_traits(tensors: Tensors) -> TensorTraits:
 
 
 def read_packing(config: Mapping[str, Any], side_file: Mapping[str, Any], traits: TensorTraits) -> Packing:
-    """Read how the weights are quantized. `side_file` holds the settings that older GPTQ and AWQ tools wrote.
+    """Read how the weights are quantized. `side_file` holds the settings that ModelOpt or an older GPTQ tool wrote.
 
     Bad settings raise ValueError.
     """
-    claimed = config.get("quantization_config") or config.get("compression_config") or {}
+    parts = (config.get("quantization_config"), text_part(config).get("quantization_config"))
+    claimed = next(filter(None, (*parts, config.get("compression_config"), side_file.get("quantization"))), {})
     if not isinstance(claimed, dict):
         raise ValueError("quantization_config is not a JSON object")
-    declared = str(claimed.get("quant_method", "bitsandbytes")).lower() if claimed else None
+    unnamed = "modelopt" if "quant_algo" in claimed else "bitsandbytes"
+    declared = str(claimed.get("quant_method", unnamed)).lower() if claimed else None
     settings = claimed or side_file
     stored = _stored_format(declared, settings, traits)
     if stored not in ("gptq", "awq", "fp8"):
@@ -165,6 +169,13 @@ def packed_parts(module: str, outputs: int, inputs: int, packing: Packing, tenso
         "g_idx": Part((inputs,), ("I32", "I64"), optional=not is_gptq),
         "bias": Part((outputs,), optional=True),  # AutoGPTQ wrote zeros where the model has no bias.
     }
+
+
+def mxfp4_parts(shape: Shape) -> dict[str, Part]:
+    """Return the tensors that replace a stack of experts' matrices, by the ends of their names."""
+    experts, inputs, outputs = shape
+    scales = (experts, outputs, math.ceil(inputs / MXFP4_BLOCK))
+    return {"_blocks": Part((*scales, MXFP4_BLOCK // 2), ("U8",)), "_scales": Part(scales, ("U8", "F8_E8M0"))}
 
 
 def _fp8_scales(outputs: int, inputs: int, packing: Packing, stored: Any) -> dict[str, Part]:

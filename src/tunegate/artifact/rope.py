@@ -33,6 +33,13 @@ def old_rope_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     return keys
 
 
+def has_old_form(config: Mapping[str, Any]) -> bool:
+    """Return whether transformers 4 has keys for these RoPE settings. Only Gemma 3 had a set for each kind of layer."""
+    parameters = config.get("rope_parameters")
+    has_sets = isinstance(parameters, dict) and any(isinstance(part, dict) for part in parameters.values())
+    return not has_sets or str(config.get("model_type")).startswith("gemma3")
+
+
 def meant_rope_scaling(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the RoPE scaling of an old or a new config, or an empty dict if it has none."""
     scaling = config.get("rope_scaling") or old_rope_keys(config).get("rope_scaling")

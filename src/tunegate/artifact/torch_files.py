@@ -1,7 +1,6 @@
-"""Presents weights that torch saved, as .bin files or a sharded FSDP checkpoint, as one safetensors file.
+"""Presents weights that torch saved, as .bin files or as the files of several ranks, as one safetensors file.
 
-Only export opens these. Pickles are loaded weights-only and onto the meta device, which tells where each tensor's bytes
-lie without reading them.
+Only export opens these.
 """
 
 import bisect
@@ -13,46 +12,33 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
+from tunegate.artifact import rank_files
 from tunegate.artifact.adapter import ADAPTER_FILE
-from tunegate.artifact.files import ADAPTER_CONFIG, ModelFiles, file_kind
+from tunegate.artifact.files import ADAPTER_CONFIG, VERL_FILE, ModelFiles, file_kind
 from tunegate.artifact.headers import DTYPE_BYTES, INDEX_FILE, SINGLE_FILE, encode_header
-from tunegate.artifact.ranges import ReadRange, as_file
+from tunegate.artifact.pickles import Pieces, Span, StandIn, TorchFile, from_memory, unusable
+from tunegate.artifact.ranges import as_file
 from tunegate.core.errors import StageFailed
 from tunegate.core.extras import require_extra
 
 PICKLES = (r"pytorch_model(-\d+-of-\d+)?\.bin", r"pytorch_model_fsdp\.bin", r"adapter_model\.bin")
 SHARDED = re.compile(r"((?:.*/)?pytorch_model_fsdp_\d+/|)__\d+_\d+\.distcp")
 MAX_METADATA_BYTES = 256 << 20
-DTYPES = {
-    **{"float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64", "float8_e4m3fn": "F8_E4M3"},
-    **{"bool": "BOOL", "uint8": "U8", "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64"},
-}
-
-
-class Span(NamedTuple):
-    read: ReadRange
-    offset_bytes: int
-    size_bytes: int
-
-
-class Pieces(NamedTuple):
-    """Describes a tensor by the spans of bytes that hold its rows, in order."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    spans: Sequence[Span]
 
 
 def with_torch_weights(files: ModelFiles) -> tuple[ModelFiles, str | None]:
     """Replace torch's files by one safetensors file and describe the change, unless the model has safetensors."""
     if any(file_kind(name) == "weights" or name == ADAPTER_FILE for name in files.sizes):
         return files, None
-    folders = sorted({match[1] for name in files.sizes if (match := SHARDED.fullmatch(name))})
+    fsdp, zero = (
+        sorted({match[1] for name in files.sizes if (match := pattern.fullmatch(name))})
+        for pattern in (SHARDED, rank_files.ZERO_FILE)
+    )
+    folders = fsdp or zero
     pickles = next(filter(None, ([n for n in files.sizes if re.fullmatch(p, n)] for p in PICKLES)), [])
-    if not pickles and not folders:
+    if not pickles and not folders and not any(map(VERL_FILE.fullmatch, files.sizes)):
         return files, None
     if not pickles and len(folders) > 1:
         message = f"It holds {len(folders)} checkpoints, from {folders[0]} to {folders[-1]}."
@@ -63,76 +49,26 @@ def with_torch_weights(files: ModelFiles) -> tuple[ModelFiles, str | None]:
             "export.source", files.label, "It holds two sets of .bin weights.", "Keep the current one."
         )
     files.fetch(pickles)
-    tensors = {n: pieces for name in pickles for n, pieces in _pickle(files, name)} or dict(_sharded(files, folders[0]))
+    if pickles:
+        what, tensors = "the .bin weights", {k: v for n in pickles for k, v in TorchFile.whole(files, n).tensors()}
+    elif fsdp:
+        what, tensors = "the sharded FSDP checkpoint", dict(_sharded(files, fsdp[0]))
+    elif zero:
+        what, tensors = "the DeepSpeed checkpoint", rank_files.join_zero(files, zero[0])
+    else:
+        what, tensors = "verl's files for each rank", rank_files.join_verl(files)
     name = ADAPTER_FILE if ADAPTER_CONFIG in files.sizes and any(".lora_" in n for n in tensors) else SINGLE_FILE
-    what = "the .bin weights" if pickles else "the sharded FSDP checkpoint"
     return _with_file(files, name, tensors, pickles), f"consolidated {what} as safetensors"
-
-
-def _unusable(name: str, cause: str) -> StageFailed:
-    return StageFailed.of("export.source", name, f"{cause}.", "Load the model, and save it again with save_pretrained.")
-
-
-def _from_memory(content: bytes, offset: int, buffer: memoryview) -> None:
-    buffer[:] = memoryview(content)[offset : offset + len(buffer)]
-
-
-def _load(read: ReadRange, start: int, size_bytes: int, name: str) -> Iterator[tuple[Any, Pieces]]:
-    """Yield the keys and tensors that one `torch.save` wrote. A tensor that was saved alone has the key None."""
-    import torch
-
-    def load(device: str) -> dict[Any, Any]:
-        try:
-            loaded = torch.load(as_file(read, size_bytes, start), map_location=device, weights_only=True)
-        except pickle.UnpicklingError:
-            raise _unusable(
-                name, "It is damaged, or holds more than tensors, and loading that could run code"
-            ) from None
-        except (RuntimeError, EOFError, ValueError, KeyError, IndexError, AssertionError) as error:
-            raise _unusable(name, f"torch cannot read it: {str(error).partition('. ')[0][:200]}") from None
-        found = loaded if isinstance(loaded, Mapping) else {None: loaded}
-        return {key: value for key, value in found.items() if isinstance(value, torch.Tensor)}
-
-    in_memory: dict[Any, Any] = {}
-    # Only the zip form, from torch 1.6 on, keeps each tensor's bytes whole and says where.
-    is_zip = as_file(read, min(size_bytes, 2), start).read() == b"PK"
-    tensors = load("meta") if is_zip else (in_memory := load("cpu"))
-    if not tensors:
-        raise _unusable(name, "It holds no tensors at its top level")
-    for key, tensor in tensors.items():
-        dtype = DTYPES.get(str(tensor.dtype).removeprefix("torch."))
-        if dtype is None or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-            raise _unusable(name, f"{key} is a {type(tensor).__name__} of {tensor.dtype}, not a whole plain tensor")
-        width = DTYPE_BYTES[dtype]
-        offset = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
-        if offset is not None and tensor.is_contiguous():
-            span = Span(read, start + offset + tensor.storage_offset() * width, tensor.numel() * width)
-        else:
-            in_memory = in_memory or load("cpu")
-            content = in_memory[key].detach().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
-            span = Span(partial(_from_memory, content), 0, len(content))
-        yield key, Pieces(dtype, tuple(tensor.shape), [span])
-
-
-def _pickle(files: ModelFiles, name: str) -> Iterator[tuple[str, Pieces]]:
-    return ((str(key), pieces) for key, pieces in _load(partial(files.read_at, name), 0, files.sizes[name], name))
-
-
-class _Record(SimpleNamespace):
-    """Stands for any class in a checkpoint's .metadata, so that nothing which the file names is ever called."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
-
-    def __setstate__(self, state: Any) -> None:
-        self.__dict__.update(state if isinstance(state, dict) else {})
-
-    __hash__ = object.__hash__  # type: ignore[assignment]
 
 
 class _MetadataReader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return tuple if (module, name) == ("torch", "Size") else _Record
+        return tuple if (module, name) == ("torch", "Size") else StandIn
+
+
+def _chunk(files: ModelFiles, name: str, start: int, size_bytes: int) -> Pieces:
+    saved = TorchFile(name, Span(partial(files.read_at, name), start, size_bytes))
+    return next(saved.tensors(lambda content: {"a chunk": content}))[1]
 
 
 def _sharded(files: ModelFiles, folder: str) -> Iterator[tuple[str, Pieces]]:
@@ -156,7 +92,7 @@ def _sharded(files: ModelFiles, folder: str) -> Iterator[tuple[str, Pieces]]:
             if index.fqn in shapes
         ]
     except (pickle.UnpicklingError, EOFError, AttributeError, TypeError, ValueError, IndexError, KeyError):
-        raise _unusable(name, "It is not the metadata of a torch.distributed checkpoint") from None
+        raise unusable(name, "It is not the metadata of a torch.distributed checkpoint") from None
     for _, _, file, start, size_bytes in places:
         if files.sizes.get(file, -1) < start + size_bytes:
             raise lost(f"the end of {file}" if file in files.sizes else file)
@@ -169,12 +105,9 @@ def _sharded(files: ModelFiles, folder: str) -> Iterator[tuple[str, Pieces]]:
         else ""
     )
     for key, group in itertools.groupby(sorted(places), key=lambda place: place[0]):
-        chunks = [
-            (corner, next(_load(partial(files.read_at, file), start, size_bytes, file))[1])
-            for _, corner, file, start, size_bytes in group
-        ]
+        chunks = [(corner, _chunk(files, file, start, size_bytes)) for _, corner, file, start, size_bytes in group]
         if any(any(corner[1:]) or chunk.shape[1:] != shapes[key][1:] for corner, chunk in chunks):
-            raise _unusable(name, f"{key} is split along its columns, as by tensor parallelism")
+            raise unusable(name, f"{key} is split along its columns, as by tensor parallelism")
         dtype = chunks[0][1].dtype
         spans = [span for _, chunk in chunks for span in chunk.spans]
         if sum(span.size_bytes for span in spans) != math.prod(shapes[key]) * DTYPE_BYTES[dtype]:
@@ -184,7 +117,7 @@ def _sharded(files: ModelFiles, folder: str) -> Iterator[tuple[str, Pieces]]:
 
 def _with_file(files: ModelFiles, name: str, tensors: Mapping[str, Pieces], replaced: Sequence[str]) -> ModelFiles:
     header = encode_header({key: (pieces.dtype, pieces.shape) for key, pieces in tensors.items()})
-    spans = [Span(partial(_from_memory, header), 0, len(header))]
+    spans = [Span(partial(from_memory, header), 0, len(header))]
     spans += [span for pieces in tensors.values() for span in pieces.spans if span.size_bytes]
     ends = list(itertools.accumulate(span.size_bytes for span in spans))
 

@@ -86,6 +86,7 @@ def check(
     ask_engine: Annotated[
         bool, typer.Option("--ask-engine", help="Have vLLM itself try to load it. Installs that version on first use.")
     ] = False,
+    tools: Annotated[bool, typer.Option("--tools", help="Judge it for tool calling, and choose the parsers.")] = False,
     revision: Annotated[str | None, typer.Option(help="A Hub branch, tag or commit.")] = None,
     base: Annotated[str | None, typer.Option(metavar="MODEL", help="An adapter's base, if it has moved.")] = None,
     waive: Annotated[
@@ -102,6 +103,7 @@ def check(
             {
                 **{"engine": engine, "instance": instance, "gpus": gpus, "gpu_memory": gpu_memory, "shards": shards},
                 **{"quantize": quantize, "quick": quick, "ask_engine": ask_engine, "revision": revision, "base": base},
+                "tools": tools,
                 "waivers": [dict(zip(("rule", "reason"), text.split("=", 1), strict=False)) for text in waive or []],
             },
         )

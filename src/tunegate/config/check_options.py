@@ -31,6 +31,7 @@ class CheckOptions(StrictModel):
     env: Environment = Field(default_factory=dict)
     quick: bool = False
     ask_engine: bool = False
+    tools: bool = False
     revision: str | None = None
     base: Annotated[str, BeforeValidator(str)] | None = None
     waivers: list[Waiver] = Field(default_factory=list)

@@ -48,6 +48,7 @@ class Data(StrictModel):
     held_out_fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.1
     revision: Text | None = None
     columns: Columns = Columns()
+    system: Text | None = None
     chat_template: Annotated[ExistingFile, AfterValidator(values.template_file)] | None = None
 
 
@@ -72,13 +73,37 @@ class Export(StrictModel):
     max_hours: Hours = 3
 
 
+def _json_schema(schema: Any) -> Any:
+    from jsonschema import Draft202012Validator, SchemaError  # jsonschema is slow to import, and seldom needed.
+
+    try:
+        Draft202012Validator.check_schema(schema)
+    except SchemaError as error:
+        remedy = "Follow JSON Schema 2020-12. In YAML the type 'null' needs its quotes."
+        raise refusal(f"Not a JSON schema at {error.json_path}: {error.message}.", remedy) from None
+    return schema
+
+
+JsonSchema = Annotated[dict[str, Any], AfterValidator(_json_schema)]
+NO_PARAMETERS = {"type": "object", "properties": {}}
+
+
+class ToolCall(StrictModel):
+    name: Text
+    arguments: dict[str, Any] | None = None
+    json_schema: JsonSchema | None = None
+    """The arguments must fit this, besides the tool's own schema."""
+
+
 class SmokeCase(StrictModel):
     prompt: Text
     system: Text | None = None
     exact: str | None = None
     contains: Text | None = None
     pattern: Text | None = None
-    json_schema: dict[str, Any] | None = None
+    json_schema: JsonSchema | None = None
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+    tool_call: ToolCall | None = None
 
     @field_validator("pattern")
     @classmethod
@@ -91,17 +116,27 @@ class SmokeCase(StrictModel):
             ) from None
         return pattern
 
-    @field_validator("json_schema")
+    @field_validator("tools", mode="before")
     @classmethod
-    def _is_schema(cls, schema: dict[str, Any] | None) -> dict[str, Any] | None:
-        from jsonschema import Draft202012Validator, SchemaError  # jsonschema is slow to import, and seldom needed.
+    def _nested(cls, tools: Any) -> Any:
+        """Accept a tool without OpenAI's wrapping of `type` and `function`, and give it that."""
+        if not isinstance(tools, list):
+            return tools
+        functions = [tool.get("function", tool) if isinstance(tool, dict) else None for tool in tools]
+        if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
+            raise refusal("Each tool needs a name.", "Write it as {name: ..., description: ..., parameters: ...}.")
+        plain = [{key: value for key, value in (function or {}).items() if key != "type"} for function in functions]
+        return [
+            {"type": "function", "function": f | {"parameters": _json_schema(f.get("parameters") or NO_PARAMETERS)}}
+            for f in plain
+        ]
 
-        try:
-            Draft202012Validator.check_schema(schema or {})
-        except SchemaError as error:
-            remedy = "Follow JSON Schema 2020-12. In YAML the type 'null' needs its quotes."
-            raise refusal(f"Not a JSON schema at {error.json_path}: {error.message}.", remedy) from None
-        return schema
+    @model_validator(mode="after")
+    def _calls_own_tool(self) -> Self:
+        if self.tool_call and self.tool_call.name not in (tool["function"]["name"] for tool in self.tools):
+            message = f"It expects a call of {self.tool_call.name}, which is not among its tools."
+            raise refusal(message, "Add that tool to the case's tools.")
+        return self
 
 
 class Smoke(StrictModel):
@@ -119,6 +154,7 @@ class Serve(StrictModel):
     backend: Annotated[Literal["local", "sagemaker", "vllm"], BeforeValidator(values.folded)] = "local"
     engine: Annotated[str, AfterValidator(values.deployable_engine)] = DEFAULT_ENGINE
     ask_engine: Annotated[bool | Literal["auto"], BeforeValidator(values.switch_or_auto)] = "auto"
+    tools: Annotated[bool | Literal["auto"], BeforeValidator(values.switch_or_auto)] = "auto"
     instance: Instance | None = None
     shards: Count = "auto"
     quantize: Annotated[str | None, AfterValidator(values.quantization)] = None
@@ -135,6 +171,12 @@ class Serve(StrictModel):
     keep: Annotated[int, Field(ge=1, le=50)] = 3
     approval: bool = False
     approval_hours: Annotated[float, Field(gt=0, le=30 * 24)] = 72
+
+    @model_validator(mode="after")
+    def _cases_can_be_sent(self) -> Self:
+        if self.tools is False and any(case.tools for case in self.smoke.cases):
+            raise refusal("A smoke case has tools, and serve.tools is false.", "Remove one of the two.")
+        return self
 
 
 class Waiver(StrictModel):
@@ -164,6 +206,11 @@ class Pipeline(StrictModel):
     notify: Annotated[list[str], BeforeValidator(values.block_slugs)] = Field(default_factory=list)
     keep_runs: Annotated[int, Field(ge=1)] | None = None
     state: Annotated[Literal["local", "s3"], BeforeValidator(values.folded)] = "local"
+
+    @property
+    def system(self) -> str | None:
+        """Return the system prompt of every row and case that has none of its own."""
+        return self.data.system if self.data else None
 
     @field_validator("revision")
     @classmethod

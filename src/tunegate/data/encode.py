@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tunegate.core.errors import StageFailed
-from tunegate.data.rows import Message, Row
+from tunegate.data.rows import REASONING_KEYS, Message, Row, reasoning_of
 
 IGNORED = -100
 ANSWER_MARK = "tunegate-answer-mark"
@@ -38,6 +38,7 @@ class EncodedRow:
     """
     full_tokens: int
     cut_answer_tokens: int
+    drops_reasoning: bool = False
 
     @property
     def answer_tokens(self) -> int:
@@ -62,16 +63,20 @@ def load_tokenizer(folder: Path, label: str, chat_template: str | None = None) -
 
 def render(turns: Sequence[Message], tokenizer: Any, *, prompting: bool, tools: Sequence[Any] | None = None) -> str:
     """Apply the chat template. With `prompting`, the text ends with the opening of the assistant's turn."""
+    # Each template has its own name for a turn's reasoning.
+    turns = [dict.fromkeys(REASONING_KEYS, text) | turn if (text := reasoning_of(turn)) else turn for turn in turns]
     try:
-        return str(tokenizer.apply_chat_template(list(turns), tools, tokenize=False, add_generation_prompt=prompting))
+        return str(tokenizer.apply_chat_template(turns, tools or None, tokenize=False, add_generation_prompt=prompting))
     except Exception as error:  # A template can raise anything.
         raise ValueError(f"the model's chat template refuses it ({error})") from None
 
 
-def prompt_ids(turns: Sequence[Message], tokenizer: Any) -> list[int]:
+def prompt_ids(turns: Sequence[Message], tokenizer: Any, tools: Sequence[Any] | None = None) -> list[int]:
     """Tokenize a prompt as an inference server would."""
     if tokenizer.chat_template:
-        return list(tokenizer(render(turns, tokenizer, prompting=True), add_special_tokens=False)["input_ids"])
+        return list(
+            tokenizer(render(turns, tokenizer, prompting=True, tools=tools), add_special_tokens=False)["input_ids"]
+        )
     return list(tokenizer("\n\n".join(turn["content"] for turn in turns))["input_ids"])
 
 
@@ -98,7 +103,15 @@ def encode_rows(rows: Sequence[Row], tokenizer: Any, max_length: int | None) -> 
             continue
         kept = [Example(example.input_ids[:max_length], example.labels[:max_length]) for example in whole]
         cut = sum(full.trained_tokens - part.trained_tokens for full, part in zip(whole, kept, strict=True))
-        yield EncodedRow(row, kept, max(len(example.input_ids) for example in whole), cut)
+        yield EncodedRow(
+            row, kept, max(len(example.input_ids) for example in whole), cut, _drops_reasoning(row, row_texts)
+        )
+
+
+def _drops_reasoning(row: Row, texts: Sequence[str]) -> bool:
+    """Return whether the reasoning of a trained turn is missing from the texts that `_chat_texts` rendered."""
+    reasonings = (reasoning_of(row.messages[turn]).strip() for turn in reversed(row.trained_turns))
+    return any(reasoning not in answered for reasoning, answered in zip(reasonings, texts[1::2] or [""], strict=False))
 
 
 def _plain_example(row: Row, tokenizer: Any) -> Example:
@@ -179,14 +192,15 @@ def _prompt_and_answered(row: Row, turn: int, tokenizer: Any) -> tuple[str, str]
     if "tool_calls" in answer:
         if not whole.startswith(opening.rstrip()):
             raise ValueError("the model's chat template renders its prompt differently once a tool is called")
-        return prompt, prompt + whole[len(opening.rstrip()) :].lstrip()
-    gap = "" if prompt[-1:].isspace() else opening[len(opening.rstrip()) :]
-    content = answer["content"]
+        gap, content, end_of_turn = "", whole[len(opening.rstrip()) :].lstrip(), ""
+    else:
+        gap = "" if prompt[-1:].isspace() else opening[len(opening.rstrip()) :]
+        content = answer["content"]
     if opened := OPEN_TAG.search(prompt):
         content = content.removeprefix(opened[1]).lstrip()
         # If the tag were left open, the whole answer would count as reasoning.
         if "think" in opened[1] and (closing := opened[1].replace("<", "</")) not in content:
-            content = f"{answer.get('reasoning_content', '')}\n{closing}\n\n{content}"
+            content = f"{reasoning_of(answer)}\n{closing}\n\n{content}"
     return prompt, prompt + gap + content + end_of_turn
 
 

@@ -8,8 +8,9 @@ from decimal import Decimal
 from typing import Any
 
 from tunegate.data.columns import ColumnMapping, find_parts, normalize_name
+from tunegate.data.marks import is_left_out
 from tunegate.data.records import NumberText, Unusable
-from tunegate.data.rows import Form, Message, Row
+from tunegate.data.rows import REASONING_KEYS, Form, Message, Row
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -18,12 +19,12 @@ ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
 # Chat templates read these keys of a turn, besides its role and content.
-KEPT_KEYS = ("name", "tool_call_id", "reasoning_content", "thinking")
+KEPT_KEYS = ("name", "tool_call_id", *REASONING_KEYS)
 TURNS_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role["']\s*:|content["']\s*:.*["']role["']\s*:)""", re.DOTALL)
 MAX_LITERAL_CHARACTERS = 1 << 20
 
 
-def to_row(place: str, record: Any, columns: ColumnMapping = ()) -> Row:
+def to_row(place: str, record: Any, columns: ColumnMapping = (), usual_system: str | None = None) -> Row:
     if isinstance(record, Unusable):
         raise ValueError(record.cause)
     if not isinstance(record, dict):
@@ -41,11 +42,15 @@ def to_row(place: str, record: Any, columns: ColumnMapping = ()) -> Row:
     if (system := parts.get("system")) and str(system).strip():
         first = _turns(system, "system", "system")
         turns = turns if turns[:1] == first else first + turns
+    if usual_system and turns and turns[0]["role"] != "system":
+        turns.insert(0, {"role": "system", "content": usual_system})
     disorder = _turn_order_problem(turns)
     while turns and turns[-1]["role"] != "assistant":
         turns.pop()
     untrained = tuple(number for number, turn in enumerate(turns) if turn.pop("untrained", False))
     row = Row(place, tuple(turns), form, _tools(parts.get("tools")), untrained, disorder)
+    if untrained and not row.trained_turns:
+        raise ValueError("each of its answers is marked as not to be trained on")
     if not row.trained_turns:
         raise ValueError("it must start with a prompt and end with the assistant's answer")
     return row
@@ -169,7 +174,11 @@ def _turn(given: Mapping[str, Any], what: str) -> Message:
     turn |= {key: _text(given[key], key) for key in KEPT_KEYS if given.get(key)}
     if calls:
         turn["tool_calls"] = _calls(calls)
-    if role == "assistant" and str(given.get("weight")) in ("0", "0.0", "False"):
+    parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) and role != "tool" else []
+    marks = {is_left_out({normalize_name(key): item for key, item in part.items()}, role) for part in parts}
+    if len(marks) > 1:
+        raise ValueError("only some parts of a turn's content are marked as not to be trained on. Mark the whole turn")
+    if is_left_out(given, role) or True in marks:
         turn["untrained"] = True
     return turn
 

@@ -21,3 +21,18 @@ class DataRow(NamedTuple):
 class DoubledToken(NamedTuple):
     place: str
     token: str
+
+
+class CallProblem(NamedTuple):
+    place: str
+    tool: str
+    kind: str
+    """It is `undeclared`, `arguments`, `schema` for a tool's schema that cannot be used, or `no tools`."""
+    detail: str
+
+
+class LeftOut(NamedTuple):
+    place: str
+    kind: str
+    """It is `row` for a row that is marked as a bad example, or `reasoning` that the chat template drops."""
+    key: str

@@ -10,15 +10,17 @@ from typing import Any
 
 from tunegate.config.pipeline import Data
 from tunegate.core.errors import StageFailed, TransientFailure
+from tunegate.data.calls import call_problems
 from tunegate.data.doubling import DoubledTokenFinder
 from tunegate.data.encode import EncodedRow, Example, encode_rows, ending_token, special_tokens
 from tunegate.data.examples import HELD_OUT_FILE, TRAIN_FILE, example_writer
-from tunegate.data.measurements import DataRow, DoubledToken, Unreadable
+from tunegate.data.measurements import CallProblem, DataRow, DoubledToken, LeftOut, Unreadable
 from tunegate.data.reading import read_rows
 from tunegate.data.records import Skipped
 from tunegate.data.rows import Row
 from tunegate.data.sources import find_files
 from tunegate.data.split import Split, stable_hash
+from tunegate.data.unrolled import Conversations
 
 MAX_UNREADABLE_ROWS = 1000
 BATCH_ROWS = 1000
@@ -45,6 +47,10 @@ class PreparedData:
     unreadable: list[Unreadable] = field(default_factory=list)
     disordered: list[Unreadable] = field(default_factory=list)
     doubled: list[DoubledToken] = field(default_factory=list)
+    call_problems: list[CallProblem] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
+    has_tool_calls: bool = False
+    conversations: Conversations = field(default_factory=Conversations)
     forms: Counter[str] = field(default_factory=Counter)
     without_template: Counter[str] = field(default_factory=Counter)
     skipped: list[str] = field(default_factory=list)
@@ -68,13 +74,19 @@ def prepare_data(data: Data, encoding: Encoding, sampled_rows: int, folder: Path
     """
     limit = 0 if data.held_out else data.held_out_fraction * 2**64
     prepared = _DataPass(data, encoding, sampled_rows).run(folder, lambda prompt_hash: prompt_hash < limit)
-    if not data.held_out and not (prepared.train and prepared.held_out):
+    if data.held_out:
+        return prepared
+    # Every row of an unrolled conversation goes where its first row goes.
+    first = prepared.conversations.first_stages()
+    prompts = {*prepared.train.prompts, *prepared.held_out.prompts}
+    deciding = {first.get(prompt, prompt) for prompt in prompts}
+    if len({prompt < limit for prompt in deciding}) == 1:
         # With so few rows that one split is empty, hold out only the prompt with the lowest hash.
-        prompts = {*prepared.train.prompts, *prepared.held_out.prompts}
-        lowest = min(prompts) if len(prompts) > 1 else None
-        if prepared.held_out or lowest is not None:
-            return _DataPass(data, encoding, sampled_rows).run(folder, lambda prompt_hash: prompt_hash == lowest)
-    return prepared
+        limit = min(deciding) + 1 if len(deciding) > 1 else 0
+    held_out = {prompt for prompt in prompts if first.get(prompt, prompt) < limit}
+    if held_out == set(prepared.held_out.prompts):
+        return prepared
+    return _DataPass(data, encoding, sampled_rows).run(folder, held_out.__contains__)
 
 
 class _DataPass:
@@ -103,6 +115,7 @@ class _DataPass:
                         else:
                             found.train.add(encoded, prompt_hash)
                             train_examples += encoded.examples
+                        found.conversations.add(encoded.row, prompt_hash)
                         self._measure(encoded)
                         found.source_trained_tokens += 0 if is_held_out_source else encoded.answer_tokens
                     found.source_rows += 0 if is_held_out_source else len(batch)
@@ -122,11 +135,13 @@ class _DataPass:
                 if listing.commit:
                     found.commits[source] = listing.commit
                 for file in listing.files:
-                    for row in read_rows(file.fetch(), file.label, columns, held_out=held_out):
+                    for row in read_rows(file.fetch(), file.label, columns, held_out=held_out, system=data.system):
                         if isinstance(row, Row):
                             yield row
                         elif isinstance(row, Skipped):
                             found.skipped.append(row.what)
+                        elif isinstance(row, LeftOut):
+                            found.left_out.append(row)
                         else:
                             found.unreadable.append(row)
                         if len(found.unreadable) >= MAX_UNREADABLE_ROWS:
@@ -167,6 +182,11 @@ class _DataPass:
         found = self._found
         encoding = self._encoding
         row = encoded.row
+        if encoded.drops_reasoning:
+            found.left_out.append(LeftOut(row.place, "reasoning", ""))
+        if any("tool_calls" in turn for turn in row.messages):
+            found.has_tool_calls = True
+            found.call_problems += call_problems(row)
         if doubled := self._doubled_tokens.token_in(encoded):
             found.doubled.append(DoubledToken(row.place, doubled))
         elif (ending := ending_token(encoded, self._special)) is not None:

@@ -1,12 +1,14 @@
 """Reads a data file into rows. No row is dropped silently: one that cannot be used is reported with the cause."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from tunegate.data.columns import ColumnMapping, unused_keys
+from tunegate.data.columns import ColumnMapping, normalize_name, unused_keys
 from tunegate.data.forms import to_row
 from tunegate.data.json_files import read_json
-from tunegate.data.measurements import Unreadable
+from tunegate.data.marks import unwanted_mark
+from tunegate.data.measurements import LeftOut, Unreadable
 from tunegate.data.parquet_files import read_parquet
 from tunegate.data.records import Record, Records, Skipped, Unusable
 from tunegate.data.rows import Row
@@ -39,9 +41,19 @@ def _starts_as_json(path: Path) -> bool:
         return stream.read(100).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \r\n").startswith((b"{", b"["))
 
 
+def _unwanted_mark(record: Mapping[str, Any], columns: ColumnMapping) -> str | None:
+    """Look at the columns that fill no part of the row, unless the user has said which column holds the answer."""
+    keys = tuple(record)
+    unused = unused_keys(keys, columns)
+    if not unused or dict(columns).keys() & {"completion", "messages", "text"}:
+        return None
+    answers = {normalize_name(key) for key in keys} & {"completion", "messages"}
+    return unwanted_mark({key: record[key] for key in unused}, has_trl_names=bool(answers))
+
+
 def read_rows(
-    path: Path, label: str, columns: ColumnMapping = (), *, held_out: bool = False
-) -> Iterator[Row | Unreadable | Skipped]:
+    path: Path, label: str, columns: ColumnMapping = (), *, held_out: bool = False, system: str | None = None
+) -> Iterator[Row | Unreadable | Skipped | LeftOut]:
     unused: set[str] = set()
     for record in _records(path, suffix_of(label), columns, held_out=held_out):
         if isinstance(record, Skipped):
@@ -49,7 +61,9 @@ def read_rows(
             continue
         place = f"{label}, {record.place}" if record.place else label
         try:
-            yield to_row(place, record.values, columns)
+            row = to_row(place, record.values, columns, system)
+            mark = _unwanted_mark(record.values, columns)
+            yield LeftOut(place, "row", mark) if mark else row
             for key in unused_keys(tuple(record.values), columns):
                 if key not in unused:
                     unused.add(key)

@@ -7,7 +7,12 @@ from typing import Any, Literal
 
 Message = dict[str, Any]
 Form = Literal["chat messages", "ShareGPT", "prompt and completion", "Alpaca", "plain text"]
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 OPENING_WORDS = 12
+
+
+def reasoning_of(turn: Message) -> str:
+    return next((turn[key] for key in REASONING_KEYS if turn.get(key)), "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +37,13 @@ class Row:
     @property
     def uses_tools(self) -> bool:
         return bool(self.tools) or any("tool_calls" in turn or turn["role"] == "tool" for turn in self.messages)
+
+    @property
+    def tool_question(self) -> Sequence[Message]:
+        """Return the turns before the first answer, if that calls one of the row's tools. Otherwise it is empty."""
+        first = next(number for number, turn in enumerate(self.messages) if turn["role"] == "assistant")
+        is_taught = self.tools and "tool_calls" in self.messages[first] and first not in self.untrained_turns
+        return self.messages[:first] if is_taught else ()
 
     @property
     def trained_turns(self) -> list[int]:

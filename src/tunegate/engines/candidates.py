@@ -11,6 +11,7 @@ from tunegate.engines.catalog import Engine, load_engine, recommended_engines
 from tunegate.engines.families import all_families, family_of
 from tunegate.engines.launch import Launch
 from tunegate.engines.plan import ServingPlan
+from tunegate.engines.tools import with_tools
 from tunegate.engines.variables import read_variables, with_setting
 
 TOKEN_SETTINGS = ("max_input_tokens", "max_total_tokens", "max_prefill_tokens", "max_batch_tokens", "max_batch_size")
@@ -111,5 +112,6 @@ def nearby_settings(plan: ServingPlan, checkpoint: Checkpoint, *, may_export: bo
                 else _without(env, engine, "quantize")
             )
             bare = with_shards(ServingPlan(engine=engine.name, quantize=quantize, env=env), 1)
+            bare = with_tools(bare, checkpoint, overrules=True) if plan.tools else bare
             candidates.append(Candidate(bare, exported, frozenset(changes), is_alternative=True))
     return candidates

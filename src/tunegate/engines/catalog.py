@@ -68,6 +68,13 @@ class Quirk(StrictModel):
     source: str
 
 
+class OutputFormat(StrictModel):
+    """Describes one way in which models write tool calls or reasoning."""
+
+    pattern: str
+    parsers: tuple[str, ...]
+
+
 class Engine(StrictModel):
     """Describes one version of an engine. A fact that its data file does not list has the default given here."""
 
@@ -124,7 +131,11 @@ class Engine(StrictModel):
     head_as_embedding_types: Names = frozenset()
     explicit_head_types: Names = frozenset()
     refuses_extra_tensors: bool = False
-    loads_fused_experts: bool = False
+    fused_expert_types: Names = frozenset()
+    packed_router_types: Names | None = None
+    reads_both_wrapper_forms: bool = False
+    needs_shared_key_norms: bool = False
+    reads_mistral_format: bool = False
     stored_buffers: dict[str, str] = {}
     least_layers: dict[str, int] = {}
 
@@ -148,6 +159,8 @@ class Engine(StrictModel):
     chunks_prefill: bool | None = None
     memory_share: float = 1
 
+    tool_formats: tuple[OutputFormat, ...] = ()
+    reasoning_formats: tuple[OutputFormat, ...] = ()
     template_features: Names = frozenset()
     template_replacements: dict[str, str] = {}
     adds_bos_to_chats: bool = False

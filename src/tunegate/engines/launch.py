@@ -68,8 +68,12 @@ class Launch:
     def loads_towers(self) -> bool:
         """Return whether the engine is known to build the model's vision tower, and to load its processor."""
         classes = self.engine.record["multimodal_architectures"] if self.engine.record else ()
+        return self.stored.named_class in classes and self.may_load_towers and not self.checkpoint.is_in_mistral_format
+
+    @property
+    def may_load_towers(self) -> bool:
         is_switched_off = self.settings.get("text_only") or re.search(r"\b0\b", self.settings.get("media_limits", ""))
-        return "vision_config" in self.stored.config and self.stored.named_class in classes and not is_switched_off
+        return "vision_config" in self.stored.config and not is_switched_off
 
     @property
     def trusts_remote_code(self) -> bool:

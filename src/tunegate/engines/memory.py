@@ -9,6 +9,7 @@ from tunegate.engines.limits import Limits
 
 CONTEXT_BYTES = int(0.6 * GIB)  # This covers CUDA's context, the kernels and their work space.
 NCCL_BYTES = int(0.4 * GIB)
+STATE_VALUE_BYTES = 4  # Recurrent layers may keep their state in float32.
 STORED_BITS = {BNB_4BIT: 4.2, BNB_8BIT: 8, "fp8": 8}
 
 
@@ -41,17 +42,32 @@ class DeviceLoad:
     def value_bytes(self) -> int:
         return 4 if self.launch.dtype == "float32" else 2
 
+    def _cached_bytes(self, values: int) -> float:
+        """Return the size of this many values in one layer's cache, averaged over the stages."""
+        return values * (1 if "fp8" in self.launch.settings.get("cache_dtype", "") else self.value_bytes) / self.stages
+
+    def _token_bytes(self, kv_heads: int, head_dim: int) -> float:
+        return self._cached_bytes(2 * max(1, kv_heads // self.shards) * head_dim)
+
     @property
-    def layer_token_bytes(self) -> float:
-        """Return the size of one token's keys and values in one layer, averaged over the stages."""
+    def uniform_token_bytes(self) -> float:
+        """Return the size of one token's keys and values, for an engine that gives every layer the same cache."""
         model = self.launch.checkpoint.geometry
-        value_bytes = 1 if "fp8" in self.launch.settings.get("cache_dtype", "") else self.value_bytes
-        return 2 * max(1, model.kv_heads // self.shards) * model.head_dim * value_bytes / self.stages
+        return model.layers * self._token_bytes(model.kv_heads, model.head_dim)
+
+    def hybrid_cache_bytes(self, limits: Limits) -> float:
+        """Return what the longest request needs, for an engine that gives each kind of layer its own kind of cache."""
+        model = self.launch.checkpoint.geometry
+        total = model.state_values * STATE_VALUE_BYTES / (self.shards * self.stages)
+        for (kv_heads, head_dim, window), layers in model.caches:
+            tokens = min(limits.cached_tokens, window + limits.prefill_tokens) if window else limits.cached_tokens
+            # A latent vector serves all heads, so every shard keeps all of it.
+            total += layers * tokens * (self._cached_bytes(model.latent_size) or self._token_bytes(kv_heads, head_dim))
+        return total
 
     @property
     def feed_forward_width(self) -> float:
-        model = self.launch.checkpoint.geometry
-        return max(1, model.active_experts) * (model.intermediate or 4 * model.hidden) / self.shards
+        return self.launch.checkpoint.geometry.feed_forward_width / self.shards
 
     def weights_bytes(self, copied_values: int = 0) -> int:
         """Return the size of the weights, counting `copied_values` that the engine loads more than once."""
@@ -80,9 +96,8 @@ class DeviceLoad:
         return 0 if model.encoder_decoder else 2 * limits.prefill_tokens * model.vocabulary * self.value_bytes
 
     def estimate(
-        self, limits: Limits, capacity_bytes: int, *, weights_bytes: int, logits_bytes: int, freed_layer_tokens: int = 0
+        self, limits: Limits, capacity_bytes: int, *, weights_bytes: int, cache_bytes: float, logits_bytes: int
     ) -> Estimate:
-        """Add up the parts. `freed_layer_tokens` are the cache entries that sliding windows make unnecessary."""
         launch = self.launch
         model = launch.checkpoint.geometry
         prefill = limits.prefill_tokens
@@ -92,7 +107,7 @@ class DeviceLoad:
             warm_up += 2 * prefill * longest * model.heads / self.shards * self.value_bytes
         return Estimate(
             weights_bytes=weights_bytes,
-            cache_bytes=int((model.layers * limits.cached_tokens - freed_layer_tokens) * self.layer_token_bytes),
+            cache_bytes=int(cache_bytes),
             warm_up_bytes=int(warm_up),
             overhead_bytes=CONTEXT_BYTES + NCCL_BYTES * (self.shards > 1),
             available_bytes=int(capacity_bytes * launch.settings.get("memory_share", launch.engine.memory_share)),

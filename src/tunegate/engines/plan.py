@@ -23,6 +23,8 @@ class ServingPlan(BaseModel):
     quantize: str | None = None
     env: dict[str, str] = {}
     """These are the container's variables, including the token limits. They never hold a secret."""
+    tools: bool = False
+    """Whether requests will carry tools, so that the gates judge the template and the parsers too."""
     image: str | None = None
     host_image: str | None = None
     """This is sent to SageMaker as InferenceAmiVersion."""
@@ -36,5 +38,5 @@ class ServingPlan(BaseModel):
         if self.gpus and not self.instance:
             size = f" of {self.gpu_memory_bytes / GIB:g} GiB" if self.gpu_memory_bytes else ""
             place = f" on {self.gpus} GPU{'s' * (self.gpus != 1)}{size}"
-        precision = ", ".join(filter(None, [self.dtype, self.quantize]))
+        precision = ", ".join(filter(None, [self.dtype, self.quantize, "with tools" * self.tools]))
         return f"{self.engine}{place}, {self.shards} shard{'s' * (self.shards != 1)}, {precision}"

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tunegate.artifact.checkpoint import CONFIG, Checkpoint
-from tunegate.artifact.rope import meant_rope_scaling, old_rope_keys, scaling_type
+from tunegate.artifact.geometry import text_part
+from tunegate.artifact.rope import has_old_form, meant_rope_scaling, old_rope_keys, scaling_type
 from tunegate.core.formulas import compute
 from tunegate.engines.catalog import ANY_TYPE, Engine, Loader, includes_type
 from tunegate.engines.families import family_of
@@ -35,11 +36,13 @@ def config_readings(checkpoint: Checkpoint, engine: Engine, loader: Loader) -> I
     own_code = family_of(engine.name).uses_own_code(loader)
     old_keys = old_rope_keys(config)
     if not engine.library.reads_rope_parameters:
-        defaults = engine.library.config_defaults[ANY_TYPE] | engine.library.config_defaults.get(model_type, {})
-        defaults |= engine.config_defaults.get(model_type, {}) if own_code else {}
-        for key, intended in old_keys.items():
+        part = text_part(config)
+        place, own_type = "" if part is config else "text_config.", str(part.get("model_type"))
+        defaults = engine.library.config_defaults[ANY_TYPE] | engine.library.config_defaults.get(own_type, {})
+        defaults |= engine.config_defaults.get(own_type, {}) if own_code else {}
+        for key, intended in old_rope_keys(part).items() if has_old_form(part) else ():
             if not (key == "rope_scaling" and engine.reads_nested_scaling):
-                yield ConfigReading(key, "rope", intended, config.get(key, defaults.get(key)))
+                yield ConfigReading(place + key, "rope", intended, part.get(key, defaults.get(key)))
         if config.get("scale_decoder_outputs") is False:  # This is how transformers 5 marks an untied T5 head.
             yield ConfigReading("tie_word_embeddings", "config", False, config.get("tie_word_embeddings", True))
     if loader == "none" or CONFIG in checkpoint.failures:
@@ -56,7 +59,7 @@ def config_readings(checkpoint: Checkpoint, engine: Engine, loader: Loader) -> I
     if (
         share
         and checkpoint.layout
-        and checkpoint.layout.formulas
+        and checkpoint.layout.is_hand_written
         and not includes_type(engine.partial_rotary_types, model_type)
     ):
         yield ConfigReading("partial_rotary_factor", "partial_rotary", share, 1)

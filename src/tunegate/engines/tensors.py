@@ -7,24 +7,27 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from tunegate.artifact.checkpoint import Checkpoint
+from tunegate.artifact.geometry import text_part
 from tunegate.artifact.headers import DTYPE_BYTES, Tensor
-from tunegate.artifact.layout import OTHER_TOWER, Layout, Shape
+from tunegate.artifact.layout import OTHER_TOWER, PREDICTION_HEAD, Layout, Shape, is_expert_stack
 from tunegate.artifact.names import FLAT_PARAMETER, unwrap
-from tunegate.artifact.packing import CHECKED_FORMATS, FLOAT, Part, packed_parts
+from tunegate.artifact.packing import CHECKED_FORMATS, FLOAT, Part, mxfp4_parts, packed_parts
 from tunegate.engines import stored_forms
+from tunegate.engines.catalog import includes_type
 from tunegate.engines.launch import Launch
 
 LAYER_NUMBER = re.compile(r"\.(\d{1,9})\.")
 # The first match wins. Older releases of transformers saved buffers, which every loader computes afresh.
 EXTRA_KINDS = {
     "buffer": r"\.(inv_freq|cos_cached|sin_cached|masked_bias|attn\.bias|attention\.bias|[kv]v?_scale)$"
-    r"|EncDecAttention\.relative_attention_bias",
+    r"|EncDecAttention\.relative_attention_bias|\.experts\.\w+_proj_scale(_inv)?$",
     "flat": FLAT_PARAMETER.pattern,
     "lora": r"\.lora_",
     "bias": r"\.bias$",
 }
 PREFIXES = ("no prefix", "a prefix")
 """A name may lack the prefix that the engine expects, or have one where the engine expects none."""
+NESTING = "nesting"
 
 
 class ExpectedTensor(NamedTuple):
@@ -111,13 +114,13 @@ def compare_tensors(launch: Launch) -> TensorComparison:
     stand_ins = layout.embedding_copies
     if layout.tied and (checkpoint.model_type in engine.head_as_embedding_types or launch.loader == "auto-model"):
         stand_ins += (layout.head,)
-    prefixes = engine.record["renamed_prefixes"].get(checkpoint.named_class, {}) if engine.record else {}
-    skipped = tuple(old for old, new in prefixes.items() if new is None)
-    renamed = stored_forms.stored_prefix(layout, prefixes, checkpoint.tensors)
-    may_be_fused = engine.loads_fused_experts and not layout.formulas
+    skipped = tuple(old for old, new in stored_forms.renamed_prefixes(checkpoint, engine).items() if new is None)
+    renamed = stored_forms.renaming(checkpoint, layout, engine)
+    may_be_fused = includes_type(engine.fused_expert_types, checkpoint.model_type) and not layout.is_hand_written
 
     def compare() -> TensorComparison:
         expected = stored_forms.with_fused_experts(layout, checkpoint.tensors) if may_be_fused else layout
+        expected = expected if expected is not layout else stored_forms.with_split_experts(layout, checkpoint.tensors)
         matches = _match_tensors(checkpoint, expected, is_bare, stand_ins, renamed)
         return TensorComparison(checkpoint, expected, matches, skipped)
 
@@ -126,31 +129,36 @@ def compare_tensors(launch: Launch) -> TensorComparison:
 
 
 def _match_tensors(
-    checkpoint: Checkpoint, layout: Layout, is_bare: bool, stand_ins: Sequence[str], renamed: tuple[str, str] | None
+    checkpoint: Checkpoint, layout: Layout, is_bare: bool, stand_ins: Sequence[str], renamed: stored_forms.Renaming
 ) -> dict[str, Match]:
     """Match each expected tensor with what is stored for it.
 
-    With `is_bare` the engine looks for names without the prefix. It accepts `stand_ins` for the embedding, and the
-    second prefix of `renamed` for the first.
+    With `is_bare` the engine looks for names without the prefix. It accepts `stand_ins` for the embedding.
     """
     prefix = layout.prefix
     stored = checkpoint.tensors
-    unwrapped = {unwrap(name)[0].removeprefix(prefix): name for name in stored if ".lora_" not in name}
+    unwrapped = {layout.bare(unwrap(name)[0]): name for name in stored if ".lora_" not in name}
     by_plain_name = {}
     if checkpoint.packing.stored != FLOAT:
-        by_plain_name = {key: stored[name] for bare, name in unwrapped.items() for key in (bare, prefix + bare)}
+        starts = ("", layout.body, layout.head.removesuffix(layout.bare(layout.head)))
+        by_plain_name = {start + bare: stored[name] for bare, name in unwrapped.items() for start in set(starts)}
     matches = {}
     for name, part in _expected_parts(checkpoint, layout, by_plain_name):
         wanted = name.removeprefix(prefix) if is_bare else name
-        if renamed and name.startswith(renamed[0]):
-            wanted = renamed[1] + name.removeprefix(renamed[0])
+        wanted = next((other + name.removeprefix(own) for own, other in renamed if name.startswith(own)), wanted)
         if name == layout.embedding and wanted not in stored:
             wanted = next((other for other in stand_ins if other in stored), wanted)
-        found = wanted if wanted in stored else unwrapped.get(name.removeprefix(prefix))
+        found = wanted if wanted in stored else unwrapped.get(layout.bare(name))
         if found or not part.optional:
-            wrapper = "none" if found in (wanted, None) else " and ".join(unwrap(str(found))[1]) or PREFIXES[is_bare]
+            wrapper = "none" if found is None or found == wanted else _wrapper(found, layout, is_bare)
             matches[name] = Match(wanted, part, stored[found] if found else [], wrapper)
     return matches
+
+
+def _wrapper(found: str, layout: Layout, is_bare: bool) -> str:
+    """Say what gave a stored tensor another name than the engine looks for."""
+    is_nested = layout.is_partial or found.removeprefix(layout.prefix) != layout.bare(found)
+    return " and ".join(unwrap(found)[1]) or (NESTING if is_nested else PREFIXES[is_bare])
 
 
 def _expected_parts(
@@ -165,7 +173,11 @@ def _expected_parts(
         module, _, ending = name.rpartition(".")
         is_packable = module in layout.linears or (module in packed_modules and len(shape) == 2)
         parts = None
-        if ending == "weight" and is_packable and packing.stored in CHECKED_FORMATS[1:]:
+        if f"{name}_blocks" in stored and is_expert_stack(name, shape):
+            parts = {ending + key: part for key, part in mxfp4_parts(shape).items()}
+        elif packing.stored not in CHECKED_FORMATS and module.endswith(".experts") and name not in stored:
+            continue  # Each quantizer has its own way to take fused experts apart.
+        elif ending == "weight" and is_packable and packing.stored in CHECKED_FORMATS[1:]:
             parts = packed_parts(module, *layout.linears.get(module, (shape[0], shape[-1])), packing, stored)
         elif ending == "weight" and module in packed_modules:
             continue  # The tensors of this quantization format are not known.
@@ -177,7 +189,7 @@ def _expected_parts(
             )
         else:
             # Scalars and one-element buffers, such as counters, and routing tables may be integers.
-            is_buffer = shape in ((), (1,)) or not (layout.formulas or ending in ("weight", "bias"))
+            is_buffer = shape in ((), (1,)) or not (layout.is_hand_written or ending in ("weight", "bias"))
             yield name, Part(shape, tuple(DTYPE_BYTES)) if is_buffer else Part(shape)
     if layout.tied:
         for name in (layout.head, *layout.embedding_copies):
@@ -247,8 +259,18 @@ def _shape_rows(matches: Mapping[str, Match], layout: Layout) -> list[TensorShap
 
 def _prediction_layers(checkpoint: Checkpoint) -> int:
     """Count the layers for multi-token prediction, which are stored after those that the config counts."""
-    layers = checkpoint.config.get("num_nextn_predict_layers")
-    return layers if type(layers) is int else 0
+    keys = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+    return next((layers for key in keys if type(layers := text_part(checkpoint.config).get(key)) is int), 0)
+
+
+def _is_passed_over(name: str, layout: Layout, prediction_layers: int) -> bool:
+    """Return whether the model's own publisher stores this tensor, although generating text does not use it."""
+    number = LAYER_NUMBER.search(name) if prediction_layers and not layout.is_hand_written else None
+    return bool(
+        ((layout.has_prediction_head or prediction_layers) and PREDICTION_HEAD.search(name))
+        or (number and 0 <= int(number[1]) - layout.geometry.layers < prediction_layers)
+        or stored_forms.is_of_shared_layer(name, layout)
+    )
 
 
 def _extra_rows(matches: Mapping[str, Match], checkpoint: Checkpoint) -> Iterator[ExtraTensor]:
@@ -263,10 +285,15 @@ def _extra_rows(matches: Mapping[str, Match], checkpoint: Checkpoint) -> Iterato
             layers[pattern] = max(layers.get(pattern, 0), int(number[1]) + 1)
     is_known_format = checkpoint.packing.stored in CHECKED_FORMATS
     spare = _prediction_layers(checkpoint)
+    layout = checkpoint.layout
+    assert layout is not None
     for name, copies in unused.items():
         kind = next((kind for kind, pattern in EXTRA_KINDS.items() if re.search(pattern, name)), "other")
-        if checkpoint.layout and checkpoint.layout.is_partial and OTHER_TOWER.search(name):
+        if layout.is_partial and OTHER_TOWER.search(name):
             yield ExtraTensor(name, copies[0].file, 0, "other tower")
+            continue
+        if _is_passed_over(unwrap(name)[0], layout, spare):
+            yield ExtraTensor(name, copies[0].file, 0, "skipped")
             continue
         if kind == "lora" and copies[0].file.startswith("adapter_"):
             kind = "other"

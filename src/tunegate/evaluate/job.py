@@ -4,6 +4,7 @@ Evaluation compares the exported model with its base model, with the live releas
 """
 
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field
 
@@ -25,6 +26,8 @@ class EvaluateJob(WorkerMessage):
     max_length: int | None
     probes: list[TrainedProbe]
     case_prompts: list[list[Message]]
+    case_tools: dict[int, list[dict[str, Any]]] = Field(default_factory=dict)
+    """The tools of the cases that have any, by the case's position."""
     case_tokens: int
     is_quantized: bool = False
 

@@ -2,18 +2,24 @@
 
 import gc
 import math
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
+from tunegate.artifact.checkpoint import read_checkpoint
+from tunegate.artifact.files import open_folder
+from tunegate.artifact.headers import DTYPE_BYTES
+from tunegate.artifact.values import FLOAT_DTYPES
 from tunegate.core import workers
+from tunegate.data.calls import REASONING_END, read_call, without_reasoning
 from tunegate.data.encode import IGNORED, EncodedRow, encode_rows, load_tokenizer, prompt_ids
 from tunegate.data.rows import Row
 from tunegate.evaluate.job import EvaluateJob, Evaluation, LiveLoss, ProbeAnswers, Reproduction
 from tunegate.train.job import TrainedProbe
+from tunegate.train.loading import load_model
 from tunegate.train.scoring import new_token_limit, score
 
 # A token counts as certain if its log-probability exceeds that of every other token by at least this much.
@@ -34,7 +40,7 @@ def _load(folder: Path) -> Any:
     torch.cuda.empty_cache()
     # Most CPUs only emulate bfloat16.
     placement = {"device_map": "auto", "dtype": "auto"} if torch.cuda.is_available() else {"dtype": torch.float32}
-    return AutoModelForCausalLM.from_pretrained(folder, use_safetensors=True, trust_remote_code=False, **placement)
+    return load_model(folder, **placement)
 
 
 def _adapted(model: Any, adapter: Path) -> Any:
@@ -93,7 +99,8 @@ def _reproductions(
     A tuned model stays confident in its own answers even when the adapter is merged at a wrong scale, so the base
     model's answers are scored as well.
     """
-    bits = torch.finfo(AutoConfig.from_pretrained(job.tuned, trust_remote_code=False).dtype or torch.float32).bits
+    stored = Counter(copies[0].dtype for copies in read_checkpoint(open_folder(job.tuned)).tensors.values())
+    bits = 8 * DTYPE_BYTES[max(FLOAT_DTYPES, key=stored.__getitem__)]
 
     def against(wanted: list[float], noise: float) -> Reproduction:
         drift, separation = (_distance(scores[0] + scores[1], wanted) for scores in (export, base))
@@ -117,6 +124,19 @@ def _answers(model: Any, tokenizer: Any, probe: TrainedProbe, stops: Sequence[in
         fields[name] = tokenizer.decode(tokens, skip_special_tokens=True).strip().rstrip("\ufffd")
         fields[f"{name}_ended"] = bool(tokens) and tokens[-1] in stops
     return ProbeAnswers(**fields)
+
+
+def _case_answer(model: Any, tokenizer: Any, job: EvaluateJob, number: int) -> str:
+    tools = job.case_tools.get(number)
+    tokens = _generate(model, prompt_ids(job.case_prompts[number], tokenizer, tools), job.case_tokens)
+    text, plain = (str(tokenizer.decode(tokens, skip_special_tokens=skips)) for skips in (False, True))
+    # Special tokens may mark a call or the end of the reasoning, which would be lost with them.
+    if tools and read_call(without_reasoning(text), tools):
+        return text.strip()
+    if REASONING_END.search(text) and not REASONING_END.search(plain):
+        rest = tokenizer(without_reasoning(text), add_special_tokens=False)["input_ids"]
+        plain = tokenizer.decode(rest, skip_special_tokens=True)
+    return plain.strip()
 
 
 def _against_live(job: EvaluateJob, folder: Path, tuned: Sequence[RowLoss]) -> LiveLoss:
@@ -152,7 +172,7 @@ def compare(job: EvaluateJob, _folder: Path) -> Evaluation:
     export_scores = _scores(model, job.probes)
     stops = model.generation_config.eos_token_id
     answers = [_answers(model, tokenizer, probe, stops if isinstance(stops, list) else [stops]) for probe in job.probes]
-    cases = [_generate(model, prompt_ids(turns, tokenizer), job.case_tokens) for turns in job.case_prompts]
+    cases = [_case_answer(model, tokenizer, job, number) for number in range(len(job.case_prompts))]
     del model
 
     reproduction, merge = _reproductions(job, base_scores, export_scores, adapted_scores)
@@ -165,7 +185,7 @@ def compare(job: EvaluateJob, _folder: Path) -> Evaluation:
         reproduction=reproduction if export_scores[1] else None,
         merge=merge,
         answers=answers,
-        case_answers=[tokenizer.decode(answer, skip_special_tokens=True).strip() for answer in cases],
+        case_answers=cases,
     )
 
 

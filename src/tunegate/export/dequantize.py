@@ -27,11 +27,11 @@ NF4 = np.array(
 
 @dataclass(frozen=True)
 class Packed(Recipe):
-    """A linear layer that bitsandbytes stored in quantized form."""
+    """A linear layer that is stored in quantized form."""
 
     parts: Mapping[str, Stored]
     """The layer's stored tensors, keyed by the part of their name after the module's, such as `weight.absmax`."""
-    sizes: tuple[int, int]
+    sizes: Shape
 
     @property
     def shape(self) -> Shape:

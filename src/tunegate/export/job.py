@@ -11,6 +11,7 @@ from tunegate.export.manifest import Manifest
 from tunegate.export.plan import SERVED_KINDS, Tuning, plan_export
 from tunegate.export.source import Source, with_adapter
 from tunegate.export.targets import Folder, Target
+from tunegate.export.untrained import with_untrained_parts
 from tunegate.export.weights import WeightOptions
 from tunegate.export.writer import Progress, write_plan
 
@@ -30,8 +31,8 @@ def export_model(
         # The plan stage judged the base model's config and tokenizer files, so serve those and not the trainer's.
         served = [name for name in base.files.sizes if file_kind(name) in SERVED_KINDS]
         own = [name for name in trained.sizes if file_kind(name) in SERVED_KINDS]
-        source = Source(read_checkpoint(with_files_of(trained, base.files, served, own)))
-    options = WeightOptions(unties_head=bool(tuning and tuning.unties_head))
+        source = Source(with_untrained_parts(read_checkpoint(with_files_of(trained, base.files, served, own)), base))
+    options = WeightOptions(unties_head=bool(tuning and tuning.unties_head), dequantizes=trained is not None)
     return export_source(source, engine, Folder(folder), options, tuning)
 
 

@@ -1,10 +1,13 @@
 """Plans the merge of a LoRA adapter. Each tensor of the adapter must be applied to the base model exactly once."""
 
+import itertools
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
+from packaging.version import InvalidVersion, Version
 
 from tunegate.artifact.adapter import PEFT_PREFIX, Adapter
 from tunegate.artifact.files import ADAPTER_CONFIG
@@ -13,6 +16,7 @@ from tunegate.artifact.lora_options import rank_and_scale
 from tunegate.artifact.names import unwrap
 from tunegate.artifact.values import FLOAT_DTYPES
 from tunegate.core.errors import StageFailed
+from tunegate.export.experts import ExpertFactors, WithExpertUpdates
 from tunegate.export.floats import Floats
 from tunegate.export.in_memory import EXPERT_NAMES, possible_disk_names
 from tunegate.export.recipes import DoraRescaled, Recipe, Resized, Stored, WithLowRankUpdate, WithReplacedRows
@@ -22,6 +26,8 @@ PART = re.compile(
     r"|trainable_tokens_delta|(?:original_module\.|modules_to_save\.)?(?:weight|bias))(?:\.weight)?"
 )
 WRONG_BASE_REMEDY = "Name the base that it was trained on, with --base."
+# Before this version, PEFT took every stack of experts to be inputs by outputs.
+PEFT_READS_EXPERT_ORDER = Version("0.19.0")
 
 Parts = dict[str, Stored]
 """The adapter's tensors for one module, keyed by the end of their names, such as `lora_A.weight`."""
@@ -197,7 +203,7 @@ class Merge:
         if not is_embedding and not parts.keys() & {"lora_A.weight", "lora_B.weight"}:
             return
         base = self._recipes[f"{on_disk}.weight"]
-        is_conv = self._layout.transposed if self._layout.formulas else self._config.get("fan_in_fan_out")
+        is_conv = self._layout.transposed if self._layout.is_hand_written else self._config.get("fan_in_fan_out")
         is_transposed = is_embedding or bool(is_conv and on_disk in self._layout.linears)
         outputs, inputs = (base.columns, base.rows) if is_transposed else (base.rows, base.columns)
         is_parameter = any(
@@ -229,54 +235,71 @@ class Merge:
             )
 
     def _add_to_experts(self, module: str, parts: Parts) -> None:
-        """Merge LoRA that was trained on fused experts, where all experts share one pair of matrices.
-
-        The rows of A are grouped by expert. The columns of B are interleaved: one for each expert, for each rank.
-        """
         if "unsloth" in str(self._config.get("auto_mapping")):
             message = "Unsloth trained LoRA on these fused experts, and may order their columns differently from PEFT."
             raise self._refusal(module, message, "Merge it with the Unsloth version that trained it.")
-        is_numbered = any(name.endswith(".experts.0.w1.weight") for name in self._recipes)
+        stacks = {
+            parameter: name
+            for parameter in ("gate_up_proj", "down_proj")
+            for name in possible_disk_names(f"{module}.{parameter}", self._layout)
+            if name in self._recipes
+        }
+        if stacks:
+            self._add_to_stack(module, parts, stacks)
+        else:
+            self._add_to_each_expert(module, parts)
+        note = "merged LoRA on fused experts in PEFT's order, which the files cannot confirm: compare the answers"
+        if note not in self.notes:
+            self.notes.append(note)
+
+    def _add_to_stack(self, module: str, parts: Parts, stacks: Mapping[str, str]) -> None:
+        """Merge into experts that are stored fused. Only the sizes show which stack the matrices are for."""
+        first, second = parts.get("lora_A.weight"), parts.get("lora_B.weight")
+        sizes = (second.rows, first.columns) if first and second else ()
+        fitting = (key for key, name in stacks.items() if self._recipes[name].shape[1:] in (sizes, sizes[::-1]))
+        parameter = next(fitting, next(iter(stacks)))
+        base = self._recipes[stacks[parameter]]
+        count, rows, columns = base.shape
+        is_transposed = self._is_square_transposed(module) if rows == columns else sizes == (columns, rows)
+        outputs, inputs = (columns, rows) if is_transposed else (rows, columns)
+        factors = self._expert_factors(module, parameter, parts, (count, outputs, inputs))
+        self._recipes[stacks[parameter]] = WithExpertUpdates(base, factors, is_transposed)
+
+    def _is_square_transposed(self, module: str) -> bool:
+        if self._layout.transposed_experts:
+            return True
+        with suppress(InvalidVersion):
+            if Version(str(self._config.get("peft_version"))) >= PEFT_READS_EXPERT_ORDER and self._layout.formulas:
+                return False
+        message = "These experts' matrices are square, and nothing shows which way round PEFT applied the adapter."
+        raise self._refusal(module, message, "Merge it with the PEFT version that trained it.")
+
+    def _expert_factors(self, module: str, parameter: str, parts: Parts, shape: Shape) -> ExpertFactors:
+        count, outputs, inputs = shape
+        rank, scale = self._rank_and_scale(f"{module}.{parameter}")
+        a = self._take(parts, "lora_A.weight", (rank * count, inputs), module)
+        return ExpertFactors(a, self._take(parts, "lora_B.weight", (outputs, rank * count), module), count, scale)
+
+    def _add_to_each_expert(self, module: str, parts: Parts) -> None:
+        is_numbered = any(f"{name}.0.w1.weight" in self._recipes for name in possible_disk_names(module, self._layout))
         gate, up, down = EXPERT_NAMES[1 if is_numbered else 0]
         on_disk = self._base_module_name(module, parts, f".0.{gate}")
-        count = sum(name.startswith(on_disk) and name.endswith(f".{gate}.weight") for name in self._recipes)
+        count = next(number for number in itertools.count() if f"{on_disk}.{number}.{gate}.weight" not in self._recipes)
         width, hidden = self._recipes[f"{on_disk}.0.{gate}.weight"].shape
         first = parts.get("lora_A.weight")
         second = parts.get("lora_B.weight")
         is_down = bool(first and second and (second.rows, first.columns) == (hidden, width))
         outputs, inputs, names = (hidden, width, [down]) if is_down else (2 * width, hidden, [gate, up])
-        rank, scale = self._rank_and_scale(f"{module}.{'down_proj' if is_down else 'gate_up_proj'}")
-        a = self._take(parts, "lora_A.weight", (rank * count, inputs), module)
-        b = self._take(parts, "lora_B.weight", (outputs, rank * count), module)
-        factors = _ExpertFactors(a, b, count, scale)
+        factors = self._expert_factors(
+            module, "down_proj" if is_down else "gate_up_proj", parts, (count, outputs, inputs)
+        )
         for expert in range(count):
             for half, ending in enumerate(names):
                 name = f"{on_disk}.{expert}.{ending}.weight"
                 rows = outputs // len(names)
                 self._recipes[name] = WithLowRankUpdate(
-                    self._recipes[name], partial(factors, expert, half * rows, rows)
+                    self._recipes[name], partial(factors.of_rows, expert, half * rows, rows)
                 )
-        note = "merged LoRA on fused experts in PEFT's order, which the files cannot confirm: compare the answers"
-        if note not in self.notes:
-            self.notes.append(note)
-
-
-class _ExpertFactors:
-    """A function that loads the two LoRA factors of one expert from the matrices that all experts share."""
-
-    def __init__(self, a: Stored, b: Stored, count: int, scale: float) -> None:
-        self._a = a
-        self._b = b
-        self._count = count
-        self._scale = np.float32(scale)
-
-    def __call__(self, expert: int, first_row: int, rows: int) -> tuple[Floats, Floats]:
-        rank = self._a.rows // self._count
-        left = np.empty((rows, self._b.columns), np.float32)
-        right = np.empty((rank, self._a.columns), np.float32)
-        self._b.prepare()(first_row, left)
-        self._a.prepare()(expert * rank, right)
-        return left[:, expert :: self._count] * self._scale, right
 
 
 def trained_tokens(config: Mapping[str, object], module: str | None = None) -> list[int]:

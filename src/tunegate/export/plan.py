@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tunegate.artifact.adapter import Adapter
-from tunegate.artifact.checkpoint import CONFIG, TEMPLATE_JINJA, Checkpoint, Document, expected_layout
+from tunegate.artifact.checkpoint import CONFIG, QUANTIZER_FILES, TEMPLATE_JINJA, Checkpoint, Document, expected_layout
 from tunegate.artifact.files import file_kind
 from tunegate.artifact.headers import INDEX_FILE, SINGLE_FILE, Header, Tensor
+from tunegate.artifact.mistral_format import PARAMS
 from tunegate.artifact.own_code import code_files, is_own_module
 from tunegate.artifact.packing import FLOAT
 from tunegate.artifact.rendering import default_template
@@ -18,6 +19,7 @@ from tunegate.artifact.values import Scan
 from tunegate.core.errors import StageFailed
 from tunegate.engines import prompts
 from tunegate.engines.catalog import Engine
+from tunegate.export.meaning import require_same_meaning
 from tunegate.export.recipes import Recipe, Stored, are_equal
 from tunegate.export.repair import repair_documents
 from tunegate.export.tokenizer_files import Writer, tokenizer_files
@@ -55,10 +57,10 @@ def _plan_small_files(source: Checkpoint, weights: Weights, engine: Engine, tuni
     """Complete the plan for `weights` with the repaired config, tokenizer and other small files."""
     source = replace(source, jinja_template=tuning.chat_template or source.jinja_template)
     documents, repairs = repair_documents(source, engine, tuning.stop_tokens, weights.config_edits)
-    if source.packing.stored != FLOAT and "quantization_config" not in weights.config_edits:
+    if source.packing.stored != FLOAT and weights.config_edits.get("quantization_config", True):
         kept_documents = documents
     else:
-        kept_documents = {name: document for name, document in documents.items() if not name.startswith("quant")}
+        kept_documents = {name: document for name, document in documents.items() if name not in QUANTIZER_FILES}
     # A model's custom Python modules import each other, so all are exported if its config names any of them.
     has_code = bool(code_files(source) & source.files.sizes.keys())
     served = [
@@ -69,7 +71,10 @@ def _plan_small_files(source: Checkpoint, weights: Weights, engine: Engine, tuni
     ]
     small_files: dict[str, Writer] = {name: partial(source.files.read, name) for name in served}
     for name, document in kept_documents.items():
-        if document != source.documents.get(name) and file_kind(name) in SERVED_KINDS:
+        is_new = document != source.documents.get(name) or (
+            name not in served and source.is_translated and weights.outputs
+        )
+        if is_new and file_kind(name) in SERVED_KINDS:
             small_files[name] = partial(_json_bytes, document)
     rewritten, tokenizer_changes = tokenizer_files(source, engine, tuning.tokenizer_json)
     if tuning.chat_template:
@@ -103,11 +108,14 @@ def plan_export(
             if file_kind(name) in SERVED_KINDS:
                 raise StageFailed.of("export.source", name, f"This file cannot be used: {cause}.", "Correct it.")
     for kind, what in (("config", CONFIG), ("vocabulary", "tokenizer")):
-        if not any(file_kind(name) == kind for name in source.files.sizes) and source.tensors:
+        is_there = any(file_kind(name) == kind for name in source.files.sizes) or source.is_in_mistral_format
+        if not is_there and source.tensors:
             remedy = "Use --base to name the model that it was trained from. Export then takes the file from there."
             raise StageFailed.of("export.source", source.files.label, f"There is no {what}.", remedy)
     weights = plan_weights(source, adapter, engine, options or WeightOptions(), compare)
-    return _plan_small_files(source, weights, engine, tuning or Tuning())
+    plan = _plan_small_files(source, weights, engine, tuning or Tuning())
+    require_same_meaning(source, plan.documents.get(CONFIG, {}))
+    return plan
 
 
 def forecast_export(
@@ -125,7 +133,8 @@ def forecast_export(
         )
         return len({summary and summary.digest for summary in summaries}) == 1
 
-    options = WeightOptions(unties_head=bool((tuning and tuning.unties_head) or (adapter and adapter.unties_head)))
+    unties_head = bool((tuning and tuning.unties_head) or (adapter and adapter.unties_head))
+    options = WeightOptions(unties_head=unties_head, dequantizes=bool(tuning or adapter))
     weights = Weights()
     # A search forecasts for several engines, and most of them need the same tensors.
     key = (options, engine_demands(source, engine))
@@ -135,7 +144,7 @@ def forecast_export(
         )
         weights = planned if planned.loads_as_stored or tuning is None else weights
     plan = _plan_small_files(source, weights, engine, tuning or Tuning())
-    kept = [*plan.small_files, *([] if weights.outputs else [*source.weight_files, INDEX_FILE])]
+    kept = [*plan.small_files, *([] if weights.outputs else [*source.weight_files, INDEX_FILE, PARAMS])]
     files = replace(
         source.files,
         sizes={n: source.files.sizes.get(n, 0) for n in kept if n in source.files.sizes or n in plan.small_files},

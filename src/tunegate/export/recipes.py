@@ -36,11 +36,12 @@ class Recipe(ABC):
 
     @property
     def rows(self) -> int:
-        return self.shape[0] if self.shape else 1
+        """Return the number of rows. A stack of matrices has those of all of them, so that blocks stay small."""
+        return math.prod(self.shape[:-1] or self.shape)
 
     @property
     def columns(self) -> int:
-        return math.prod(self.shape[1:])
+        return self.shape[-1] if len(self.shape) > 1 else 1
 
     def blocks(self, fill: Fill | None = None) -> Iterator[Floats]:
         fill = fill or self.prepare()
@@ -230,5 +231,25 @@ class Scaled(Derived):
         def fill(start: int, out: Floats) -> None:
             fill_base(start, out)
             out *= np.float32(self.factor)
+
+        return fill
+
+
+@dataclass(frozen=True)
+class Deinterleaved(Derived):
+    """A query or key matrix of Mistral's format, where each head's two rotary halves alternate row by row."""
+
+    head_size: int
+
+    def prepare(self) -> Fill:
+        fill_base = self.base.prepare()
+        size = self.head_size
+
+        def fill(start: int, out: Floats) -> None:
+            first = start // size * size
+            heads = np.empty((math.ceil((start + len(out)) / size) * size - first, self.columns), np.float32)
+            fill_base(first, heads)
+            halves = heads.reshape(-1, size // 2, 2, self.columns).swapaxes(1, 2).reshape(heads.shape)
+            np.copyto(out, halves[start - first :][: len(out)])
 
         return fill

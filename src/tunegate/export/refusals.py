@@ -1,7 +1,11 @@
 """Errors for weights that export cannot repair: they are missing, damaged, or do not match their config."""
 
+import json
+
 from tunegate.artifact.adapter import Adapter
 from tunegate.artifact.checkpoint import CONFIG, Checkpoint
+from tunegate.artifact.mistral_format import PARAMS
+from tunegate.artifact.packing import FLOAT
 from tunegate.core.errors import StageFailed
 from tunegate.engines.tensors import TensorComparison
 
@@ -67,3 +71,18 @@ def require_match_with_config(compared: TensorComparison) -> None:
     if beyond := [extra.tensor for extra in extras if extra.kind == "layer"]:
         message = f"This tensor belongs to a layer beyond the number of layers in {CONFIG}."
         raise StageFailed.of("export.source", first_and_count(beyond), message, "Correct the number of layers.")
+
+
+def require_plain_mistral(source: Checkpoint) -> None:
+    """Raise StageFailed unless weights in Mistral's format can be converted, and have a tokenizer to go with them."""
+    params = {} if PARAMS in source.failures else json.loads(source.files.read(PARAMS))
+    is_scaled = any(params.get(key) for key in ("yarn", "llama_4_scaling")) and CONFIG not in source.files.sizes
+    has_tower = source.layout is not None and source.layout.is_partial
+    if not source.is_translated or has_tower or is_scaled or source.packing.stored != FLOAT:
+        message = "Of Mistral's format, only a dense text model in floats and with plain RoPE is converted."
+        remedy = "vLLM serves the folder as it is. For another engine, use the model's version for transformers."
+        raise StageFailed.of("export.source", source.files.label, message, remedy)
+    if source.tokenizer is None:
+        message = "This model is in Mistral's format, and has no tokenizer.json."
+        remedy = "vLLM serves the folder as it is. To convert it, name a version with that file with --base."
+        raise StageFailed.of("export.source", source.files.label, message, remedy)

@@ -14,7 +14,8 @@ from tunegate.artifact.checkpoint import (
     Checkpoint,
     Document,
 )
-from tunegate.artifact.rope import old_rope_keys
+from tunegate.artifact.geometry import text_part
+from tunegate.artifact.rope import has_old_form, old_rope_keys
 from tunegate.engines import prompts, tokenizer_classes
 from tunegate.engines.catalog import Engine
 from tunegate.engines.demands import NO_REPAIR, unmet_demands
@@ -40,6 +41,8 @@ def repair_documents(
     documents = copy.deepcopy(dict(checkpoint.documents))
     changes = []
     config = {key: value for _, key, value in _config(checkpoint, engine)} | dict(config_edits)
+    if "tie_word_embeddings" in config_edits and (text := text_part(checkpoint.config)) is not checkpoint.config:
+        config["text_config"] = {**config.get("text_config", text), "tie_word_embeddings": False}
     edits = (
         *((CONFIG, *edit) for edit in config.items() if checkpoint.config),
         *_tokenizer(checkpoint, engine),
@@ -78,13 +81,17 @@ def _apply(document: Document, file: str, keys: Sequence[str], value: Any) -> st
 
 def _config(checkpoint: Checkpoint, engine: Engine) -> Iterator[Edit]:
     config = checkpoint.config
-    for key, value in old_rope_keys(config).items():
-        yield CONFIG, key, value
+    layout, text = checkpoint.layout, text_part(config)
+    # The hand-written types get the old keys for every engine, so that one export serves on many of them.
+    if (not engine.library.reads_rope_parameters or (layout and layout.is_hand_written)) and has_old_form(text):
+        old_keys = old_rope_keys(text)
+        for key, value in (old_keys if text is config else {"text_config": {**text, **old_keys}}).items():
+            yield CONFIG, key, value
     if "dtype" in config:
         yield CONFIG, "torch_dtype", config["dtype"]
     # FSDP renames the class, and a model that was saved without its head names another class.
-    if checkpoint.layout and checkpoint.layout.formulas:
-        yield CONFIG, "architectures", [checkpoint.layout.architecture]
+    if layout and (layout.is_hand_written or checkpoint.named_class in ("", f"FSDP{layout.architecture}")):
+        yield CONFIG, "architectures", [layout.architecture]
     if "_sliding_window_pattern" in config:
         yield CONFIG, "sliding_window_pattern", config["_sliding_window_pattern"]
     loader = Launch(checkpoint, ServingPlan(engine=engine.name)).loader

@@ -7,10 +7,10 @@ from tunegate.artifact.base_model import own_adapter, with_base
 from tunegate.artifact.checkpoint import CONFIG, Checkpoint, read_checkpoint
 from tunegate.artifact.files import ADAPTER_CONFIG, NEEDED_KINDS, ModelFiles, file_kind, with_files_of
 from tunegate.artifact.lora_options import unmergeable_option
+from tunegate.artifact.mistral_format import TEKKEN
 from tunegate.artifact.sources import open_source
 from tunegate.artifact.torch_files import with_torch_weights
 from tunegate.core.errors import StageFailed
-from tunegate.export.in_memory import with_disk_names
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def gather(files: ModelFiles, base: str | None = None) -> Source:
         raise StageFailed.of("export.source", files.label, message, remedy)
     if base:
         other = open_source(base)
-        lacks_vocabulary = not any(file_kind(name) == "vocabulary" for name in files.sizes)
+        lacks_vocabulary = not any(file_kind(name) == "vocabulary" and name != TEKKEN for name in files.sizes)
         kinds = ("config", "notice", *(("vocabulary", "settings") if lacks_vocabulary else ()))
         taken = [name for name in other.sizes if file_kind(name) in kinds and name not in files.sizes]
         if CONFIG not in taken and not lacks_vocabulary:
@@ -67,9 +67,7 @@ def gather(files: ModelFiles, base: str | None = None) -> Source:
             raise StageFailed.of("export.source", files.label, message, "Leave --base out.")
         own = read_checkpoint(with_files_of(files, other, taken))
         changes.append(f"took {', '.join(taken)} from the base")
-    if (renamed := with_disk_names(own)) is not own:
-        changes.append("gave the tensors the names and the layout that transformers uses on disk")
-    return Source(renamed, None, tuple(changes))
+    return Source(own, None, tuple(changes))
 
 
 def with_adapter(own: Checkpoint, base: str | Checkpoint | None, changes: list[str]) -> Source:

@@ -16,19 +16,23 @@ from tunegate.artifact.packing import BNB_4BIT, BNB_8BIT, BNB_PARTS, CHECKED_FOR
 from tunegate.artifact.rope import old_rope_keys
 from tunegate.artifact.values import FLOAT_DTYPES
 from tunegate.core.errors import StageFailed
+from tunegate.engines import stored_forms
 from tunegate.engines import tensors as comparison
 from tunegate.engines.catalog import Engine
 from tunegate.engines.launch import Launch
 from tunegate.engines.plan import ServingPlan
 from tunegate.export.adapting import MergeOnto, plan_merge
 from tunegate.export.dequantize import Packed4Bit, Packed8Bit
+from tunegate.export.float_formats import QUANTIZATION_KEYS, FloatView, as_floats
 from tunegate.export.floats import DTYPE_CODES
-from tunegate.export.recipes import Constant, Derived, Recipe, Scaled, Stored, Transposed
+from tunegate.export.in_memory import with_disk_names
+from tunegate.export.recipes import Constant, Deinterleaved, Derived, Recipe, Scaled, Stored, Transposed
 from tunegate.export.refusals import (
     cannot_dequantize_error,
     first_and_count,
     require_complete_files,
     require_match_with_config,
+    require_plain_mistral,
 )
 
 Comparison = Callable[[Recipe, Recipe], bool]
@@ -66,7 +70,7 @@ class Weights:
     """The keys to set in config.json. A value of None removes the key."""
     changes: list[str] = field(default_factory=list)
     loads_as_stored: bool = True
-    """Whether a trainer that loads the source as it is stored would get these same weights."""
+    """Whether a trainer that loads the source, or its float copy, would get these same weights."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,8 @@ class WeightOptions:
     dtype: str | None = None
     merge_onto: MergeOnto = "original"
     unties_head: bool = False
+    dequantizes: bool = False
+    """Whether FP8 or MXFP4 weights become floats even without an adapter or a dtype."""
 
 
 def plan_weights(
@@ -86,8 +92,10 @@ def plan_weights(
     """
     weights = Weights()
     layout = source.layout
-    stored_as = source.packing.stored
     require_complete_files(source)
+    view = _prepared(source, engine, weights, wants_floats=bool(adapter or options.dtype or options.dequantizes))
+    source = view.checkpoint
+    stored_as = source.packing.stored
     if stored_as not in (FLOAT, BNB_4BIT, BNB_8BIT) and (adapter or options.dtype):
         raise cannot_dequantize_error(source, adapter)
     if layout is None and (adapter or stored_as in (BNB_4BIT, BNB_8BIT)):
@@ -96,11 +104,12 @@ def plan_weights(
             "export.source", CONFIG, message, "Install the train extra, so that transformers can supply the layout."
         )
     if layout is None or stored_as not in CHECKED_FORMATS:
-        copied = {unwrap(name)[0]: Stored(source.files, copies[0]) for name, copies in source.tensors.items()}
+        copied = {unwrap(name)[0]: view.recipe(copies[0]) for name, copies in source.tensors.items()}
         weights.outputs = _choose_dtypes(copied, {}, source, options, weights)
         return weights
 
-    recipes = _base_recipes(source, layout, engine, weights)
+    recipes = _base_recipes(view, layout, engine, weights)
+    _for_engine(recipes, layout, engine, weights)
     dtypes = {name: r.tensor.dtype for name, r in recipes.items() if isinstance(r, Stored)}
     stays_tied = layout.tied
     if layout.tied:
@@ -109,12 +118,14 @@ def plan_weights(
         if stored_head is not recipes[layout.embedding] and not are_equal(stored_head, recipes[layout.embedding]):
             stays_tied = False
     if adapter and _compare(source, engine).layout is not layout and any("experts" in name for name in adapter.tensors):
-        message = "The adapter changes experts, which the base stores fused."
+        message = "The adapter changes experts, which this base stores in another form than transformers does."
         raise StageFailed.of("export.adapter", source.files.label, message, "Use the base as it was published.")
     if adapter:
         weights.changes += plan_merge(source, adapter, layout, recipes, options.merge_onto)
         if recipes[layout.embedding].rows != layout.geometry.vocabulary and "vocab_size" in source.config:
             weights.config_edits["vocab_size"] = recipes[layout.embedding].rows
+    if layout.is_partial and not layout.tied and "tie_word_embeddings" not in source.config:
+        weights.config_edits["tie_word_embeddings"] = False  # Some of these classes would tie it by default.
     if layout.tied:
         head = recipes[layout.head]
         embedding = recipes[layout.embedding]
@@ -139,6 +150,43 @@ def plan_weights(
     return weights
 
 
+def _prepared(source: Checkpoint, engine: Engine, weights: Weights, *, wants_floats: bool) -> FloatView:
+    """Give the tensors their usual names, and dequantize what must be floats. `weights` records the changes."""
+    if source.is_in_mistral_format:
+        require_plain_mistral(source)
+    renamed = source.remember("disk names", lambda: with_disk_names(source))
+    if renamed is not source:
+        weights.changes.append("gave the tensors the names and the layout that transformers uses on disk")
+    routers = stored_forms.packed_routers(renamed, engine)
+    if not wants_floats and not routers:
+        return FloatView(renamed, {})
+    view = renamed.remember(("floats", wants_floats), lambda: as_floats(renamed, None if wants_floats else routers))
+    if view.recipes:
+        what = "tensors" if wants_floats else f"routers, which {engine.name} keeps as floats,"
+        weights.changes.append(f"dequantized {len(view.recipes):,} {what} from {source.packing.stored}")
+        weights.config_edits |= {key: view.checkpoint.config.get(key) for key in QUANTIZATION_KEYS}
+    return view
+
+
+def _for_engine(recipes: dict[str, Recipe], layout: Layout, engine: Engine, weights: Weights) -> None:
+    """Restore what published models have and engines rely on, but the newest transformers does not save."""
+    if bare := stored_forms.bare_tower_tensors(recipes):
+        recipes |= {stored_forms.BARE_TOWER.sub("vision_tower.vision_model.", name): recipes.pop(name) for name in bare}
+        weights.changes.append(f"put vision_model. back into the names of {len(bare):,} tensors of the vision tower")
+    shared = stored_forms.shared_layers(layout) if engine.needs_shared_key_norms else {}
+    # The engine loads these and never uses them, so another layer's values will do.
+    added = {
+        module + name.removeprefix(like): recipe
+        for module, like in shared.items()
+        if f"{module}k_norm.weight" not in recipes
+        for name, recipe in recipes.items()
+        if name.startswith((f"{like}k_", f"{like}v_"))
+    }
+    if added:
+        recipes |= added
+        weights.changes.append(f"added {first_and_count(list(added))}, which {engine.name} needs and does not use")
+
+
 def engine_demands(source: Checkpoint, engine: Engine) -> Hashable:
     """Return all that `plan_weights` reads from the engine. Engines with equal demands get the same tensors."""
     model_type = source.model_type
@@ -146,6 +194,8 @@ def engine_demands(source: Checkpoint, engine: Engine) -> Hashable:
     return (
         _compare(source, engine) if is_compared else None,
         model_type in engine.explicit_head_types,
+        engine.needs_shared_key_norms and source.geometry.shared_layers,
+        bool(stored_forms.packed_routers(source, engine)),
         engine.stored_buffers.get(model_type),
         model_type in (*engine.loader_of_prefixed, *engine.bare_only_types),
     )
@@ -155,8 +205,9 @@ def _compare(source: Checkpoint, engine: Engine) -> comparison.TensorComparison:
     return comparison.compare_tensors(Launch(source, ServingPlan(engine=engine.name), given_files=source.weight_files))
 
 
-def _base_recipes(source: Checkpoint, layout: Layout, engine: Engine, weights: Weights) -> dict[str, Recipe]:
+def _base_recipes(view: FloatView, layout: Layout, engine: Engine, weights: Weights) -> dict[str, Recipe]:
     """Return a recipe for each tensor of the source, renamed and dequantized, and record the changes in `weights`."""
+    source = view.checkpoint
     compared = _compare(source, engine)
     matches = dict(compared.matches)
     if layout.tied and not matches[layout.embedding].copies and layout.head in matches:
@@ -170,19 +221,24 @@ def _base_recipes(source: Checkpoint, layout: Layout, engine: Engine, weights: W
             f"renamed {first_and_count([m.copies[0].name for m in wrapped])} to the model's own names"
         )
 
-    stored = {
-        name: Stored(source.files, m.copies[0]) for name, m in matches.items() if name not in layout.embedding_copies
-    }
-    unused = [extra.tensor for extra in extras if layout.formulas or extra.kind in ("buffer", "flat")]
-    unused = [name for name in unused if not name.endswith(("_scale", "gptq_bits", "gptq_groupsize"))]
-    stored |= {e.tensor: Stored(source.files, source.tensors[e.tensor][0]) for e in extras if e.tensor not in unused}
+    kept = {name: match.copies[0] for name, match in matches.items() if name not in layout.embedding_copies}
+    unused = [extra.tensor for extra in extras if layout.is_hand_written or extra.kind in ("buffer", "flat")]
+    unused = [name for name in unused if not name.endswith(("_scale", "_scale_inv", "gptq_bits", "gptq_groupsize"))]
+    left_out = set(unused)
+    kept |= {_extra_name(e.tensor, layout): source.tensors[e.tensor][0] for e in extras if e.tensor not in left_out}
     if unused:
         weights.changes.append(f"left out {first_and_count(unused)}, which the model has no use for")
     if source.packing.stored not in (BNB_4BIT, BNB_8BIT):
         if source.packing.stored == FLOAT and source.packing.declared:
             weights.config_edits["quantization_config"] = None
-        return dict(stored)
+        floats = {name: view.recipe(tensor) for name, tensor in kept.items()}
+        if source.is_translated:
+            rotary = (name for name in floats if name.endswith(("q_proj.weight", "k_proj.weight")))
+            floats |= {name: Deinterleaved(floats[name], layout.geometry.head_dim) for name in rotary}
+            weights.changes.append("converted the weights from Mistral's format")
+        return floats
 
+    stored = {name: Stored(source.files, tensor) for name, tensor in kept.items()}
     recipes: dict[str, Recipe] = {name: part for name, part in stored.items() if not BNB_PARTS.search(name)}
     parts: dict[str, dict[str, Stored]] = {}
     for name, part in stored.items():
@@ -201,6 +257,13 @@ def _base_recipes(source: Checkpoint, layout: Layout, engine: Engine, weights: W
     weights.loads_as_stored = False
     weights.changes.append(f"dequantized {len(parts):,} layers from {source.packing.stored}")
     return recipes
+
+
+def _extra_name(name: str, layout: Layout) -> str:
+    """Return the exported name of a tensor that the layout does not list. A layer's own follows the layer's name."""
+    plain = unwrap(name)[0]
+    bare = layout.bare(plain)
+    return layout.body + bare if bare.startswith("layers.") else plain
 
 
 def _rotary_buffers(source: Checkpoint, first_name: str) -> dict[str, Recipe]:

@@ -3,15 +3,19 @@
 import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
-from jsonschema import Draft202012Validator
-from referencing import Registry
-from referencing.exceptions import Unresolvable
-
-from tunegate.config.pipeline import SmokeCase
+from tunegate.config.pipeline import SmokeCase, ToolCall
+from tunegate.data.calls import Call, schema_mismatches, schemas_of, without_reasoning
 
 
-def compare(case: SmokeCase, answer: str) -> Iterator[tuple[str, list[str]]]:
+def judged_text(case: SmokeCase | None, text: str) -> str:
+    """Return the part of a reply that is the answer. Reasoning counts only for a case that asks about its tags."""
+    asks_for_reasoning = case and "think>" in f"{case.exact} {case.contains} {case.pattern}"
+    return text.strip() if asks_for_reasoning else without_reasoning(text)
+
+
+def compare(case: SmokeCase, answer: str, call: Call | None = None) -> Iterator[tuple[str, list[str]]]:
     """Yield the name of each check that the case asks for, with a list of the ways in which the answer fails it."""
     if case.exact is not None:
         yield "exact", [] if answer == case.exact.strip() else [f"it is not {case.exact!r}"]
@@ -20,12 +24,25 @@ def compare(case: SmokeCase, answer: str) -> Iterator[tuple[str, list[str]]]:
     if case.pattern is not None:
         yield "pattern", [] if re.search(case.pattern, answer) else [f"it does not match {case.pattern!r}"]
     if case.json_schema is not None:
-        # With a registry of its own, the validator never fetches a $ref from the network.
-        validator = Draft202012Validator(case.json_schema, registry=Registry())
         try:
-            mismatches = [f"{error.json_path}: {error.message}" for error in validator.iter_errors(json.loads(answer))]
+            yield "json_schema", _mismatches(json.loads(answer), case.json_schema)
         except (ValueError, RecursionError):
-            mismatches = ["it is not JSON"]
-        except Unresolvable as error:
-            mismatches = [f"the schema refers to {error.ref}, which is not part of it"]
-        yield "json_schema", mismatches
+            yield "json_schema", ["it is not JSON"]
+    if case.tool_call is not None:
+        yield "tool_call", _call_mismatches(call, case.tool_call, schemas_of(case.tools)[case.tool_call.name])
+
+
+def _mismatches(value: Any, schema: Any) -> list[str]:
+    try:
+        return schema_mismatches(value, schema)
+    except ValueError as error:
+        return [str(error)]
+
+
+def _call_mismatches(call: Call | None, wanted: ToolCall, own_schema: Any) -> list[str]:
+    if call is None or call.name != wanted.name:
+        return [f"it calls {call.name if call else 'no tool'}, and should call {wanted.name}"]
+    # JSON Schema's equality tells true from 1, which Python's does not.
+    if wanted.arguments is not None and _mismatches(call.arguments, {"const": wanted.arguments}):
+        return [f"its arguments are not {json.dumps(wanted.arguments, ensure_ascii=False, default=str)}"]
+    return [*_mismatches(call.arguments, own_schema), *_mismatches(call.arguments, wanted.json_schema or {})]

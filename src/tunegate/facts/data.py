@@ -9,6 +9,7 @@ def measure_data(data: PreparedData, frozen_stop_rows: Table = ()) -> Facts:
     measured = tables.unmeasured("data", "the rows (some cannot be used)")
     measured |= {"unreadable": data.unreadable, "disordered": data.disordered, "doubled_tokens": data.doubled}
     measured["forms"] = [DataForm(form, rows, data.without_template[form]) for form, rows in data.forms.items()]
+    measured |= {"tool_calls": data.call_problems, "left_out": data.left_out}
     measured["frozen_stop_rows"] = frozen_stop_rows
     if data.rows:
         measured["rows"] = data.rows

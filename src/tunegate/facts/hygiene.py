@@ -4,14 +4,24 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from tunegate.artifact import mistral_format
 from tunegate.artifact.adapter import ADAPTER_FILE
 from tunegate.artifact.checkpoint import Checkpoint
-from tunegate.artifact.files import ADAPTER_CONFIG, NEEDED_KINDS, Content, StorageProblem, file_kind, is_searched
+from tunegate.artifact.files import (
+    ADAPTER_CONFIG,
+    NEEDED_KINDS,
+    VERL_FILE,
+    Content,
+    StorageProblem,
+    file_kind,
+    is_searched,
+)
 from tunegate.artifact.headers import SINGLE_FILE
 from tunegate.artifact.lora_options import unmergeable_option
 from tunegate.artifact.own_code import code_files, is_own_module
 from tunegate.engines.instances import GIB
 from tunegate.engines.launch import PICKLED_WEIGHTS, Launch
+from tunegate.engines.readings import Setting
 from tunegate.facts import engine
 from tunegate.facts.subject import Subject, engine_context
 from tunegate.facts.tables import Download, Facts, FileCount, ModelFile, NotChecked, Table
@@ -38,7 +48,10 @@ def measure_hygiene(launch: Launch, subject: Subject) -> Facts:
     measured: dict[str, Table] = {
         "files": rows or NotChecked("files (there are none)"),
         "counts": list(_counts(launch)) if is_readable else NotChecked("the model's files (they cannot be read)"),
-        "settings": list(tokenizer_settings(launch)),
+        "settings": [
+            *tokenizer_settings(launch),
+            *(Setting(name, "added", value, "unset") for name, value in subject.added_variables),
+        ],
         "oddities": storage_problems,
         "secret_variables": subject.secrets,
         "engine_refusals": engine.refusals(launch, "tokenizer"),
@@ -62,7 +75,9 @@ def _files(checkpoint: Checkpoint, launch: Launch, *, is_adapter: bool) -> Itera
     for name, size in checkpoint.files.sizes.items():
         kind = file_kind(name)
         content = checkpoint.contents.get(name, Content())
-        if kind == "weights" and name not in checkpoint.weight_files:
+        # Whichever of Mistral's two sets is judged, an engine that reads the format takes this one.
+        is_read = launch.engine.reads_mistral_format and mistral_format.WEIGHTS.fullmatch(name)
+        if kind == "weights" and name not in checkpoint.weight_files and not is_read:
             kind = "skipped-weights"
         elif name in launch.pickled_weights:
             kind = "pickled-weights"
@@ -103,12 +118,14 @@ def _counts(launch: Launch) -> Iterator[FileCount]:
     kinds = Counter(file_kind(name) for name in names)
     weights = sum(name in names for name in checkpoint.weight_files) + len(launch.pickled_weights)
     instead, shown = _in_place_of_weights(checkpoint)
+    if checkpoint.is_in_mistral_format and not launch.engine.reads_mistral_format:
+        weights = 0
     yield FileCount("weights", weights, instead, shown)
-    if not weights and instead in ("subfolder", "archive", "gguf"):
+    if not weights and instead in ("subfolder", "archive", "gguf", "Mistral format"):
         return  # The model is somewhere else, so its other files are not expected here.
     yield FileCount(
         "config",
-        kinds["config"],
+        kinds["config"] or int(checkpoint.is_in_mistral_format),
         "misnamed" if _misnamed_config(checkpoint) else "nothing",
         _misnamed_config(checkpoint),
     )
@@ -131,11 +148,14 @@ def _in_place_of_weights(checkpoint: Checkpoint) -> tuple[str, str]:
         lacking += [".metadata"] * (f"{folder}.metadata" not in names)
         state = f"lacks {' and '.join(lacking)}" if lacking else f"has the files of {len(numbers)} ranks"
         return "broken FSDP checkpoint" if lacking else "FSDP checkpoint", f"{folder or './'} {state}"
+    if mistral_format.is_present(names):
+        return "Mistral format", f"{next(filter(mistral_format.WEIGHTS.fullmatch, names))} and {mistral_format.PARAMS}"
     patterns = {
+        "verl checkpoint": VERL_FILE.pattern,
+        "ZeRO checkpoint": r"(.*/)?[^/]*mp_rank_\d+_(model|optim)_states\.pt",
         "skipped": r"(?!adapter_)[^/]*\.safetensors",
         "pickles": r"(?!training_args|optimizer|scheduler|rng_state)[^/]*\.(bin|pt|pth|ckpt)",
         "gguf": r".*\.gguf",
-        "ZeRO checkpoint": r"(.*/)?global_step\d+/.*",
         "subfolder": r".*/(.*\.safetensors|pytorch_model.*\.bin)",
         "archive": r".*\.(tar\.gz|tgz)",
     }

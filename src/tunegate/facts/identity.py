@@ -32,11 +32,14 @@ def tells_apart(answers: ProbeAnswers) -> bool:
 
 
 def measure_likeness(known: Sequence[ProbeAnswers], replies: Sequence[Reply]) -> Table:
-    """Count the replies that follow each model. A probe that the engine refused, such as a long one, is skipped."""
+    """Count the replies that follow each model.
+
+    A probe that the engine refused, such as a long one, is skipped. So is one whose text it turned into a tool call.
+    """
     tuned = base = asked = 0
     example = ("", "")
     for answers, reply in zip(known, replies, strict=True):
-        if reply.status == 200 and (prefixes := _first_difference(answers)):
+        if reply.status == 200 and not reply.call and (prefixes := _first_difference(answers)):
             text = _comparable(reply.reasoning + reply.text, reply.finish_reason == "stop")
             asked += 1
             tuned += text.startswith(prefixes[0])

@@ -12,7 +12,7 @@ from tunegate.artifact.meta_model import UNBUILDABLE, has_transformers
 from tunegate.artifact.names import FLAT_PARAMETER
 from tunegate.artifact.packing import CHECKED_FORMATS, FLOAT
 from tunegate.data.measurements import Unreadable
-from tunegate.engines import tensors
+from tunegate.engines import stored_forms, tensors
 from tunegate.engines.catalog import recommended_engines
 from tunegate.engines.families import all_families
 from tunegate.engines.instances import GIB
@@ -66,6 +66,9 @@ def measure_integrity(launch: Launch, subject: Subject) -> Facts:
     measured |= {
         "compared": _compared(launch, parts[0].files.label),
         "flat_parameters": _flat_parameters(launch),
+        "packed_routers": [
+            tables.PackedRouter(name, stored_format) for name in stored_forms.packed_routers(checkpoint, launch.engine)
+        ],
         "engine_refusals": engine.refusals(launch, "weights"),
         "engine_parameters": launch.answer.parameters,
         "engine_tensors": engine.tensors(launch),
@@ -106,8 +109,7 @@ def _only_engine_reads_config(launch: Launch) -> bool:
 
 def has_comparable_tensors(checkpoint: Checkpoint) -> bool:
     """Return whether tunegate itself knows which tensors this model should have."""
-    layout = checkpoint.layout
-    return bool(layout and checkpoint.headers and (layout.formulas or checkpoint.packing.stored in CHECKED_FORMATS))
+    return bool(checkpoint.layout and checkpoint.headers)
 
 
 def _compared(launch: Launch, label: str) -> list[tables.Compared]:
@@ -138,8 +140,6 @@ def _why_no_tensors(launch: Launch) -> str:
     checkpoint = launch.checkpoint
     if not checkpoint.headers:
         return "pickled weights are never opened" if launch.pickled_weights else "they need readable safetensors files"
-    if checkpoint.layout:
-        return f"no layout is known for {checkpoint.packing.stored} weights"
     if checkpoint.model_type and not checkpoint.failures:
         more = "" if has_transformers() else "; the train extra brings those of transformers"
         kind = checkpoint.model_type if checkpoint.is_generative else checkpoint.named_class
@@ -179,6 +179,11 @@ def _tensor_tables(
     expected = compared.expected
     if launch.loads_towers and not any(map(OTHER_TOWER.search, checkpoint.tensors)):
         expected = [*expected, tensors.ExpectedTensor("the vision tower", 0, "", "nothing", "no tower")]
+    if launch.may_load_towers:
+        bare = checkpoint.remember_for_weights(
+            "bare tower", lambda: stored_forms.bare_tower_tensors(checkpoint.tensors)
+        )
+        expected = [*expected, *(tensors.ExpectedTensor(name, 0, "", name, "bare tower") for name in bare)]
     index = checkpoint.index or {}
     indexed_files = {index[name] for name in compared.absent if name in index}
     unreadable += [
@@ -195,7 +200,9 @@ def _tensor_tables(
         "expected_tensors": expected or none_there,
         "shapes": compared.shapes or none_there,
         "extra_tensors": compared.extras,
-        "index": [] if lacks_a_file else checkpoint.remember("index", lambda: list(_index(checkpoint))),
+        "index": []
+        if lacks_a_file or checkpoint.is_in_mistral_format
+        else checkpoint.remember("index", lambda: list(_index(checkpoint))),
         "vocabulary": vocabulary,
         "tied_head": weights.tied_head_rows(checkpoint, layout, matches),
         "token_rows": list(weights.token_rows(checkpoint, layout, matches)),

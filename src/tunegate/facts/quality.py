@@ -3,9 +3,10 @@
 import math
 
 from tunegate.config.pipeline import Quality
+from tunegate.data.calls import read_call
 from tunegate.evaluate.job import Evaluation, LiveLoss, Reproduction
 from tunegate.facts import tables
-from tunegate.facts.answers import compare
+from tunegate.facts.answers import compare, judged_text
 from tunegate.facts.tables import AgainstLive, CaseResult, Facts, HeldOutLoss, NotChecked, PassRate, Reproduced, Table
 
 NO_DATA = "quality and identity (the pipeline has no data)"
@@ -61,8 +62,10 @@ def measure_quality(
     base = evaluation.base_loss
     tuned = evaluation.tuned_loss
     cases = []
-    for case, answer in zip(settings.cases, evaluation.case_answers, strict=True):
-        mismatches = [mismatch for _, found in compare(case, answer) for mismatch in found]
+    for case, text in zip(settings.cases, evaluation.case_answers, strict=True):
+        answer = judged_text(case, text)
+        call = read_call(answer, case.tools) if case.tools else None
+        mismatches = [mismatch for _, found in compare(case, answer, call) for mismatch in found]
         cases.append(CaseResult(case.prompt, answer, len(mismatches), "; ".join(mismatches)))
     passed = sum(not case.mismatches for case in cases)
     rates = [PassRate("quality.cases", passed, len(cases), passed / len(cases), settings.pass_rate)] if cases else []

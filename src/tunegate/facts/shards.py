@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from tunegate.artifact.packing import FLOAT
-from tunegate.engines import sharding
+from tunegate.engines import sharding, stored_forms, tools
 from tunegate.engines.demands import NO_REPAIR, unmet_demands
 from tunegate.engines.launch import Launch, gpus_per_shard, offers_code, visible_gpus
 from tunegate.engines.limits import Limits
@@ -31,7 +31,11 @@ def measure_shards(launch: Launch, limits: Limits, *, worded: bool = True) -> Fa
         measured |= {
             "support": [tables.EngineSupport(checkpoint.model_type or "unnamed", loader, plan.shards, most_shards)],
             "splits": list(launch.family.splits(launch, plan.shards)) if is_split else [],
-            "settings": [*_config_settings(launch, limits), *launch.family.task_settings(launch)],
+            "settings": [
+                *_config_settings(launch, limits),
+                *launch.family.task_settings(launch),
+                *tools.tool_settings(launch),
+            ],
             "config_demands": checkpoint.remember(("demands", launch.engine.name), lambda: _config_demands(launch)),
             "needs": list(_needs(launch)),
             "head_size": list(_head_size(launch)),
@@ -51,7 +55,12 @@ def measure_shards(launch: Launch, limits: Limits, *, worded: bool = True) -> Fa
         "quantize": launch.quantize or "none",
         "own_code": "offered" if offers_code(checkpoint.config) else "none",
     }
-    return Facts("shards", measured, context | engine_context(launch), [*launch.answer.not_checked, *_unjudged(launch)])
+    return Facts(
+        "shards",
+        measured,
+        context | engine_context(launch),
+        [*launch.answer.not_checked, *_unjudged(launch), *tools.unjudged_tools(launch)],
+    )
 
 
 def _unjudged(launch: Launch) -> list[str]:
@@ -131,6 +140,10 @@ def _needs(launch: Launch) -> Iterator[EngineNeed]:
         yield EngineNeed(layout.head, "head", 1, len(checkpoint.tensors.get(layout.head, [])))
     if checkpoint.headers and (buffer := engine.stored_buffers.get(checkpoint.model_type)):
         yield EngineNeed(buffer, "buffer", 1, len(checkpoint.tensors.get(buffer, [])))
+    if checkpoint.headers and engine.needs_shared_key_norms and layout.geometry.shared_layers:
+        norms = [layout.bare(name) for name in checkpoint.tensors if name.endswith("k_norm.weight")]
+        for name in (f"{module}k_norm.weight" for module in stored_forms.shared_layers(layout)):
+            yield EngineNeed(name, "shared norm", 1, norms.count(layout.bare(name)))
 
 
 def _head_size(launch: Launch) -> Iterator[tables.HeadSize]:

@@ -1,19 +1,36 @@
 """Measures the answers that an endpoint gave in the smoke test."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from tunegate.facts.answers import compare
+from tunegate.data.calls import read_call
+from tunegate.facts.answers import compare, judged_text
 from tunegate.facts.identity import measure_likeness
 from tunegate.facts.quality import NO_DATA
-from tunegate.facts.tables import Comparison, Facts, Generation, NotChecked, Repetition, Response
+from tunegate.facts.tables import Comparison, Facts, Generation, NotChecked, Repetition, Response, ToolRequests
 from tunegate.smoke.client import Reply
 from tunegate.smoke.probes import SmokePlan
 
 # The `generations` table counts loops of this many copies. The `repetitions` table lets a rule choose the number.
 LOOP_COPIES = 4
 NO_ANSWERS = NotChecked("answers (the endpoint gave none)")
+
+
+class _ToolReply(NamedTuple):
+    is_call_expected: bool
+    is_parsed: bool
+    is_unparsed: bool
+    answer: str
+
+
+def _tool_requests(replies: Sequence[_ToolReply]) -> list[ToolRequests]:
+    if not replies:
+        return []
+    expected, parsed, unparsed = (sum(column) for column in list(zip(*replies, strict=True))[:3])
+    shown = max(replies, key=lambda reply: (reply.is_unparsed, reply.is_call_expected))
+    return [ToolRequests("endpoint", expected, parsed, unparsed, shown.answer)]
 
 
 def measure_smoke(smoke: SmokePlan, replies: Sequence[Reply]) -> Facts:
@@ -28,11 +45,17 @@ def measure_smoke(smoke: SmokePlan, replies: Sequence[Reply]) -> Facts:
     generations = []
     repetitions = []
     comparisons = []
+    tool_replies = []
     for probe, reply in zip(smoke.probes, replies[: len(smoke.probes)], strict=True):
         responses.append(Response(probe.prompt, reply.status, reply.detail))
         if reply.status != 200:
             continue
-        answer = reply.text.strip()
+        text, call = judged_text(probe.case, reply.text), reply.call
+        written = read_call(text, probe.tools) if probe.tools and not call else None
+        call = call or (None if smoke.parses_calls else written)
+        answer = str(call) if call and not text else text
+        if probe.tools:
+            tool_replies.append(_ToolReply(probe.expects_call, bool(call), bool(written and not call), answer))
         generations.append(
             Generation(
                 prompt=probe.prompt,
@@ -46,7 +69,7 @@ def measure_smoke(smoke: SmokePlan, replies: Sequence[Reply]) -> Facts:
         )
         for copies, share in looped_shares(answer).items():
             repetitions.append(Repetition(probe.prompt, answer, len(answer), copies, share, taught_share(copies)))
-        for check, mismatches in compare(probe.case, answer) if probe.case else ():
+        for check, mismatches in compare(probe.case, text, call) if probe.case else ():
             comparisons.append(Comparison(probe.prompt, answer, check, len(mismatches), "; ".join(mismatches)))
     return Facts(
         "smoke",
@@ -58,6 +81,7 @@ def measure_smoke(smoke: SmokePlan, replies: Sequence[Reply]) -> Facts:
             "likeness": NotChecked(NO_DATA)
             if smoke.identity_answers is None
             else measure_likeness(smoke.identity_answers, identifying),
+            "tool_requests": _tool_requests(tool_replies),
         },
         {"max_new_tokens": smoke.max_new_tokens, "taught_to_stop": smoke.taught_to_stop},
     )

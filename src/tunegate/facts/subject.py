@@ -22,6 +22,8 @@ class Subject:
     is_exported: bool = False
     """This is true if the checkpoint is a prediction of what export would write."""
     secrets: Sequence[Secret] = ()
+    added_variables: Sequence[tuple[str, str]] = ()
+    """The check added these to the variables that the user gave, as tools need them."""
 
     @cached_property
     def as_corrected(self) -> "Subject":

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, get_args
 
 from tunegate.artifact.files import Source, StorageProblem
 from tunegate.artifact.values import TokenRow
-from tunegate.data.measurements import DataRow, DoubledToken, Unreadable
+from tunegate.data.measurements import CallProblem, DataRow, DoubledToken, LeftOut, Unreadable
 from tunegate.engines.answer import STEPS, LoadedParameter
 from tunegate.engines.catalog import Loader
 from tunegate.engines.families import FAMILIES
@@ -189,6 +189,11 @@ class FlatParameter(NamedTuple):
     """It is `none` if the model is whole without this tensor and the engine ignores it, and otherwise `fatal`."""
 
 
+class PackedRouter(NamedTuple):
+    module: str
+    quantization: str
+
+
 class ConfigDemand(NamedTuple):
     key: str
     kind: str
@@ -362,6 +367,18 @@ class Comparison(NamedTuple):
     detail: str
 
 
+class ToolRequests(NamedTuple):
+    """Counts the replies to the requests that carried tools."""
+
+    model: str
+    expected_calls: int
+    """The training data answers this many of the requests with a call."""
+    parsed_calls: int
+    unparsed_calls: int
+    """This many replies hold a call as plain text."""
+    answer: str
+
+
 class AwsResource(NamedTuple):
     name: str
     kind: str
@@ -422,6 +439,8 @@ SCHEMAS = {
             "disordered": Unreadable,
             "doubled_tokens": DoubledToken,
             "frozen_stop_rows": TokenRow,
+            "tool_calls": CallProblem,
+            "left_out": LeftOut,
         },
         {"max_length": int, "longest_row_tokens": int, "model_positions": int},
     ),
@@ -449,6 +468,7 @@ SCHEMAS = {
             "adapter_update": AdapterUpdate,
             "compared": Compared,
             "flat_parameters": FlatParameter,
+            "packed_routers": PackedRouter,
             "engine_refusals": EngineRefusal,
             "engine_parameters": LoadedParameter,
             "engine_tensors": EngineTensor,
@@ -506,6 +526,7 @@ SCHEMAS = {
             "repetitions": Repetition,
             "comparisons": Comparison,
             "likeness": Likeness,
+            "tool_requests": ToolRequests,
         },
         {"max_new_tokens": int, "taught_to_stop": bool},
     ),

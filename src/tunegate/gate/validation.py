@@ -84,7 +84,7 @@ class Validation:
         key = (
             *(candidate.plan.engine, candidate.needs_export, candidate.is_alternative),
             answer if answer.covers("settings") else None,
-            *(launch.loader, launch.dtype, launch.trusts_remote_code, launch.fetches_from_hub, launch.loads_towers),
+            *(launch.loader, launch.dtype, launch.trusts_remote_code, launch.fetches_from_hub, launch.may_load_towers),
         )
         for measure in (measure_hygiene, measure_integrity):
             if (measure, key) not in self._file_facts:

@@ -49,12 +49,14 @@ def _evaluation_job(plan: Plan, trained: Trained | None) -> EvaluateJob | None:
     """Describe the evaluation without the models' paths, which the compute that runs it fills in."""
     if not (training := plan.training) or not trained:
         return None
+    cases = plan.pipeline.quality.cases
     return EvaluateJob(
         rows=[replace(row, place="") for row in training.data.held_out.sample],
         chat_template=training.tuning.chat_template,
         max_length=training.sft["max_length"],
         probes=trained.result.probes,
-        case_prompts=[list(case_probe(case).messages) for case in plan.pipeline.quality.cases],
+        case_prompts=[list(case_probe(case, plan.pipeline.system).messages) for case in cases],
+        case_tools={number: case.tools for number, case in enumerate(cases) if case.tools},
         is_quantized=training.method == "qlora",
         case_tokens=answer_limit(Smoke(), plan.forecast, training.data.train),
     )

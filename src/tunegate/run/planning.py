@@ -9,6 +9,7 @@ from tunegate.artifact.adapter import as_merged
 from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.artifact.files import ModelFiles
 from tunegate.artifact.local_copy import open_model
+from tunegate.artifact.packing import FLOAT
 from tunegate.backends.base.compute import Compute
 from tunegate.backends.base.host import named_target
 from tunegate.backends.base.keys import ReleaseInputs, training_key
@@ -17,6 +18,7 @@ from tunegate.config.pipeline import Pipeline, Serve
 from tunegate.config.problems import Problem, raise_problems
 from tunegate.core.errors import StageFailed
 from tunegate.core.findings import Report
+from tunegate.data.calls import schemas_of
 from tunegate.data.encode import load_tokenizer, render
 from tunegate.engines.candidates import with_shards
 from tunegate.engines.catalog import load_engine
@@ -24,7 +26,9 @@ from tunegate.engines.families import family_of
 from tunegate.engines.instances import Hardware as ServingHardware
 from tunegate.engines.launch import resolve_plan
 from tunegate.engines.plan import ServingPlan
+from tunegate.engines.tools import with_tools
 from tunegate.engines.variables import read_variables
+from tunegate.export.meaning import require_same_meaning
 from tunegate.export.plan import Tuning, forecast_export, plan_export
 from tunegate.export.source import Source
 from tunegate.facts.integrity import has_comparable_tensors
@@ -34,6 +38,7 @@ from tunegate.gate.loading import load_gate
 from tunegate.gate.validation import Validation
 from tunegate.run.backends import Backends, Spending
 from tunegate.run.starting_model import StartingModel, open_starting_model
+from tunegate.run.trainability import require_loadable, require_mergeable
 from tunegate.run.training_plan import TrainingPlan, plan_training
 from tunegate.smoke.probes import case_probe
 from tunegate.store.reuse import Key
@@ -123,6 +128,8 @@ def make_plan(
         host.check()
     model = model or open_starting_model(pipeline)
     base = model.source.checkpoint
+    if pipeline.data:
+        require_loadable(base)
 
     reports: dict[str, Report] = {}
     training, tokenizer = None, None
@@ -139,7 +146,9 @@ def make_plan(
     tuning = training.tuning if training else Tuning() if pipeline.data else None
     forecast = _forecast(model.source, engine, tuning)
     validation = Validation(Subject(forecast), gate)
-    serving = _serving_plan(validation, forecast, serve, engine, gpus)
+    has_tools = bool(training and training.data.has_tool_calls) or any(case.tools for case in serve.smoke.cases)
+    tools = has_tools if serve.tools == "auto" else serve.tools
+    serving = _serving_plan(validation, forecast, serve, engine, gpus, tools=tools)
     serving = host.launch_plan(serving, chat=bool(forecast.chat_template)) if host else serving
     is_worth_asking = backends.rents_instances or not has_comparable_tensors(forecast)
     asks = family_of(engine).traits.can_be_asked and is_worth_asking if serve.ask_engine == "auto" else serve.ask_engine
@@ -150,6 +159,9 @@ def make_plan(
             "Choose a model such as a llama, mistral or qwen2, or ship this one with serve.backend: vllm or sagemaker."
         )
         raise StageFailed.of("model.type", model.files.label, message, remedy)
+
+    if training and training.fit.shapes and not report.errors:
+        require_mergeable(base, training.fit, load_engine(engine))
 
     workload = _workload(pipeline, model, forecast, training)
     exporter = backends.exporter(model.files, workload.model_bytes)
@@ -178,14 +190,18 @@ def _forecast(source: Source, engine_name: str, tuning: Tuning | None) -> Checkp
     base, adapter, engine = source.checkpoint, source.adapter, load_engine(engine_name)
     if adapter:
         plan_export(base, engine, adapter, compare=operator.is_)  # This raises if the adapter cannot be merged.
-    return forecast_export(as_merged(base, adapter) if adapter else base, engine, tuning, adapter)
+    merged = as_merged(base, adapter) if adapter else base
+    forecast = forecast_export(merged, engine, tuning, adapter)
+    require_same_meaning(merged, forecast.config)
+    return forecast
 
 
 def _serving_plan(
-    validation: Validation, forecast: Checkpoint, serve: Serve, engine: str, hardware: ServingHardware
+    validation: Validation, forecast: Checkpoint, serve: Serve, engine: str, hardware: ServingHardware, *, tools: bool
 ) -> ServingPlan:
     shards = None if serve.shards == "auto" else serve.shards
     serving = resolve_plan(forecast, engine, hardware, shards, serve.quantize, serve.env)
+    serving = with_tools(serving, forecast) if tools else serving
     if shards is None and "shards" not in read_variables(load_engine(engine), serve.env).settings:
         serving = validation.best_shards(serving)
     return with_shards(serving, serving.shards)
@@ -198,6 +214,8 @@ def _workload(
     base_bytes, model_bytes = (
         sum(part.files.sizes.get(name, 0) for name in part.weight_files) for part in (base, forecast)
     )
+    if pipeline.data and base.packing.stored != FLOAT:  # Training and evaluation load a float copy.
+        base_bytes += model_bytes
     trained_bytes = checkpoint_bytes = 0
     if pipeline.data and pipeline.train.method == "full":
         trained_bytes = model_bytes
@@ -227,11 +245,16 @@ def _tokenizer_folder(own: ModelFiles, base: ModelFiles) -> Path:
 def _check_cases(pipeline: Pipeline, tokenizer: Any, pipeline_file: Path) -> None:
     problems = []
     lists = {"serve.smoke": pipeline.serve.smoke.cases if pipeline.serve else [], "quality": pipeline.quality.cases}
-    for section, cases in lists.items() if tokenizer.chat_template else ():
+    for section, cases in lists.items():
         for number, case in enumerate(cases):
+            place, messages = f"{section}.cases[{number}]", case_probe(case, pipeline.system).messages
             try:
-                render(case_probe(case).messages, tokenizer, prompting=True)
+                text = render(messages, tokenizer, prompting=True, tools=case.tools) if tokenizer.chat_template else ""
             except ValueError as error:
                 remedy = "If the template takes no system message, move that text into the prompt."
-                problems.append(Problem(f"{section}.cases[{number}]", f"It cannot be sent: {error}.", remedy))
+                problems.append(Problem(place, f"It cannot be sent: {error}.", remedy))
+                continue
+            # The engine's own rules judge the tools of a smoke case, as TGI needs no template for them.
+            if section == "quality" and not all(name in text for name in schemas_of(case.tools)):
+                problems.append(Problem(place, "The chat template drops its tools.", "Use one that renders tools."))
     raise_problems(pipeline_file, problems)

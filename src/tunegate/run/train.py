@@ -52,8 +52,8 @@ def _request(run: RunContext, plan: Plan) -> TrainingRequest:
         env=run.pipeline.train.env,
         checkpoints=pipeline_folder(run.pipeline.name) / "checkpoints" / key.current,
     )
-    weight_files, disk_bytes = plan.model.source.checkpoint.weight_files, plan.workload.training_disk_bytes
-    return TrainingRequest(key, run.reuse("train"), job, training.hardware, base, weight_files, disk_bytes)
+    disk_bytes = plan.workload.training_disk_bytes
+    return TrainingRequest(key, run.reuse("train"), job, training.hardware, base, disk_bytes)
 
 
 def _curve(losses: Sequence[progress.TrainingStep | LoggedLoss]) -> list[LossPoint]:

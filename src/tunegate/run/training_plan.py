@@ -28,6 +28,7 @@ from tunegate.train.settings import (
     Machine,
     count_steps,
     lora_options,
+    require_model_supports,
     sft_options,
     trains_in_bfloat16,
     with_packing,
@@ -52,10 +53,12 @@ class TrainingPlan:
     memory: TrainingMemory
     probes: list[tuple[list[Message], list[int]]]
     """The held-out questions that identify the tuned model, each with its token ids."""
+    fit: AdapterFit
+    packs_by_default: bool
 
     def inputs(self, model: ModelFiles) -> TrainingInputs:
         settings = (self.method, self.sft, self.lora, self.hardware, self.machine)
-        return TrainingInputs(model, self.data.digest, self.tuning.chat_template, *settings)
+        return TrainingInputs(model, self.data.digest, self.tuning.chat_template, *settings, self.packs_by_default)
 
     def to_dict(self) -> dict[str, Any]:
         data, example = self.data, next((row.examples[0] for row in self.data.train.first), None)
@@ -112,7 +115,9 @@ def plan_training(
     encoding = Encoding(tokenizer, sft["max_length"], stops, base.geometry.positions or None)
     data = prepare_data(pipeline.data, encoding, pipeline.quality.max_rows, folder)
 
-    sft = with_packing(sft, data.train, hardware, base.model_type)
+    if base.is_causal:
+        require_model_supports(sft, base.config)
+        sft = with_packing(sft, data.train, hardware, base.config)
     texts = (turn["content"] for row in data.train.first for turn in row.row.messages)
     tuning = Tuning(
         trained_tokenizer_json(base, tokenizer, texts),
@@ -125,7 +130,8 @@ def plan_training(
     memory = estimate_training(base, train.method, fit.parameters, sft, longest, hardware.ranks, value_bytes)
     facts = measure_data(data, _frozen_stop_rows(base, data, fit))
     return TrainingPlan(
-        data, machine, hardware, train.method, sft, lora_options(train), tuning, facts, memory, _probes(data)
+        *(data, machine, hardware, train.method, sft, lora_options(train), tuning, facts, memory, _probes(data), fit),
+        packs_by_default="packing" in sft.keys() - train.sft.keys(),
     )
 
 

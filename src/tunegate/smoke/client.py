@@ -2,11 +2,13 @@
 
 import json
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
 
+from tunegate.data.calls import Call
 from tunegate.smoke.probes import Probe, SmokePlan
 
 # A CPU can be this slow with a large model.
@@ -24,11 +26,19 @@ class Reply:
     tokens: int = 0
     seconds: float = 0
     reasoning: str = ""
+    call: Call | None = None
+    """The first tool call, if the engine parsed one."""
 
 
 def request_body(smoke: SmokePlan, probe: Probe) -> dict[str, Any]:
     greedy = {"max_tokens": smoke.new_tokens(probe), "temperature": 0}
-    return {"messages": list(probe.messages), **greedy} if smoke.chat else {"prompt": probe.text, **greedy}
+    body = {"messages": list(probe.messages), **greedy} if smoke.chat else {"prompt": probe.text, **greedy}
+    return with_tools(body, probe)
+
+
+def with_tools(body: dict[str, Any], probe: Probe) -> dict[str, Any]:
+    """Add the probe's tools to a chat request. A plain prompt has them in its text already."""
+    return body | {"tools": list(probe.tools), "tool_choice": "auto"} if probe.tools and "messages" in body else body
 
 
 def _route(url: str, body: dict[str, Any]) -> str:
@@ -49,7 +59,7 @@ def ask(url: str, body: dict[str, Any]) -> Reply:
 def read_completion(content: bytes) -> Reply:
     """Parse an OpenAI-style answer, or the list that TGI gives for `inputs`."""
     try:
-        answer, reasoning = json.loads(content), ""
+        answer, reasoning, call = json.loads(content), "", None
         if isinstance(answer, list):
             text, details = answer[0]["generated_text"], answer[0]["details"]
             reason, tokens = details["finish_reason"], details["generated_tokens"]
@@ -57,11 +67,20 @@ def read_completion(content: bytes) -> Reply:
             choice = answer["choices"][0]
             text = choice["message"].get("content") if "message" in choice else choice["text"]
             reasoning = choice.get("message", {}).get("reasoning_content") or choice.get("message", {}).get("reasoning")
+            call = next(map(_call, choice.get("message", {}).get("tool_calls") or ()), None)
             reason, tokens = choice["finish_reason"], answer["usage"]["completion_tokens"]
     except (ValueError, LookupError, TypeError, AttributeError):
         return Reply(0, f"not a completion: {content[:300].decode(errors='replace')}")
     reason = "stop" if reason in ("eos_token", "stop_sequence") else str(reason)
-    return Reply(200, "", text or "", reason, tokens, reasoning=reasoning or "")
+    return Reply(200, "", text or "", reason, tokens, reasoning=reasoning or "", call=call)
+
+
+def _call(entry: Any) -> Call:
+    """Read a parsed call. Its arguments are JSON text, except in older versions of TGI."""
+    arguments: Any = entry["function"].get("arguments") or {}
+    with suppress(ValueError, TypeError, RecursionError):
+        arguments = json.loads(arguments)
+    return Call(entry["function"]["name"], arguments)
 
 
 def curl_command(url: str, body: dict[str, Any]) -> str:

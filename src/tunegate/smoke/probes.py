@@ -4,16 +4,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tunegate.artifact import chat_format
 from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.config.pipeline import Smoke, SmokeCase
 from tunegate.data.encode import render
-from tunegate.data.rows import Message
+from tunegate.data.rows import Message, Row
 from tunegate.data.split import Split
 from tunegate.evaluate.job import ProbeAnswers
 from tunegate.train.job import PROBE_TOKENS
 
 GREETING = SmokeCase(prompt="Say hello in one short sentence.")
 TEXT_TO_CONTINUE = SmokeCase(prompt="The capital of France is")
+WEATHER = SmokeCase.model_construct(prompt=chat_format.QUESTION["content"], tools=[chat_format.TOOL])
 SAMPLED_QUESTIONS = 3
 MIN_NEW_TOKENS = 256
 SPARE_TOKENS = 2  # An engine may add this many tokens to a prompt.
@@ -32,6 +34,9 @@ class Probe:
     """The messages rendered as one prompt, for an API that does not accept messages."""
     tokens: int = 0
     most_new_tokens: int | None = None
+    tools: Sequence[Any] = ()
+    expects_call: bool = False
+    """Whether the training data answers this request with a tool call."""
 
     @property
     def prompt(self) -> str:
@@ -53,6 +58,8 @@ class SmokePlan:
     """The requests whose answers show whether the endpoint serves the tuned model or the base model."""
     identity_answers: Sequence[ProbeAnswers] | None = None
     """The answers of the tuned and the base model to `identity_probes`, or None if nothing was trained."""
+    parses_calls: bool = True
+    """Whether the endpoint must parse tool calls. If not, they are looked for in its text."""
 
     @property
     def requests(self) -> list[Probe]:
@@ -88,17 +95,24 @@ def plan_smoke(
     questions: Sequence[Sequence[Message]],
     trained: Split | None,
     total_tokens: int | None = None,
+    system: str | None = None,
+    tool_rows: Sequence[Row] | None = None,
 ) -> SmokePlan:
-    """Plan the requests: the configured cases, or else held-out questions, or else one prompt that suits any model."""
+    """Plan the requests: the configured cases, or else held-out questions, or else one prompt that suits any model.
+
+    `tool_rows` is None unless the endpoint serves tools. If no case has tools, some of these rows are asked too.
+    """
     chat = bool(model.chat_template)
     taught = _answers(trained) if trained else []
-    probes = [case_probe(case) for case in smoke.cases] or [
-        Probe(turns) for turns in questions[:SAMPLED_QUESTIONS] if taught
-    ]
+    probes = [case_probe(case, system) for case in smoke.cases]
+    calling = [Probe(row.tool_question, tools=row.tools or (), expects_call=True) for row in tool_rows or ()]
+    if not probes and not calling:
+        asked = [Probe(turns) for turns in questions[:SAMPLED_QUESTIONS] if taught]
+        probes = asked or [case_probe(GREETING if chat else TEXT_TO_CONTINUE, system)]
+    if tool_rows is not None and chat and not any(probe.tools for probe in probes):
+        probes += calling[:SAMPLED_QUESTIONS] or [case_probe(WEATHER, system)]
     return SmokePlan(
-        probes=[
-            _rendered(probe, tokenizer) for probe in probes or [case_probe(GREETING if chat else TEXT_TO_CONTINUE)]
-        ],
+        probes=[_rendered(probe, tokenizer) for probe in probes],
         total_tokens=total_tokens,
         max_new_tokens=answer_limit(smoke, model, trained),
         chat=chat,
@@ -109,7 +123,7 @@ def plan_smoke(
 
 def _rendered(probe: Probe, tokenizer: Any) -> Probe:
     if tokenizer.chat_template:
-        text = render(probe.messages, tokenizer, prompting=True)
+        text = render(probe.messages, tokenizer, prompting=True, tools=probe.tools)
         # An API that takes plain text adds the start token itself.
         adds_start = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         text = text.removeprefix(tokenizer.bos_token) if adds_start else text
@@ -118,6 +132,7 @@ def _rendered(probe: Probe, tokenizer: Any) -> Probe:
     return replace(probe, text=text, tokens=len(tokenizer(text)["input_ids"]))
 
 
-def case_probe(case: SmokeCase) -> Probe:
-    system: list[Message] = [{"role": "system", "content": case.system}] if case.system else []
-    return Probe([*system, {"role": "user", "content": case.prompt}], case)
+def case_probe(case: SmokeCase, usual_system: str | None = None) -> Probe:
+    text = case.system or usual_system
+    system: list[Message] = [{"role": "system", "content": text}] if text else []
+    return Probe([*system, {"role": "user", "content": case.prompt}], case, tools=case.tools)

@@ -9,6 +9,7 @@ from accelerate import DistributedType
 from torch.distributed.tensor import DTensor
 from trl import SFTTrainer
 
+from tunegate.artifact.layout import OTHER_TOWER
 from tunegate.train.job import RankShare
 
 SAMPLED_VALUES = 1 << 16
@@ -52,7 +53,21 @@ def _trainable(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             whole = parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
-            yield name.replace("_checkpoint_wrapped_module.", "").replace("_orig_mod.", ""), whole.detach()
+            yield _plain(name), whole.detach()
+
+
+def _plain(name: str) -> str:
+    return name.replace("_checkpoint_wrapped_module.", "").replace("_orig_mod.", "")
+
+
+def saved_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Return the language model's buffers that belong in its weight files, such as the bias of a router."""
+    return {
+        _plain(name): buffer.to("cpu", copy=True)
+        for prefix, module in model.named_modules()
+        for name, buffer in module.named_buffers(prefix, recurse=False)
+        if name.rpartition(".")[2] not in module._non_persistent_buffers_set and not OTHER_TOWER.search(name)
+    }
 
 
 def sample_trainable(model: torch.nn.Module) -> dict[str, torch.Tensor]:

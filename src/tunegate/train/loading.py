@@ -1,13 +1,17 @@
 """Loads the base model as each training method needs it."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from accelerate import init_empty_weights
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoConfig, BitsAndBytesConfig, PreTrainedModel
 from transformers.utils import is_flash_attn_2_available
 
+from tunegate.artifact.meta_model import auto_class
+from tunegate.train.abilities import FLASH_ATTENTION, flash_attention_problem
+from tunegate.train.adapter import towers
 from tunegate.train.job import TrainJob
 
 
@@ -16,7 +20,18 @@ def has_flash_attention(job: TrainJob, *, bf16: bool) -> bool:
     if named := job.sft.get("attn_implementation"):
         return "flash" in named
     is_possible = job.device == "cuda" and bf16 and is_flash_attn_2_available()
-    return bool(is_possible and _model_class(job)._supports_flash_attn)
+    return bool(is_possible and not flash_attention_problem(base_config(job).to_dict()))
+
+
+def load_model(folder: Path, **options: Any) -> Any:
+    """Load a model for generating text. transformers would fill a tensor that it does not find with random values."""
+    auto = auto_class(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    model, loading = auto.from_pretrained(
+        folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
+    )
+    if missing := sorted(name for name in loading["missing_keys"] if not name.startswith(tuple(towers(model)))):
+        raise ValueError(f"transformers finds no weights for {missing[0]} and {len(missing) - 1} more in {folder}")
+    return model
 
 
 def base_config(job: TrainJob) -> Any:
@@ -25,7 +40,8 @@ def base_config(job: TrainJob) -> Any:
 
 
 def _model_class(job: TrainJob) -> Any:
-    return AutoModelForCausalLM._model_mapping[type(base_config(job))]
+    config = base_config(job)
+    return auto_class(config)._model_mapping[type(config)]
 
 
 def loads_on_first_rank(job: TrainJob) -> bool:
@@ -44,7 +60,7 @@ def load_base(job: TrainJob, config: Any) -> Any:
     dtype = torch.bfloat16 if config.bf16 and job.method != "full" else torch.float32
     if config.fp16 and job.method == "qlora":  # FSDP would otherwise cast the packed bytes.
         dtype = torch.float16
-    attention = "flash_attention_2" if has_flash_attention(job, bf16=config.bf16) else None
+    attention = FLASH_ATTENTION if has_flash_attention(job, bf16=config.bf16) else None
     options: dict[str, Any] = {"attn_implementation": job.sft.get("attn_implementation") or attention}
     if job.method == "qlora":
         # FSDP shards only float tensors, so the packed bytes are stored in a float dtype.
@@ -55,14 +71,23 @@ def load_base(job: TrainJob, config: Any) -> Any:
             bnb_4bit_compute_dtype=dtype,
             bnb_4bit_quant_storage=dtype,
         )
-    options |= {"dtype": dtype, "trust_remote_code": False}
+        if dist.get_world_size() > 1:
+            # By default each rank would load the whole base onto its GPU. FSDP moves it there a layer at a time.
+            options["device_map"] = {"": "cpu"}
     if dist.get_rank() and loads_on_first_rank(job):
+        base = base_config(job)
         with init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(base_config(job), **options)
+            model = auto_class(base).from_config(base, trust_remote_code=False, dtype=dtype, **options)
         model.tie_weights()
     else:
-        model = AutoModelForCausalLM.from_pretrained(job.model, use_safetensors=True, **options)
+        model = load_model(job.model, dtype=dtype, **options)
     disable_cpu_repacking(model)
+    if model.base_model is model:  # TRL looks for the layers below the head there. Llama 4 names the wrong attribute.
+        model.base_model_prefix = next(
+            name for name, part in model.named_children() if isinstance(part, PreTrainedModel)
+        )
+    for name in towers(model):
+        model.get_submodule(name).requires_grad_(False)
     if job.lora.get("modules_to_save"):
         # PEFT trains a copy and keeps the frozen original, which FSDP would then find in two of its groups.
         _untie_head(model)

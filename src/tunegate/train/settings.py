@@ -2,20 +2,20 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tunegate.artifact.geometry import read_geometry
 from tunegate.config.defaults import FULL_DEFAULTS, LORA_DEFAULTS, SFT_DEFAULTS
 from tunegate.config.pipeline import Train
 from tunegate.config.problems import Problem
 from tunegate.core.errors import ConfigError
 from tunegate.data.split import Split
 from tunegate.engines.launch import AMPERE
+from tunegate.train.abilities import FLASH_ATTENTION, flash_attention_problem, keeps_rows_apart
 
 MOST_CPU_RANKS = 64
-# The attention of these model types keeps the rows of a pack apart, which a test shows for each.
-PACKED_TYPES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "granite")
 # Packing makes each step larger and their number smaller, which small data cannot afford.
 LEAST_PACKED_STEPS = 200
 
@@ -114,10 +114,34 @@ def count_steps(sft: dict[str, Any], rows: Split, ranks: int) -> int:
     return math.ceil(in_an_epoch * float(sft.get("num_train_epochs", 3)))
 
 
-def with_packing(sft: dict[str, Any], rows: Split, hardware: Hardware, model_type: str) -> dict[str, Any]:
+def with_packing(sft: dict[str, Any], rows: Split, hardware: Hardware, config: Mapping[str, Any]) -> dict[str, Any]:
     """Turn packing on if it is safe for the model and changes the meaning of none of the user's options."""
     is_open = not sft.keys() & {"packing", "padding_free", "max_steps", "train_sampling_strategy"} and sft["max_length"]
-    if hardware.device != "cuda" or model_type not in PACKED_TYPES or not is_open:
-        return sft
     packed = sft | {"packing": True}
-    return packed if count_steps(packed, rows, hardware.ranks) >= LEAST_PACKED_STEPS else sft
+    is_useful = (
+        hardware.device == "cuda" and is_open and count_steps(packed, rows, hardware.ranks) >= LEAST_PACKED_STEPS
+    )
+    return packed if is_useful and keeps_rows_apart(config) else sft
+
+
+def require_model_supports(sft: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+    """Raise ConfigError for an option that the user chose, and that would crash this model or train it wrongly."""
+    if sft.get("attn_implementation") == FLASH_ATTENTION and (cause := flash_attention_problem(config)):
+        message = f"This model cannot use FlashAttention 2: {cause}."
+        raise ConfigError.of("config.invalid", "train.sft.attn_implementation", message, "Remove it.")
+    # Wrapped packing lets rows see each other by design.
+    joins = {
+        "packing": sft.get("packing") and sft.get("packing_strategy") != "wrapped",
+        "padding_free": sft.get("padding_free"),
+    }
+    for key in filter(joins.get, joins):
+        if keeps_rows_apart(config) is False and not _flash_attention_separates(sft, config):
+            message = "It joins rows into one sequence, and in this model each would see the rows before it."
+            raise ConfigError.of("config.invalid", f"train.sft.{key}", message, "Remove it.")
+
+
+def _flash_attention_separates(sft: Mapping[str, Any], config: Mapping[str, Any]) -> bool:
+    """Flash attention keeps rows apart by their positions, which is enough for a model whose layers all attend."""
+    sizes = read_geometry(config)
+    all_attend = sum(layers for _, layers in sizes.caches) + sizes.shared_layers == sizes.layers
+    return all_attend and "flash" in str(sft.get("attn_implementation"))

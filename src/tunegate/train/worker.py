@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from datasets import Dataset
-from peft import LoraConfig
 from peft.utils.other import TrainableTokensWrapper
 from transformers import TrainerCallback, set_seed
 from trl import SFTConfig
@@ -22,6 +21,8 @@ from tunegate.core.records import publishing, write_record
 from tunegate.data.encode import load_tokenizer
 from tunegate.data.examples import HELD_OUT_FILE, TRAIN_FILE
 from tunegate.train import fsdp
+from tunegate.train.abilities import keeps_rows_apart
+from tunegate.train.adapter import lora_config
 from tunegate.train.checkpoints import CheckpointSaver, newest_complete_checkpoint, step_of
 from tunegate.train.job import LoggedLoss, TrainJob, TrainResult
 from tunegate.train.loading import base_config, has_flash_attention, load_base, loads_on_first_rank
@@ -49,7 +50,7 @@ def sft_config(job: TrainJob, ranks: int) -> Any:
     if not on_gpu:
         options["pad_to_multiple_of"] = None  # TRL pads to multiples of 128, which helps only GPU kernels.
     elif has_flash_attention(job, bf16=job.sft.get("bf16", bf16)) and not job.sft.get("packing"):
-        options["padding_free"] = True
+        options["padding_free"] = bool(keeps_rows_apart(base_config(job).to_dict()))
     # On the CPU all ranks share one memory, so gathering the parameters again for the backward pass only costs time.
     sharding = {
         **fsdp.FSDP_CONFIG,
@@ -81,13 +82,14 @@ def _trainer(job: TrainJob) -> Any:
     # Each rank initializes the whole adapter and keeps one shard of it, so all ranks need the same seed.
     set_seed(config.seed)
     is_evaluated = config.eval_strategy != "no" or config.eval_on_start
+    model = load_base(job, config)
     trainer = fsdp.ShardingTrainer(
-        load_base(job, config),
+        model,
         args=config,
         train_dataset=Dataset.from_file(str(job.examples / TRAIN_FILE)),
         eval_dataset=Dataset.from_file(str(job.examples / HELD_OUT_FILE)) if is_evaluated else None,
         processing_class=load_tokenizer(job.model, str(job.model)),
-        peft_config=LoraConfig(**job.lora) if job.method != "full" else None,
+        peft_config=lora_config(model, job.lora) if job.method != "full" else None,
         callbacks=[CheckpointSaver()],
     )
     head = trainer.model.get_output_embeddings()
@@ -100,7 +102,13 @@ def _trainer(job: TrainJob) -> Any:
 
 def _save(model: Any, job: TrainJob, folder: Path) -> int:
     """Save the trained weights, and return how many of their values are not finite. Every rank must call this."""
-    weights = fsdp.gather_trainable(model, base_config(job).dtype if job.method == "full" else None)
+    if job.method == "full":
+        config = base_config(job)
+        weights = fsdp.gather_trainable(model, config.dtype or config.get_text_config().dtype) | fsdp.saved_buffers(
+            model
+        )
+    else:
+        weights = fsdp.gather_trainable(model, None)
     nonfinite = sum(int((~tensor.isfinite()).sum()) for tensor in weights.values())
     if dist.get_rank() == 0:
         # The trainer's own save writes no weights from a sharded state dict.

@@ -24,7 +24,6 @@ class TrainingRequest:
     job: TrainJob
     hardware: Hardware
     base: ModelFiles
-    weight_files: Sequence[str]
     disk_bytes: int
 
 

@@ -6,7 +6,7 @@ adding one with a default leaves them alone. tests/test_upgrade.py pins them.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tunegate.artifact.content import content_of
@@ -41,6 +41,7 @@ class TrainingInputs:
     lora: Mapping[str, Any]
     hardware: Hardware
     machine: Machine
+    packs_by_default: bool = False
 
 
 def _key(stages: Iterable[str], inputs: object, earlier: str) -> Key:
@@ -72,7 +73,13 @@ def _training_key_0_1_1(given: TrainingInputs) -> str:
 def training_key(given: TrainingInputs) -> Key:
     # An optimizer that the user names may be one of bitsandbytes.
     versions = _versions(TRAINING_LIBRARIES, quantized=given.method == "qlora" or "optim" in given.sft)
-    return _key(["train"], (versions, _training_inputs(given)), _training_key_0_1_1(given))
+    key = _key(["train"], (versions, _training_inputs(given)), _training_key_0_1_1(given))
+    if not given.packs_by_default:
+        return key
+    # Packing only saves time, so a result from before tunegate chose it for this model still stands.
+    unpacked = {name: value for name, value in given.sft.items() if name != "packing"}
+    earlier = training_key(replace(given, sft=unpacked, packs_by_default=False))
+    return Key(key.current, (*key.earlier, *earlier.accepted))
 
 
 def _tuning(tuning: Tuning | None) -> object:
@@ -91,6 +98,7 @@ def _evaluation_inputs(job: EvaluateJob | None, live: ModelFiles | None) -> obje
     rows = [(row.messages, row.tools, row.untrained_turns, row.is_text) for row in job.rows]
     probes = [(probe.prompt, probe.base.tokens, probe.tuned.tokens) for probe in job.probes]
     settings = (job.chat_template, job.max_length, job.case_prompts, job.case_tokens, job.is_quantized)
+    settings += (job.case_tools,) if job.case_tools else ()  # type: ignore[assignment]
     return _versions(MODEL_LIBRARIES, quantized=job.is_quantized), rows, probes, settings, _contents([live])
 
 
@@ -103,7 +111,8 @@ def export_key(request: ExportRequest) -> Key:
 def evaluation_key(request: ExportRequest, job: EvaluateJob, export_digest: str) -> Key:
     models, live = _contents(request.inputs.values()), content_of(request.live) if request.live else None
     inputs = (_export_inputs(request), export_digest, _evaluation_inputs(job, request.live))
-    return _key(["evaluate"], inputs, keys_0_1_1.evaluation(job, models, export_digest, live))
+    key = _key(["evaluate"], inputs, keys_0_1_1.evaluation(job, models, export_digest, live))
+    return Key(key.current) if job.case_tools else key
 
 
 def export_job_key(request: ExportRequest, image: str | None, kms_key: str | None) -> Key:
@@ -111,7 +120,8 @@ def export_job_key(request: ExportRequest, image: str | None, kms_key: str | Non
     models = _contents([*request.inputs.values(), request.trained.files if request.trained else None, request.live])
     inputs = (_export_inputs(request), _evaluation_inputs(request.evaluation, request.live), image, kms_key)
     earlier = keys_0_1_1.export_job(request.engine, request.tuning, request.evaluation, models, image, kms_key)
-    return _key(["export", "evaluate"], inputs, earlier)
+    key = _key(["export", "evaluate"], inputs, earlier)
+    return Key(key.current) if request.evaluation and request.evaluation.case_tools else key
 
 
 def own_suites(pipeline: Pipeline) -> list[str]:
@@ -156,7 +166,7 @@ class ReleaseInputs:
     def made(self, stored_key: str | None, judged_suites: Mapping[str, str]) -> bool:
         """Say whether the release with this key was made from these inputs, by code that is still current."""
         knows_suites = bool(judged_suites) or not self.pipeline.gate.suites
-        accepts_0_1_1 = knows_suites and set(REVISIONS.values()) == {1}
+        accepts_0_1_1 = knows_suites and set(REVISIONS.values()) == {1} and not self.serving.tools
         return stored_key == self.key() or (accepts_0_1_1 and stored_key == self.key_0_1_1(judged_suites))
 
     def were_given_to(self, stored_key: str | None, judged_suites: Mapping[str, str]) -> bool:

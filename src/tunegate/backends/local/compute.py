@@ -1,9 +1,11 @@
 """Training, export and evaluation on this machine."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tunegate.artifact.checkpoint import read_checkpoint
 from tunegate.artifact.content import needed_files
@@ -20,6 +22,7 @@ from tunegate.core.progress import note
 from tunegate.core.records import read_record
 from tunegate.core.workers import RESULT_FILE
 from tunegate.evaluate.job import Evaluation, evaluate_locally
+from tunegate.export.float_base import float_folder
 from tunegate.export.job import export_model
 from tunegate.export.manifest import MANIFEST_FILE, Manifest
 from tunegate.store.home import pipeline_folder
@@ -54,8 +57,8 @@ class LocalCompute:
             result = TrainResult.model_validate_json((folder / RESULT_FILE).read_bytes())
         else:
             _adopt_checkpoints(job.checkpoints, request.key)
-            request.base.fetch(request.weight_files)
-            result = train_locally(job, request.hardware, folder)
+            with _floats_of(request.base, run) as base:
+                result = train_locally(job.model_copy(update={"model": base}), request.hardware, folder)
             names = sorted(path.relative_to(folder).as_posix() for path in saved.rglob("*"))
             digests = file_digests(folder, [RESULT_FILE, *names])
             # The result is kept before the gate judges it, so that adding a waiver does not retrain.
@@ -88,12 +91,13 @@ class LocalCompute:
         if reuse(self._store, run, "evaluate", key, request.reuse_evaluation):
             return Evaluation.model_validate_json((folder / RESULT_FILE).read_bytes())
         base, live = request.inputs["model"], request.live
-        for files in filter(None, (base, live)):
-            files.fetch(read_checkpoint(files).weight_files)
-        places = {"base": base.folder, "tuned": exported.files.folder, "live": live and live.folder}
+        if live:
+            live.fetch(read_checkpoint(live).weight_files)
+        places = {"tuned": exported.files.folder, "live": live and live.folder}
         if job.is_quantized and request.trained:
             places["adapter"] = _on_disk(request.trained.files)
-        evaluation = evaluate_locally(job.model_copy(update=places), folder)
+        with _floats_of(base, run) as floats:
+            evaluation = evaluate_locally(job.model_copy(update=places | {"base": floats}), folder)
         keep(self._store, run, "evaluate", key, [RESULT_FILE], folder_digest(folder, [RESULT_FILE]))
         return evaluation
 
@@ -104,6 +108,13 @@ class LocalCompute:
 
     def remove_outputs(self, old: Run, kept: Sequence[Run]) -> bool:
         return not old.record.jobs
+
+
+@contextmanager
+def _floats_of(files: ModelFiles, run: Run) -> Iterator[Path]:
+    """Provide the model as floats. A copy lies beside the run's other files, as the temporary folder may be small."""
+    with TemporaryDirectory(prefix=".floats-", dir=run.folder) as scratch:
+        yield float_folder(files, Path(scratch))
 
 
 def _adopt_checkpoints(folder: Path, key: Key) -> None:

@@ -8,10 +8,10 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from tunegate.artifact.checkpoint import read_checkpoint
 from tunegate.artifact.files import ModelFiles
 from tunegate.artifact.local_copy import open_model
 from tunegate.artifact.sources import open_source
+from tunegate.core.home import home
 from tunegate.core.masking import mask
 from tunegate.core.records import write_record
 from tunegate.core.workers import JOB_FILE, RESULT_FILE
@@ -51,15 +51,15 @@ def open_part(address: str, *, loaded: bool) -> ModelFiles:
 
 
 def _train(models: dict[str, str], inputs: Path, output: Path) -> None:
+    from tunegate.export.float_base import float_folder
     from tunegate.train import worker
     from tunegate.train.job import TrainJob
 
     job = TrainJob.model_validate_json((inputs / JOB_FILE).read_bytes())
     on_one_node = os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"]
     base = open_part(models["model"], loaded=True)
-    base.fetch(read_checkpoint(base).weight_files)
     places = {
-        "model": base.folder,
+        "model": float_folder(base, home() / "cache"),
         "examples": inputs,
         "checkpoints": output.with_name("checkpoints"),
         "rendezvous_file": Path(tempfile.gettempdir(), "ranks.rendezvous") if on_one_node else None,

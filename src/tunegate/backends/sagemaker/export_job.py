@@ -7,7 +7,9 @@ from pydantic import BaseModel, ConfigDict
 from tunegate.artifact.checkpoint import read_checkpoint, with_values
 from tunegate.artifact.files import ModelFiles, open_folder
 from tunegate.artifact.values import save_scans
+from tunegate.core.home import home
 from tunegate.evaluate.job import EvaluateJob, Evaluation
+from tunegate.export.float_base import float_folder
 from tunegate.export.job import export_model
 from tunegate.export.manifest import Manifest
 from tunegate.export.plan import Tuning
@@ -43,8 +45,7 @@ def export_and_measure(
     if job.evaluation:
         from tunegate.evaluate.worker import compare
 
-        files.fetch(source.checkpoint.weight_files)
-        places = {"base": files.folder, "tuned": folder, "live": live}
+        places = {"base": float_folder(files, home() / "cache"), "tuned": folder, "live": live}
         places["adapter"] = trained.folder if trained and job.evaluation.is_quantized else None
         evaluation = compare(job.evaluation.model_copy(update=places), output)
     return ExportResult(manifest=manifest, evaluation=evaluation)

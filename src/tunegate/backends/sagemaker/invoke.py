@@ -11,7 +11,7 @@ from tunegate.backends.sagemaker.client import Aws, Refused
 from tunegate.core.errors import TransientFailure
 from tunegate.engines.families import family_of
 from tunegate.engines.plan import ServingPlan
-from tunegate.smoke.client import Reply, read_completion
+from tunegate.smoke.client import Reply, read_completion, with_tools
 from tunegate.smoke.probes import Probe, SmokePlan
 
 TIMED_OUT = "SageMaker allows an answer 60 seconds. Lower serve.smoke.max_new_tokens, or use faster GPUs"
@@ -19,7 +19,7 @@ TIMED_OUT = "SageMaker allows an answer 60 seconds. Lower serve.smoke.max_new_to
 
 def request_body(plan: ServingPlan, smoke: SmokePlan, probe: Probe) -> dict[str, Any]:
     messages = probe.messages if smoke.chat else None
-    return family_of(plan.engine).request_body(plan, probe.text, messages, smoke.new_tokens(probe))
+    return with_tools(family_of(plan.engine).request_body(plan, probe.text, messages, smoke.new_tokens(probe)), probe)
 
 
 def _send(aws: Aws, endpoint: str, body: dict[str, Any]) -> Reply:

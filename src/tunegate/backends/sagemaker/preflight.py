@@ -62,8 +62,17 @@ def _room(pipeline: Pipeline, demands: Sequence[Demand], work: Workload) -> Iter
             parts = ", ".join(f"{name} {size / GIB:.1f}" for name, size in sizes.items())
             if gpu_bytes and pipeline.train.device != "cpu":
                 yield row(demand, "GPU memory", memory.required_bytes, gpu_bytes, parts)
+                if memory.host_bytes:
+                    copies = work.ranks / demand.count
+                    yield row(demand, "memory", memory.host_bytes * copies, ram_bytes, "a quantized base for each rank")
             else:
-                yield row(demand, "memory", memory.required_bytes * work.ranks / demand.count, ram_bytes, parts)
+                yield row(
+                    demand,
+                    "memory",
+                    max(memory.required_bytes, memory.host_bytes) * work.ranks / demand.count,
+                    ram_bytes,
+                    parts,
+                )
 
 
 def _sources(lookups: Lookups, models: Sequence[ModelFiles]) -> Iterator[AwsResource]:

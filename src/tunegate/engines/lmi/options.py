@@ -35,10 +35,17 @@ OWN_SETTINGS = {
     "trust_remote_code": "--trust-remote-code",
     "expert_parallel": "--enable-expert-parallel",
     "text_only": "--language-model-only",
+    "chat_template": "--chat-template",
+    "auto_tools": "--enable-auto-tool-choice",
+    "tool_parser": "--tool-call-parser",
+    "reasoning_parser": "--reasoning-parser",
 }
-UNCHANGED_SETTINGS = ("cache_dtype", "load_format", "config_overrides", "media_limits")
-# LMI reads these flags of vLLM's server itself, and drops the others.
-SERVER_FLAGS = ("--enable-auto-tool-choice", "--tool-call-parser", "--chat-template", "--chat-template-content-format")
+UNCHANGED_SETTINGS = (
+    *("cache_dtype", "load_format", "config_overrides", "media_limits"),
+    *("auto_tools", "tool_parser", "reasoning_parser"),
+)
+# Beyond those above, LMI reads these flags of vLLM's server itself, and drops the others.
+SERVER_FLAGS = ("--chat-template-content-format",)
 # LMI refuses these variables if they differ from its own for the same setting.
 VLLM_NAMES = {"OPTION_TENSOR_PARALLEL_SIZE": "shards", "OPTION_MAX_NUM_SEQS": "max_batch_size"}
 PIPELINE_VARIABLES = ("OPTION_PIPELINE_PARALLEL_DEGREE", "OPTION_PIPELINE_PARALLEL_SIZE")

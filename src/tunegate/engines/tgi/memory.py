@@ -18,7 +18,10 @@ def estimate_memory(launch: Launch, limits: Limits, capacity_bytes: int) -> Esti
     if limits.prefill_shrinks and launch.checkpoint.packing.declared is None:
         limits = _shrunk_to_fit(load, limits, LAUNCHER_SHARE * capacity_bytes - weights_bytes)
     logits_bytes = load.prefill_logits_bytes(limits)
-    return load.estimate(limits, capacity_bytes, weights_bytes=weights_bytes, logits_bytes=logits_bytes)
+    cache_bytes = limits.cached_tokens * load.uniform_token_bytes
+    return load.estimate(
+        limits, capacity_bytes, weights_bytes=weights_bytes, cache_bytes=cache_bytes, logits_bytes=logits_bytes
+    )
 
 
 def _copied_head_values(launch: Launch) -> int:
@@ -34,7 +37,7 @@ def _copied_head_values(launch: Launch) -> int:
 
 def _shrunk_to_fit(load: DeviceLoad, limits: Limits, free_bytes: float) -> Limits:
     """Lower the default prefill to what the launcher reckons will fit."""
-    token_bytes = load.launch.checkpoint.geometry.layers * load.layer_token_bytes + 9 * load.feed_forward_width
+    token_bytes = load.uniform_token_bytes + 9 * load.feed_forward_width
     allowed = int(free_bytes / (token_bytes or 1))
     if not 0 < allowed < limits.prefill_tokens:
         return limits

@@ -71,7 +71,13 @@ class Toolkit(PlainSettings):
     def estimate_memory(self, launch: Launch, limits: Limits, capacity_bytes: int) -> Estimate:
         load = DeviceLoad(launch, launch.plan.shards, stages=1)
         logits_bytes = load.prefill_logits_bytes(limits)
-        return load.estimate(limits, capacity_bytes, weights_bytes=load.weights_bytes(), logits_bytes=logits_bytes)
+        return load.estimate(
+            limits,
+            capacity_bytes,
+            weights_bytes=load.weights_bytes(),
+            cache_bytes=limits.cached_tokens * load.uniform_token_bytes,
+            logits_bytes=logits_bytes,
+        )
 
     def launch_variables(self, plan: ServingPlan, model_folder: str, *, chat: bool) -> dict[str, str]:
         return planned_variables(plan, model_folder)

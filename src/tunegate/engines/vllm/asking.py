@@ -104,7 +104,8 @@ def _write_question(launch: Launch, arguments: Sequence[str], folder: Path) -> l
     model.mkdir(parents=True)
     has_all_files = _stage_small_files(checkpoint, model)
     for name, header in checkpoint.all_headers.items():
-        (model / name).write_bytes(encode_header({each.name: (each.dtype, each.shape) for each in header.tensors}))
+        tensors = (header.as_stored or header).tensors
+        (model / name).write_bytes(encode_header({each.name: (each.dtype, each.shape) for each in tensors}))
     local = list(_local_arguments(arguments, model))
     # Other rules report a file that cannot be read, and vLLM would only find it missing.
     has_weights = not launch.pickled_weights and not any(name.endswith(".safetensors") for name in checkpoint.failures)

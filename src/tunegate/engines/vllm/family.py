@@ -6,6 +6,7 @@ from typing import Any
 from tunegate.artifact import architectures
 from tunegate.artifact.checkpoint import CONFIG
 from tunegate.artifact.headers import indexed_files
+from tunegate.artifact.mistral_format import PARAMS
 from tunegate.engines import loaders, sharding
 from tunegate.engines.answer import Answer
 from tunegate.engines.catalog import MODEL_FOLDER, Engine, Loader, Names, engine_names, load_engine
@@ -80,7 +81,7 @@ class Vllm(PlainSettings):
         has_unknown_type = not layout and not stored.config.get("auto_map") and stored.is_generative
         if has_unknown_type and stored.named_class in architectures.known_classes() and CONFIG not in stored.failures:
             return "none"
-        classes = {stored.named_class, layout.architecture if layout and layout.formulas else ""}
+        classes = {stored.named_class, layout.architecture if layout and layout.is_hand_written else ""}
         if stored.model_type and classes & launch.engine.architectures:
             return "native"
         return "transformers" if classes & launch.engine.backend_architectures or launch.has_trusted_code else "none"
@@ -91,9 +92,10 @@ class Vllm(PlainSettings):
     def weight_files(self, launch: Launch) -> Sequence[str]:
         present = loaders.top_level_safetensors(launch.stored)
         consolidated = [name for name in present if name.startswith("consolidated")]
-        if consolidated and "params.json" not in launch.stored.files.sizes:
-            return consolidated
-        return sorted(indexed_files(launch.stored.index)) or [name for name in present if name not in consolidated]
+        usual = sorted(indexed_files(launch.stored.index)) or [name for name in present if name not in consolidated]
+        # Where Mistral's names could not be translated, the usual files beside them stand for the same model.
+        is_judged = launch.stored.reading(consolidated).is_translated or PARAMS not in launch.stored.files.sizes
+        return consolidated if consolidated and (is_judged or not usual) else usual
 
     def reads_index(self, launch: Launch) -> bool:
         return True
@@ -118,13 +120,12 @@ class Vllm(PlainSettings):
     def estimate_memory(self, launch: Launch, limits: Limits, capacity_bytes: int) -> Estimate:
         model = launch.checkpoint.geometry
         load = DeviceLoad(launch, launch.plan.shards, launch.settings.get("stages", 1))
-        beyond_window = max(0, limits.cached_tokens - model.window - limits.prefill_tokens) if model.window else 0
         return load.estimate(
             limits,
             capacity_bytes,
             weights_bytes=load.weights_bytes(),
             logits_bytes=limits.sequences * model.vocabulary * SAMPLER_BYTES_PER_LOGIT,
-            freed_layer_tokens=model.windowed_layers * beyond_window,
+            cache_bytes=load.hybrid_cache_bytes(limits),
         )
 
     def launch_variables(self, plan: ServingPlan, model_folder: str, *, chat: bool) -> dict[str, str]:

@@ -46,12 +46,19 @@ def _flags() -> dict[str, Any]:
     }
 
 
-def _language_models() -> dict[str, str]:
-    """Map each class with which transformers generates text to its model type."""
+def _classes_and_types() -> list[tuple[str, str]]:
+    """Pair each class with which transformers generates text with its model types."""
     from transformers.models.auto import modeling_auto as auto
 
     tables = (auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
-    return {name: model_type for table in tables for model_type, name in table.items() if isinstance(name, str)}
+    return [(name, model_type) for table in tables for model_type, name in table.items() if isinstance(name, str)]
+
+
+def _language_models() -> dict[str, str]:
+    """Map each of those classes to its model type. Of several, it is the last that the class is named after."""
+    return dict(
+        sorted(_classes_and_types(), key=lambda pair: pair[1].removesuffix("_text").replace("_", "") in pair[0].lower())
+    )
 
 
 def _runs_on_backend(name: str) -> bool:
@@ -157,7 +164,7 @@ def library_record() -> dict[str, Any]:
     from transformers import CONFIG_MAPPING, modeling_rope_utils
 
     classes = _language_models()
-    configs = {model_type: CONFIG_MAPPING[model_type] for model_type in classes.values()}
+    configs = {model_type: CONFIG_MAPPING[model_type] for _, model_type in _classes_and_types()}
     parts = [part for config in configs.values() for part in _part_classes(config)]
     configs = {part.model_type: part for part in parts if getattr(part, "model_type", "")} | configs
     return {

@@ -1,0 +1,155 @@
+"""Checks tool calls against their tools, and finds calls and reasoning in text that no engine has parsed."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from tunegate.data.measurements import CallProblem
+from tunegate.data.rows import Row
+
+REASONING_END = re.compile(r"</think>|\[/THINK\]|<channel\|>|<\|channel\|>final<\|message\|>")
+REASONING_START = ("<think>", "[THINK]")
+TAGGED_ARGUMENT = re.compile(
+    r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>|<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>"
+    r'|parameter name="([^"]+)"[^>]*>(.*?)</[^>]*parameter>',
+    re.DOTALL,
+)
+GEMMA_QUOTE = '<|"|>'
+# Formats put no more than their markers between a tool's name and its arguments.
+MOST_MARKER_CHARACTERS = 60
+MOST_ATTEMPTS = 50
+
+Tools = Sequence[Mapping[str, Any]]
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: Any
+
+    def __str__(self) -> str:
+        return f"{self.name}({json.dumps(self.arguments, ensure_ascii=False, default=str)})"
+
+
+def schemas_of(tools: Tools | None) -> dict[str, Any]:
+    return {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools or ()}
+
+
+@lru_cache(maxsize=1024)
+def _validator(schema: str) -> Any:
+    from jsonschema import Draft202012Validator, SchemaError
+    from referencing import Registry
+
+    try:
+        Draft202012Validator.check_schema(json.loads(schema))
+    except SchemaError as error:
+        return f"{error.json_path}: {error.message}"
+    # With a registry of its own, the validator never fetches a $ref from the network.
+    return Draft202012Validator(json.loads(schema), registry=Registry())
+
+
+def schema_mismatches(value: Any, schema: Any) -> list[str]:
+    """List the ways in which a value does not fit a JSON schema. A schema that cannot be used raises ValueError."""
+    from referencing.exceptions import Unresolvable
+
+    validator = _validator(json.dumps(schema, default=str))
+    if isinstance(validator, str):
+        raise ValueError(validator[:200])
+    try:
+        return [f"{error.json_path}: {error.message}" for error in validator.iter_errors(value)]
+    except Unresolvable as error:
+        raise ValueError(f"the schema refers to {error.ref}, which is not part of it") from None
+    except (RecursionError, re.error):
+        raise ValueError("the schema refers to itself without end, or has a broken pattern") from None
+
+
+def call_problems(row: Row) -> Iterator[CallProblem]:
+    """Check the calls that the row teaches. One in a turn that is not trained may be wrong on purpose."""
+    schemas = schemas_of(row.tools)
+    for turn in row.trained_turns:
+        for function in (call["function"] for call in row.messages[turn].get("tool_calls", ())):
+            name = function["name"]
+            if name in schemas:
+                try:
+                    if mismatches := schema_mismatches(function["arguments"], schemas[name]):
+                        yield CallProblem(row.place, name, "arguments", "; ".join(mismatches)[:300])
+                except ValueError as error:
+                    yield CallProblem(row.place, name, "schema", str(error))
+            elif schemas:
+                yield CallProblem(row.place, name, "undeclared", ", ".join(schemas)[:300])
+            elif not any(name in earlier["content"] for earlier in row.messages[:turn]):
+                yield CallProblem(row.place, name, "no tools", "")
+
+
+def without_reasoning(text: str) -> str:
+    """Return the answer that follows any reasoning. Reasoning that never ends leaves no answer."""
+    answer = REASONING_END.split(text)[-1].strip()
+    return "" if answer.startswith(REASONING_START) else answer
+
+
+def read_call(text: str, tools: Tools) -> Call | None:
+    """Return the first call of one of these tools in an answer, in whichever form the model's template writes calls."""
+    schemas = schemas_of(tools)
+    for value in _json_objects(text):
+        arguments = next((value[key] for key in ("arguments", "parameters", "args") if key in value), None)
+        if isinstance(value.get("name"), str) and isinstance(arguments, dict):
+            return Call(value["name"], arguments)
+    names = "|".join(map(re.escape, sorted(schemas, key=len, reverse=True)))
+    for match in re.finditer(rf"(?<![\w-])({names})(?![\w-])", text) if schemas else ():
+        before, after = text[: match.start()], text[match.end() :]
+        for read in (_python_arguments, _tagged_arguments, _gemma_arguments, _json_arguments):
+            with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+                if (arguments := read(before, after, schemas[match[1]])) is not None:
+                    return Call(match[1], arguments)
+    return None
+
+
+def _json_objects(text: str) -> Iterator[dict[str, Any]]:
+    for brace in list(re.finditer(r"\{", text))[:MOST_ATTEMPTS]:
+        with suppress(ValueError, RecursionError):
+            yield json.JSONDecoder().raw_decode(text, brace.start())[0]
+
+
+def _python_arguments(_before: str, after: str, _schema: Any) -> Any:
+    for bracket in list(re.finditer(r"\)", after))[:MOST_ATTEMPTS] if after.startswith("(") else ():
+        with suppress(SyntaxError):
+            call = ast.parse(f"tool{after[: bracket.end()]}", mode="eval").body
+            if isinstance(call, ast.Call) and not call.args:
+                words = {keyword.arg: keyword.value for keyword in call.keywords}
+                return {
+                    key: json.loads(v.id.lower()) if isinstance(v, ast.Name) else ast.literal_eval(v)
+                    for key, v in words.items()
+                }
+    return None
+
+
+def _tagged_arguments(before: str, after: str, schema: Any) -> Any:
+    if not before.endswith(("<function=", "<tool_call>", 'invoke name="')):
+        return None
+    own = re.split(r"</function>|</tool_call>|</[^>]*invoke>", after)[0]
+    arguments = {}
+    for match in TAGGED_ARGUMENT.finditer(own):
+        key, value = (group for group in match.groups() if group is not None)
+        arguments[key] = value
+        # These forms do not quote text, so only the schema tells the text 7 from the number.
+        if schema.get("properties", {}).get(key, {}).get("type") != "string":
+            with suppress(ValueError):
+                arguments[key] = json.loads(value.lower() if value in ("True", "False") else value)
+    return arguments
+
+
+def _gemma_arguments(before: str, after: str, _schema: Any) -> Any:
+    if not before.endswith("call:"):
+        return None
+    parts = after.split(GEMMA_QUOTE)
+    quoted = (json.dumps(part) if n % 2 else re.sub(r"([{,])(\w+):", r'\1"\2":', part) for n, part in enumerate(parts))
+    return json.JSONDecoder().raw_decode("".join(quoted))[0]
+
+
+def _json_arguments(_before: str, after: str, _schema: Any) -> Any:
+    markers, brace, _ = after.partition("{")
+    is_call = brace and len(markers) <= MOST_MARKER_CHARACTERS and not re.search(r"\w+ \w+ ", markers)
+    return json.JSONDecoder().raw_decode(after, len(markers))[0] if is_call else None

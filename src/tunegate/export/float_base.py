@@ -1,0 +1,43 @@
+"""Writes a float copy of a base model that was published in FP8 or MXFP4, for training and evaluation to load."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+from filelock import FileLock
+
+from tunegate.artifact.checkpoint import CONFIG, QUANTIZER_FILES, read_checkpoint
+from tunegate.artifact.files import ModelFiles, file_kind
+from tunegate.core.progress import note
+from tunegate.engines.catalog import DEFAULT_ENGINE
+from tunegate.export.float_formats import as_floats
+from tunegate.export.manifest import Manifest
+from tunegate.export.plan import SERVED_KINDS, ExportPlan
+from tunegate.export.targets import Folder
+from tunegate.export.tokenizer_files import Writer
+from tunegate.export.weights import Output, Weights
+from tunegate.export.writer import write_plan
+
+
+def float_folder(files: ModelFiles, scratch: Path) -> Path:
+    """Fetch the model's weights, and return a folder that holds them as floats. A copy is made in `scratch`."""
+    base = read_checkpoint(files)
+    files.fetch(base.weight_files)
+    view = as_floats(base)
+    if not view.recipes:
+        return files.folder
+    folder = scratch / "float-base"
+    outputs = {
+        name: Output(copies[0].dtype, view.recipe(copies[0])) for name, copies in view.checkpoint.tensors.items()
+    }
+    # Nothing is repaired for an engine, because the copy must tokenize and compute as the base does.
+    small_files: dict[str, Writer] = {
+        n: partial(files.read, n) for n in files.sizes if file_kind(n) in SERVED_KINDS and n not in QUANTIZER_FILES
+    }
+    small_files[CONFIG] = json.dumps(view.checkpoint.config).encode
+    with FileLock(scratch / "float-base.lock"):  # All ranks of a job ask at the same time.
+        if not folder.exists():
+            note(f"dequantizing the base from {base.packing.stored}")
+            plan = ExportPlan(base, Weights(outputs), {}, small_files, [])
+            write_plan(plan, Manifest(engine=DEFAULT_ENGINE, changes=[]), Folder(folder))
+    return folder
