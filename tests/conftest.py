@@ -127,3 +127,14 @@ def real_vllm(tmp_path_factory, monkeypatch):
             python = folder / "bin" / "python" if folder.exists() else cpu_vllm.install(folder)
     monkeypatch.setenv("TUNEGATE_VLLM_PYTHON", str(python))
     return python
+
+
+@pytest.fixture
+def engines(home, tmp_path_factory, monkeypatch):
+    """All tests share one folder of installed engines, even across pytest's workers."""
+    monkeypatch.delenv("TUNEGATE_VLLM_PYTHON", raising=False)
+    root = tmp_path_factory.getbasetemp()
+    shared = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "engines"
+    shared.mkdir(exist_ok=True)
+    home.mkdir(exist_ok=True)
+    (home / "engines").symlink_to(os.environ.get("TUNEGATE_TEST_ENGINES", shared))

@@ -105,10 +105,10 @@ def as_zero(source, folder, stage=3, ranks=3, frozen=("model.norm.weight",)):
             "frozen_param_shapes": OrderedDict((name, tensors[name].shape) for name in frozen),
             "frozen_param_fragments": OrderedDict((name, part(name, rank)) for name in frozen),
             "shared_params": {},
-            "dp_world_size": ranks,
         }
         torch.save(state, step / f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt")
         flat = [torch.cat([part(name, rank) for name in group]) for group in groups]
         optimizer = {"zero_stage": Stage.WEIGHTS, "loss_scaler": LossScaler(), "fp32_flat_groups": flat}
+        optimizer["partition_count"] = ranks
         torch.save({"optimizer_state_dict": optimizer}, step / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
     return folder

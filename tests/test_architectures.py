@@ -8,6 +8,7 @@ import cpu_vllm
 import current_models
 import forked
 import pytest
+import tiny
 import torch
 from current_models import MODELS, TOKENS, load, logits
 from matrix import with_quick
@@ -18,6 +19,7 @@ from transformers import AutoConfig, FineGrainedFP8Config, Mxfp4Config
 from tunegate.artifact.layout import OTHER_TOWER
 from tunegate.artifact.meta_model import auto_class
 from tunegate.core.errors import ConfigError, StageFailed
+from tunegate.smoke import client
 from tunegate.train.abilities import flash_attention_problem, keeps_rows_apart
 
 DOC = Path(__file__).parents[1] / "docs" / "models.md"
@@ -86,6 +88,17 @@ def test_a_model_that_sees_keeps_its_tower_and_processor_through_full_training(t
     torch.testing.assert_close(tower(export), tower(base), atol=0, rtol=0)
     assert {path.name for path in base.glob("*processor_config.json")} <= {path.name for path in export.iterdir()}
     assert (logits(load(export)) - logits(load(base))).abs().mean() > 0.01
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["Qwen3.5", "Llama 4", "Gemma 4"])
+def test_a_model_that_sees_is_served_locally(tmp_path, name):
+    serve = {"engine": forked.ENGINE, "smoke": {"max_new_tokens": 4}}
+    waivers = [{"rule": rule, "reason": "The weights are random."} for rule in ("smoke.stops", "smoke.not-empty")]
+    settings = {"name": "tiny", "model": str(current_models.save(tmp_path / "base", name)), "serve": serve}
+    Path("tunegate.yaml").write_text(json.dumps(settings | {"gate": {"waivers": waivers}}))
+    url = tiny.run_stages(tmp_path / "tunegate.yaml").record.endpoint.url
+    assert client.ask(url, {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}).tokens > 0
 
 
 # gpt-oss's down_proj is square here as it is in the real model, so that only the right orientation passes.
@@ -160,6 +173,11 @@ def test_the_tiny_trial_tells_whether_packed_rows_see_each_other(name):
 @pytest.mark.parametrize("model_type", ["jamba", "bamba", "falcon_h1", "granitemoehybrid", "nemotron_h"])
 def test_rows_of_a_recurrent_model_are_never_joined(model_type):
     assert not keeps_rows_apart({"model_type": model_type})
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "gptj"])
+def test_the_trial_is_tiny_whatever_the_models_size(model_type):
+    assert keeps_rows_apart({"model_type": model_type}) is not None
 
 
 @pytest.mark.parametrize(

@@ -226,17 +226,6 @@ def test_the_plan_asks_when_tensors_would_go_uncompared_and_else_warns_in_the_ap
         planned(unknown, "serve.ask_engine=sometimes")
 
 
-@pytest.fixture
-def engines(home, tmp_path_factory, monkeypatch):
-    """All tests share one folder of installed engines, even across pytest's workers."""
-    monkeypatch.delenv("TUNEGATE_VLLM_PYTHON", raising=False)
-    root = tmp_path_factory.getbasetemp()
-    shared = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "engines"
-    shared.mkdir(exist_ok=True)
-    home.mkdir(exist_ok=True)
-    (home / "engines").symlink_to(os.environ.get("TUNEGATE_TEST_ENGINES", shared))
-
-
 def real(test):
     return pytest.mark.full(pytest.mark.downloads(pytest.mark.usefixtures("engines")(test)))
 

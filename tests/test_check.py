@@ -280,6 +280,6 @@ main()
     assert errors(expected) == ["shards.kv-heads", "hygiene.secret-variable"]
     assert expected.alternatives[0].env == {"SM_NUM_GPUS": "2"}
 
-    status, result = run(build(tmp_path / "olmo", SMALL, model_type="olmo2"), "--quick")
+    status, result = run(build(tmp_path / "other", SMALL, model_type="cohere"), "--quick")
     assert (status, [finding["rule"] for finding in result["findings"]][:1]) == (1, ["hygiene.secret-variable"])
-    assert "no layout is known for olmo2" in result["not_checked"][0]
+    assert "no layout is known for cohere" in result["not_checked"][0]

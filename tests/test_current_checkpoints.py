@@ -25,8 +25,14 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tunegate import TunegateError, check_model, export_model
 from tunegate.artifact.geometry import read_geometry
+from tunegate.engines.candidates import Candidate
+from tunegate.engines.families import family_of
+from tunegate.engines.instances import Hardware
+from tunegate.engines.launch import Launch, resolve_plan
 from tunegate.export import meaning, repair
 from tunegate.export.float_formats import FP8_VALUES, as_floats
+from tunegate.facts.subject import Subject
+from tunegate.gate.validation import Validation
 
 NEWEST, OLDER, TGI = "vllm:0.30.0", "vllm:0.29.0", "tgi:3.3.6"
 
@@ -57,7 +63,7 @@ def cache_gib(model, tokens, **options):
 
 
 def test_layers_with_linear_attention_keep_no_keys(tmp_path):
-    """One layer in four keeps 2 × 2 heads × 256 bytes for each of 2¹⁸ tokens on each GPU, which makes 4 GiB."""
+    """One layer in four keeps 1,024 bytes for each of 262,144 tokens on each GPU, which makes 4 GiB."""
     model = published.build(tmp_path / "model", "Qwen/Qwen3.5-27B")
     assert 4 < cache_gib(model, 1 << 18, gpus=2, env={"SM_VLLM_KV_CACHE_DTYPE": "fp8"}) < 4.1
 
@@ -151,9 +157,7 @@ def test_an_adapter_of_the_language_model_alone_is_merged_into_the_whole(tmp_pat
 def test_experts_pass_fused_or_one_by_one_and_none_may_be_missing(tmp_path):
     fused = save(tmp_path / "fused", "Qwen3.5 MoE")
     current_models.build("Qwen3.5 MoE").save_pretrained(fused, save_original_format=False)
-    tiny.edit_json(
-        fused / "config.json", vision_config=json.loads((exported(fused) / "config.json").read_text())["vision_config"]
-    )
+    shutil.copy(exported(fused) / "config.json", fused)
     split = current_models.with_split_experts(save(tmp_path / "split", "Gemma 4 MoE"))
     assert blocked(fused, "vllm:0.21.0") == blocked(split) == {}
     rewrite(split, lambda tensors: {name: t for name, t in tensors.items() if "1.experts.3.up_proj" not in name})
@@ -215,6 +219,16 @@ def test_any_rows_of_mxfp4_are_those_of_transformers(tmp_path_factory, sizes, ro
     np.testing.assert_array_equal(rows_of(recipe, start, rows[1]), expected.numpy())
 
 
+def test_dequantizing_removes_the_settings_of_the_language_model_too(tmp_path):
+    model = current_models.as_fp8(save(tmp_path / "model", "Mistral 3"))
+    config = json.loads((model / "config.json").read_text())
+    tiny.edit_json(
+        model / "config.json",
+        text_config=config["text_config"] | {"quantization_config": config["quantization_config"]},
+    )
+    assert "quantization_config" not in (exported(model, dtype="bfloat16") / "config.json").read_text()
+
+
 def test_mxfp4_experts_are_compared_with_the_config(tmp_path):
     model = current_models.as_mxfp4(save(tmp_path / "model", "gpt-oss"))
     assert check_model(model, engine=NEWEST).findings == []
@@ -256,6 +270,14 @@ def test_a_repair_that_would_change_the_meaning_is_refused(tmp_path, monkeypatch
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("engine", [NEWEST, "vllm:0.25.0"])
+@pytest.mark.parametrize("name", ["Mistral 3", "Gemma 4"])
+def test_a_towers_axial_rope_is_blocked_and_renamed(tmp_path, name, engine):
+    model = save(tmp_path / "model", name)
+    assert "axial" in str(blocked(model, engine))
+    assert "axial" not in (exported(model, engine) / "config.json").read_text()
+
+
 def test_an_older_transformers_gets_the_rope_of_a_model_that_sees(tmp_path):
     rope = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}}
     rope["sliding_attention"] = {"rope_type": "default", "rope_theta": 1e4}
@@ -271,7 +293,8 @@ def test_an_older_transformers_gets_the_rope_of_a_model_that_sees(tmp_path):
 READ_CONFIGS = """
 import json, sys, transformers
 folders = json.load(open(sys.argv[1]))
-json.dump([json.loads(transformers.AutoConfig.from_pretrained(f).to_json_string(False)) for f in folders], open(sys.argv[2], "w"))
+configs = map(transformers.AutoConfig.from_pretrained, folders)
+json.dump([json.loads(config.to_json_string(False)) for config in configs], open(sys.argv[2], "w"))
 """
 
 
@@ -285,6 +308,24 @@ def test_the_engines_transformers_reads_each_export_as_ours_reads_its_source(tmp
         differing = set(meaning.differences(json.loads((base / "config.json").read_text()), theirs))
         # The older release calls the towers' usual RoPE `default`.
         assert differing <= {"transformers_version", "vision_config.rope_parameters.rope_type"}, name
+
+
+@pytest.mark.full
+@pytest.mark.downloads
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("engine", [OLDER, NEWEST])
+def test_the_engines_own_loader_takes_each_export(tmp_path, gate, mistral, engines, engine):
+    folders = [exported(save(tmp_path / str(number), name), engine) for number, name in enumerate(MODELS)]
+    checkpoints = list(map(tiny.checkpoint, [*folders, mistral]))
+    launches = [Launch(each, resolve_plan(each, engine, Hardware())) for each in checkpoints]
+    blocking = {}
+    for name, launch, answer in zip(
+        [*MODELS, "Mistral's format"], launches, family_of(engine).ask(launches), strict=True
+    ):
+        measured = Validation(Subject(launch.stored, "check"), gate).measure(Candidate(launch.plan), answer)
+        if errors := gate.judge(*measured).errors or not answer.covers("weights"):
+            blocking[name] = (errors, answer.not_checked)
+    assert blocking == {}
 
 
 # Other trainers' files

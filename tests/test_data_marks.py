@@ -36,7 +36,7 @@ def prepared(tmp_path):
     [
         *({key: False} for key in ("train", "training", "loss", "Train")),
         *({key: 0} for key in ("weight", "loss_scale", "loss_mask", "step_loss_mask")),
-        *({"masked": True}, {"train": "False"}, {"weight": 0.0, "train": None}),
+        *({"masked": True}, {"lossMask": 0}, {"train": "False"}, {"weight": 0.0, "train": None}),
         {"content": [{"type": "text", "text": "No idea.", "train": False}]},
     ],
     ids=str,
@@ -70,8 +70,11 @@ def test_other_keys_leave_a_turn_trained(mark):
         (chat(sample_weight=0.2), "the key sample_weight"),
         (chat(chat_template_kwargs={"enable_thinking": False}), "chat_template_kwargs"),
         (chat(images=["cat.png"]), "the key images"),
+        (chat(skip=True), "the key skip"),
+        (chat({"train_detail": {"begin_offset": 0}}), "train_detail"),
+        ({"question": "Well?", "answer": "No.", "label": False}, "the key label"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_key_that_cannot_be_obeyed_is_refused_with_its_line(prepared, row, words):
     ((place, cause),) = prepared([chat(images=[], weight=1), row]).unreadable
@@ -87,12 +90,18 @@ def test_a_bad_example_is_left_out_and_named(prepared, gate, mark):
     assert (data.source_rows, finding.rule, finding.subject.endswith("line 41")) == (40, "data.left-out", True)
 
 
-def test_a_column_that_only_shares_such_a_name_is_left_alone(prepared):
-    rows = [row | {"label": False, "weight": 2.5} for row in tiny.ROWS]
-    assert prepared(rows, columns={"prompt": "prompt", "completion": "completion"}).source_rows == 40
-    assert (
-        prepared([{"question": row["prompt"], "answer": "no", "label": False} for row in tiny.ROWS]).source_rows == 40
-    )
+def test_a_column_that_only_shares_such_a_name_is_left_alone_once_the_answers_is_named(prepared):
+    rows = [{"question": row["prompt"], "answer": "no", "label": False, "weight": 2.5} for row in tiny.ROWS]
+    assert prepared(rows, columns={"completion": "answer"}).source_rows == 40
+    marked = [{"query": "Well?", "response": "No.", "label": False}]
+    assert len(prepared(marked, columns={"completion": "response"}).left_out) == 1
+
+
+def test_ms_swifts_turns_for_calls_are_one_answer():
+    call = {"role": "tool_call", "content": '{"name": "find", "arguments": {}}'}
+    turns = [*chat()["messages"][:2], call, call, {"role": "tool_response", "content": "{}"}, chat()["messages"][3]]
+    row = to_row("", {"messages": turns})
+    assert (row.disorder, [len(turn.get("tool_calls", ())) for turn in row.messages]) == ("", [0, 2, 0, 0])
 
 
 @pytest.mark.parametrize("key", ["reasoning", "reasoning_content", "thinking"])
@@ -112,6 +121,7 @@ def test_reasoning_that_the_template_drops_is_named(prepared, gate):
 
 def test_the_system_prompt_goes_on_each_row_that_has_none(prepared):
     rows = [{"prompt": "a", "completion": "b"}, chat(), {"prompt": "c", "completion": "d", "system": "Be kind."}]
+    rows[1]["messages"].insert(0, {"role": "system", "content": " "})
     data = prepared(rows, system="Be brief.")
     openings = sorted(row.row.messages[0]["content"] for row in (*data.train.first, *data.held_out.first))
     assert openings == ["Be brief.", "Be brief.", "Be kind."]
@@ -122,7 +132,7 @@ def stages(number, turns, opening=()):
     talk = [*opening]
     for turn in range(turns):
         talk += [{"role": role, "content": f"{role} {turn} of {number}"} for role in ("user", "assistant")]
-        yield {"messages": list(talk), "conversation": number}
+        yield {"messages": [*talk[:-1], talk[-1] | {"content": f"<think>Hm.</think>{talk[-1]['content']}"}]}
 
 
 def sides(data):

@@ -69,10 +69,10 @@ def test_the_defaults_are_those_of_transformers(model_type):
 
 
 def test_another_type_is_asked_of_transformers(tmp_path):
-    model = tiny.export(tiny.save_model(tmp_path / "base", "exaone4"), tmp_path / "model")
+    model = tiny.export(tiny.save_model(tmp_path / "base", "cohere"), tmp_path / "model")
     assert check_model(model).findings == []
-    tiny.edit_weights(model, lambda tensors: tensors.pop("model.layers.1.self_attn.k_norm.weight"))
-    assert [finding.subject for finding in check_model(model).errors] == ["model.layers.1.self_attn.k_norm.weight"]
+    tiny.edit_weights(model, lambda tensors: tensors.pop("model.layers.1.input_layernorm.weight"))
+    assert [finding.subject for finding in check_model(model).errors] == ["model.layers.1.input_layernorm.weight"]
 
 
 PACKINGS = {

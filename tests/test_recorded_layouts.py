@@ -53,7 +53,8 @@ def test_a_check_imports_neither_torch_nor_transformers(tmp_path):
     model = current_models.save(tmp_path / "model", "Qwen3.5 MoE")
     program = (
         "import sys, tunegate; report = tunegate.check_model(sys.argv[1], engine='vllm:0.30.0', tools=True);"
-        "assert 'integrity.uncompared' not in str(report.findings); assert not {'torch', 'transformers'} & set(sys.modules)"
+        "assert 'integrity.uncompared' not in str(report.findings);"
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program, model], check=True)
 

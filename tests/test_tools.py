@@ -22,13 +22,14 @@ from tunegate import check_model
 from tunegate.artifact.chat_format import ARGUMENTS, NAME, QUESTION, TOOL, chat_format
 from tunegate.config.pipeline import Quality, SmokeCase
 from tunegate.core.errors import ConfigError, GateBlocked
-from tunegate.data.calls import Call, read_call, without_reasoning
+from tunegate.data.calls import Call, read_call, schema_mismatches, without_reasoning
 from tunegate.data.encode import encode_rows
 from tunegate.data.forms import to_row
 from tunegate.engines.catalog import load_engine
 from tunegate.engines.tools import reasoning_parsers, tool_parsers
-from tunegate.evaluate.job import Evaluation
+from tunegate.evaluate.job import Evaluation, ProbeAnswers
 from tunegate.facts.data import measure_data
+from tunegate.facts.identity import measure_likeness
 from tunegate.facts.quality import measure_quality
 from tunegate.facts.smoke import measure_smoke
 from tunegate.run.smoke_plan import plan_smoke_test
@@ -201,7 +202,7 @@ def test_a_call_is_read_back_from_the_form_of_each_template(tokenizers, name, ci
 
 
 @pytest.mark.parametrize(
-    "text", [f"I could use {NAME} for that, as in the form {{}}.", '{"name": "Ada", "age": 3}', ""]
+    "text", [f"I could use {NAME}() for that.", f"The {NAME} gave: {{}}", '{"name": "Ada", "age": 3}', ""]
 )
 def test_an_answer_that_only_mentions_a_tool_is_no_call(text):
     assert read_call(text, [TOOL]) is None
@@ -218,13 +219,39 @@ def test_an_answer_that_only_mentions_a_tool_is_no_call(text):
         (calling('{"city": "Oslo", "days": "7"}'), "data.tool-call", "$.days: '7' is not of type 'integer'"),
         (calling(tools=[{"name": NAME, "parameters": {"type": "dict"}}]), "data.tool-declared", "not a JSON schema"),
         (calling(tools=[]), "data.tool-declared", "declares no tools"),
+        (calling({"city": "Oslo", "dyas": 7}), "data.tool-declared", "the argument dyas"),
+        (calling(tools=[{"name": NAME, "parameters": {"city": {"type": "str"}}}]), "data.tool-declared", "neither"),
+        (calling(tools=[{"name": NAME, "parameters": {"a": 1, "$ref": "#/a"}}]), "data.tool-declared", "no schema"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_a_call_must_fit_a_tool_of_its_row(gate, tmp_path, row, rule, words):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [*(calling(question=f"Rain {n}?") for n in range(9)), row])
     (finding,) = gate.judge(measure_data(tiny.prepared(HERMES, 512, 512, train=rows))).findings
     assert (finding.rule, finding.subject.endswith("line 10"), words in finding.message) == (rule, True, True)
+
+
+@pytest.mark.parametrize(
+    ("value", "schema", "fits"),
+    [
+        (None, {"type": "string", "nullable": True}, True),
+        (5, {"type": "string", "nullable": True}, False),
+        (19.99, {"type": "number", "multipleOf": 0.01}, True),
+        (19.995, {"type": "number", "multipleOf": 0.01}, False),
+        (7.0, {"type": "integer"}, True),
+        (True, {"const": 1}, False),
+    ],
+)
+def test_schemas_are_read_as_their_authors_mean_them(value, schema, fits):
+    assert (schema_mismatches(value, schema) == []) is fits
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"), [({"type": ["string", "null"]}, "123"), ({"type": "integer"}, 123), (True, "123")]
+)
+def test_the_schema_says_whether_an_unquoted_argument_is_text(kind, value):
+    tool = {"function": {"name": "find", "parameters": {"properties": {"zip": kind}}}}
+    assert read_call("<function=find><parameter=zip>123</parameter></function>", [tool]) == Call("find", {"zip": value})
 
 
 # The smoke test and the cases
@@ -281,6 +308,15 @@ def test_the_smoke_test_judges_calls_and_leaves_reasoning_out(gate, probe, answe
     assert request_body(smoke, probe).get("tools", []) == list(probe.tools)
 
 
+def test_an_engine_that_parses_a_models_channels_still_shows_the_tuned_model():
+    tuned = "analysisA capital.assistantfinalParis"
+    known = ProbeAnswers(
+        base="analysisA town", tuned=tuned, certain=tuned, base_ended=False, tuned_ended=True, certain_ended=True
+    )
+    for answer in (reply("Paris", reasoning="A capital."), reply(tuned)):
+        assert measure_likeness([known], [answer])[0].like_tuned == 1
+
+
 def test_a_quality_case_expects_a_call_too(gate):
     answers = [f"<think>Hm.</think>{AS_TEXT.text}", "It will rain."]
     evaluation = Evaluation(rows=1, tokens=5, base_loss=2, tuned_loss=1, case_answers=answers)
@@ -318,6 +354,11 @@ def test_tools_are_served_where_the_data_has_calls(tmp_path):
     assert {(probe.messages[0]["content"], probe.expects_call, probe.tools == [TOOL]) for probe in probes} == {
         ("Be brief.", True, True)
     }
+    long_rows = [calling(question=f"Rain {'please ' * 40}{number}?") for number in range(20)]
+    context, plan = forked.planned(
+        base, tmp_path / "long", [*long_rows, ROWS[0]], settings=["serve.env.SM_VLLM_MAX_MODEL_LEN=200"]
+    )
+    assert [probe.prompt for probe in plan_smoke_test(context.backends.host, plan).probes] == ["Rain in Oslo?"]
     assert forked.planned(base, tmp_path / "plain")[1].serving.env == {}
     assert forked.planned(base, tmp_path / "off", ROWS, settings=["serve.tools=false"])[1].serving.env == {}
     with pytest.raises(GateBlocked, match="No parser of"):

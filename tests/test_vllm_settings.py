@@ -37,8 +37,7 @@ def problems(model, engine, env, **options):
 
 @pytest.mark.filterwarnings("ignore:`rope_scaling` is deprecated")
 def test_the_fast_check_agrees_with_real_runs_of_vllm(tmp_path):
-    # The names of a vision tower's tensors are left to the engine.
-    assert [name for name, *_ in vllm_verdicts.disagreements(vllm_verdicts.runs(), tmp_path)] == ["gemma3-new-names"]
+    assert [name for name, *_ in vllm_verdicts.disagreements(vllm_verdicts.runs(), tmp_path)] == []
 
 
 def test_each_recorded_version_is_an_engine():

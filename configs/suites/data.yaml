@@ -150,7 +150,7 @@ expectations:
       message: "This row calls {tool}, and declares only {detail}."
 
 - type: expect_column_values_to_not_be_in_set
-  kwargs: {column: kind, value_set: [schema, no tools]}
+  kwargs: {column: kind, value_set: [schema, unlisted, no tools]}
   severity: warning
   meta:
     rule: data.tool-declared
@@ -160,6 +160,9 @@ expectations:
     message: "The parameters of {tool} are not a JSON schema, so its calls cannot be checked: {detail}."
     remedy: Write them as a JSON schema, which is what clients will send.
     wordings:
+    - when: {kind: unlisted}
+      message: "This row passes {tool} the argument {detail}, which the tool's schema does not list."
+      remedy: Correct its name, or add it to the schema.
     - when: {kind: no tools}
       message: "This row calls {tool}, and declares no tools. A client that sends tools would get a prompt unlike those in training."
       remedy: List the tools that the model may use under the row's key tools.
@@ -173,7 +176,7 @@ expectations:
     may_be_empty: true
     one_finding_per: [kind]
     message: "This row has {key}: false, which marks a bad example, so it is left out."
-    remedy: If that column means something else, name the answer's column in data.columns.
+    remedy: If that column means something else, rename it.
     wordings:
     - when: {kind: reasoning}
       message: The chat template has no place for this row's reasoning, so only its answer is trained.

@@ -70,7 +70,7 @@ def read_packing(config: Mapping[str, Any], side_file: Mapping[str, Any], traits
     Bad settings raise ValueError.
     """
     parts = (config.get("quantization_config"), text_part(config).get("quantization_config"))
-    claimed = next(filter(None, (*parts, config.get("compression_config"), side_file.get("quantization"))), {})
+    claimed: Any = next(filter(None, (*parts, config.get("compression_config"), side_file.get("quantization"))), {})
     if not isinstance(claimed, dict):
         raise ValueError("quantization_config is not a JSON object")
     unnamed = "modelopt" if "quant_algo" in claimed else "bitsandbytes"

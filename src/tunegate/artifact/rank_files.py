@@ -107,7 +107,7 @@ def _zero(files: ModelFiles, folder: str) -> Iterator[tuple[str, Pieces]]:
     for key in state["buffer_names"]:
         if key in state["module"]:
             yield key, first.pieces(lambda content, key=key: content["module"][key], key)  # type: ignore[misc]
-    ranks = int(state["dp_world_size"])
+    ranks = int(opened("optim", 1)[0].content["optimizer_state_dict"]["partition_count"])
     if frozen := state.get("frozen_param_shapes"):
         models = opened("model", ranks)
         for key, shape in frozen.items():
@@ -120,6 +120,8 @@ def _zero(files: ModelFiles, folder: str) -> Iterator[tuple[str, Pieces]]:
         part_bytes = math.ceil(math.prod(shape) / ranks) * DTYPE_BYTES["F32"]
         yield key, _whole("F32", shape, [span for spans in flat for span in _cut(spans, start_bytes, part_bytes)])
         start_bytes += part_bytes
+    if any(sum(span.size_bytes for span in spans) != start_bytes for spans in flat):
+        raise ValueError("the ranks hold other parts than equal ones of each tensor")
 
 
 def _flat_values(optimizer: TorchFile) -> list[Span]:

@@ -13,6 +13,6 @@ def conflicts(pipeline: Pipeline) -> Iterator[Problem]:
     if pipeline.data and pipeline.data.revision and not pipeline.data.train.startswith(HUB_DATASETS):
         yield Problem("data.revision", "Only a dataset on the Hub has revisions.", "Remove it.")
     for number, case in enumerate(pipeline.quality.cases):
-        if not case.model_dump(exclude={"prompt", "system"}, exclude_none=True):
-            remedy = "Add exact, contains, pattern or json_schema."
+        if not case.model_dump(exclude={"prompt", "system", "tools"}, exclude_none=True):
+            remedy = "Add exact, contains, pattern, json_schema or tool_call."
             yield Problem(f"quality.cases[{number}]", "It expects nothing, so it cannot fail.", remedy)

@@ -5,22 +5,27 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from fractions import Fraction
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 from tunegate.data.measurements import CallProblem
 from tunegate.data.rows import Row
 
-REASONING_END = re.compile(r"</think>|\[/THINK\]|<channel\|>|<\|channel\|>final<\|message\|>")
+REASONING_END = re.compile(r"</think>|\[/THINK\]|<channel\|>|<\|channel\|>final<\|message\|>|assistantfinal")
 REASONING_START = ("<think>", "[THINK]")
 TAGGED_ARGUMENT = re.compile(
     r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>|<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>"
     r'|parameter name="([^"]+)"[^>]*>(.*?)</[^>]*parameter>',
     re.DOTALL,
 )
+# A tool's name is that of a call only at the start of the answer, or after a marker.
+BEFORE_NAME = re.compile(r"(^|[>\]]|functions\.|call:|<function=|invoke name=\")\s*\[?\Z")
 GEMMA_QUOTE = '<|"|>'
 # Formats put no more than their markers between a tool's name and its arguments.
 MOST_MARKER_CHARACTERS = 60
+OTHER_PROPERTIES = ("additionalProperties", "patternProperties", "allOf")
 MOST_ATTEMPTS = 50
 
 Tools = Sequence[Mapping[str, Any]]
@@ -38,32 +43,68 @@ def schemas_of(tools: Tools | None) -> dict[str, Any]:
     return {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools or ()}
 
 
+def _with_nulls(schema: dict[str, Any]) -> dict[str, Any]:
+    """Translate OpenAPI's `nullable`, which many tools' schemas have."""
+    return {"anyOf": [schema, {"type": "null"}]} if schema.get("nullable") is True else schema
+
+
+def _exact(text: str, **options: Any) -> Any:
+    """Parse JSON with exact fractions, so that 19.99 is a multiple of 0.01. As in JSON Schema, 7.0 is an integer."""
+    return json.loads(
+        text, parse_float=lambda number: int(n) if (n := _Number(number)).denominator == 1 else n, **options
+    )
+
+
+class _Number(Fraction):
+    def __repr__(self) -> str:
+        return str(float(self))
+
+
 @lru_cache(maxsize=1024)
-def _validator(schema: str) -> Any:
+def _validator(text: str) -> Any:
+    """Return a validator, or else what is wrong with the schema."""
     from jsonschema import Draft202012Validator, SchemaError
     from referencing import Registry
 
     try:
-        Draft202012Validator.check_schema(json.loads(schema))
+        Draft202012Validator.check_schema(json.loads(text))
     except SchemaError as error:
         return f"{error.json_path}: {error.message}"
     # With a registry of its own, the validator never fetches a $ref from the network.
-    return Draft202012Validator(json.loads(schema), registry=Registry())
+    return Draft202012Validator(_exact(text, object_hook=_with_nulls), registry=Registry())
 
 
 def schema_mismatches(value: Any, schema: Any) -> list[str]:
     """List the ways in which a value does not fit a JSON schema. A schema that cannot be used raises ValueError."""
     from referencing.exceptions import Unresolvable
 
-    validator = _validator(json.dumps(schema, default=str))
-    if isinstance(validator, str):
-        raise ValueError(validator[:200])
     try:
-        return [f"{error.json_path}: {error.message}" for error in validator.iter_errors(value)]
+        validator = _validator(json.dumps(schema, default=str))
+        if not isinstance(validator, str):
+            errors = validator.iter_errors(_exact(json.dumps(value, default=str)))
+            return [f"{error.json_path}: {error.message}" for error in errors]
     except Unresolvable as error:
         raise ValueError(f"the schema refers to {error.ref}, which is not part of it") from None
-    except (RecursionError, re.error):
-        raise ValueError("the schema refers to itself without end, or has a broken pattern") from None
+    except Exception:  # What a $ref points at is checked only as it is used, and may fail in any way.
+        raise ValueError("the schema refers to itself without end, or to something that is no schema") from None
+    raise ValueError(validator[:200])
+
+
+def _checked(place: str, function: Mapping[str, Any], schema: Any) -> Iterator[CallProblem]:
+    name, arguments = function["name"], function["arguments"]
+    try:
+        mismatches = schema_mismatches(arguments, schema)
+    except ValueError as error:
+        yield CallProblem(place, name, "schema", str(error))
+        return
+    keywords = schema if isinstance(schema, dict) else {}
+    if mismatches:
+        yield CallProblem(place, name, "arguments", "; ".join(mismatches)[:300])
+    elif keywords and keywords.keys().isdisjoint(("type", "properties", "$ref", "anyOf", "oneOf", "allOf")):
+        yield CallProblem(place, name, "schema", "they have neither a type nor properties")
+    elif "properties" in keywords and keywords.keys().isdisjoint(OTHER_PROPERTIES):
+        unlisted = (key for key in arguments if isinstance(key, str) and key not in keywords["properties"])
+        yield from (CallProblem(place, name, "unlisted", key) for key in islice(unlisted, 1))
 
 
 def call_problems(row: Row) -> Iterator[CallProblem]:
@@ -73,11 +114,7 @@ def call_problems(row: Row) -> Iterator[CallProblem]:
         for function in (call["function"] for call in row.messages[turn].get("tool_calls", ())):
             name = function["name"]
             if name in schemas:
-                try:
-                    if mismatches := schema_mismatches(function["arguments"], schemas[name]):
-                        yield CallProblem(row.place, name, "arguments", "; ".join(mismatches)[:300])
-                except ValueError as error:
-                    yield CallProblem(row.place, name, "schema", str(error))
+                yield from _checked(row.place, function, schemas[name])
             elif schemas:
                 yield CallProblem(row.place, name, "undeclared", ", ".join(schemas)[:300])
             elif not any(name in earlier["content"] for earlier in row.messages[:turn]):
@@ -100,7 +137,8 @@ def read_call(text: str, tools: Tools) -> Call | None:
     names = "|".join(map(re.escape, sorted(schemas, key=len, reverse=True)))
     for match in re.finditer(rf"(?<![\w-])({names})(?![\w-])", text) if schemas else ():
         before, after = text[: match.start()], text[match.end() :]
-        for read in (_python_arguments, _tagged_arguments, _gemma_arguments, _json_arguments):
+        readers = (_python_arguments, _tagged_arguments, _gemma_arguments, _json_arguments)
+        for read in readers if BEFORE_NAME.search(before) else ():
             with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
                 if (arguments := read(before, after, schemas[match[1]])) is not None:
                     return Call(match[1], arguments)
@@ -126,6 +164,13 @@ def _python_arguments(_before: str, after: str, _schema: Any) -> Any:
     return None
 
 
+def _takes_text(schema: Any, key: str, text: str) -> bool:
+    try:
+        return not any(mismatch.startswith(f"$.{key}:") for mismatch in schema_mismatches({key: text}, schema))
+    except ValueError:
+        return False
+
+
 def _tagged_arguments(before: str, after: str, schema: Any) -> Any:
     if not before.endswith(("<function=", "<tool_call>", 'invoke name="')):
         return None
@@ -135,7 +180,7 @@ def _tagged_arguments(before: str, after: str, schema: Any) -> Any:
         key, value = (group for group in match.groups() if group is not None)
         arguments[key] = value
         # These forms do not quote text, so only the schema tells the text 7 from the number.
-        if schema.get("properties", {}).get(key, {}).get("type") != "string":
+        if not _takes_text(schema, key, value):
             with suppress(ValueError):
                 arguments[key] = json.loads(value.lower() if value in ("True", "False") else value)
     return arguments

@@ -12,11 +12,12 @@ from tunegate.data.marks import is_left_out
 from tunegate.data.records import NumberText, Unusable
 from tunegate.data.rows import REASONING_KEYS, Form, Message, Row
 
+CALL_ROLES = ("function_call", "tool_call")
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", *CALL_ROLES), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response"), "tool"),
 }
 # Chat templates read these keys of a turn, besides its role and content.
 KEPT_KEYS = ("name", "tool_call_id", *REASONING_KEYS)
@@ -42,9 +43,12 @@ def to_row(place: str, record: Any, columns: ColumnMapping = (), usual_system: s
     if (system := parts.get("system")) and str(system).strip():
         first = _turns(system, "system", "system")
         turns = turns if turns[:1] == first else first + turns
-    if usual_system and turns and turns[0]["role"] != "system":
-        turns.insert(0, {"role": "system", "content": usual_system})
     disorder = _turn_order_problem(turns)
+    if usual_system and turns and not disorder:
+        has_own = turns[0]["role"] == "system"
+        turns[:has_own] = (
+            turns[:1] if has_own and turns[0]["content"].strip() else [{"role": "system", "content": usual_system}]
+        )
     while turns and turns[-1]["role"] != "assistant":
         turns.pop()
     untrained = tuple(number for number, turn in enumerate(turns) if turn.pop("untrained", False))
@@ -158,16 +162,28 @@ def _turns(value: Any, what: str, role_of_text: str | None) -> list[Message]:
     if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
         expected = "text or a list" if role_of_text else "a list"
         raise ValueError(f"{what} must be {expected} of objects with role and content")
-    return [_turn({normalize_name(key): item for key, item in turn.items()}, what) for turn in value]
+    turns: list[Message] = []
+    for given in value:
+        turn = _turn(given, what)
+        # ms-swift writes an answer's text and each of its calls as turns of their own.
+        is_further_call = (
+            normalize_name(given.get("role")) == "tool_call" and turns and turns[-1]["role"] == "assistant"
+        )
+        if is_further_call and turn.get("untrained") == turns[-1].get("untrained"):
+            turns[-1]["tool_calls"] = [*turns[-1].get("tool_calls", []), *turn.get("tool_calls", [])]
+        else:
+            turns.append(turn)
+    return turns
 
 
-def _turn(given: Mapping[str, Any], what: str) -> Message:
+def _turn(as_written: Mapping[str, Any], what: str) -> Message:
+    given = {normalize_name(key): item for key, item in as_written.items()}
     written = normalize_name(given.get("role", given.get("from")))
     if (role := ROLES.get(written)) is None:
         raise ValueError(f"a turn of {what} has the role {written[:40]!r}, not one of system, user, assistant, tool")
     content = given.get("content", given.get("value"))
     calls = given.get("tool_calls") or given.get("function_call")
-    if written == "function_call":
+    if written in CALL_ROLES:
         calls = content
         content = None
     turn: Message = {"role": role, "content": "" if calls and content is None else _content(content, role)}
@@ -175,10 +191,10 @@ def _turn(given: Mapping[str, Any], what: str) -> Message:
     if calls:
         turn["tool_calls"] = _calls(calls)
     parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) and role != "tool" else []
-    marks = {is_left_out({normalize_name(key): item for key, item in part.items()}, role) for part in parts}
+    marks = {is_left_out(part, role) for part in parts}
     if len(marks) > 1:
         raise ValueError("only some parts of a turn's content are marked as not to be trained on. Mark the whole turn")
-    if is_left_out(given, role) or True in marks:
+    if is_left_out(as_written, role) or True in marks:
         turn["untrained"] = True
     return turn
 

@@ -15,7 +15,10 @@ TURN_MARKS = {
     "masked": True,  # torchtune
 }
 ABOUT_TRAINING = re.compile(r"(^|_)(train(ing|able|ed)?|loss|mask(s|ed)?|weights?|learn|labels?|ignored?|skip)(_|$)")
-ROW_WEIGHT = re.compile(r"((sample|example|row|loss)_)?weight|loss(_scale)?|train(ing|able)?")
+ROW_WEIGHT = re.compile(r"((sample|example|row|loss)_)?weight|loss(_scale)?|(do_|should_)?train(ing|able)?")
+ROW_SKIP = re.compile(r"skip(ped)?|ignored?|masked|train_on_(inputs?|prompt)")
+# The trainers that know `label` as a verdict keep the answer under one of these keys.
+KTO_ANSWERS = ("completion", "messages", "conversations", "response", "output")
 # These say which tokens are learnt, how the template is applied, or what else the model is to see.
 ROW_DETAIL = re.compile(
     r"(loss|completion|assistant)_masks?|train(ing)?_details?|chat_template_kwargs|images?|videos?|audios?"
@@ -33,16 +36,16 @@ def _is_given(value: Any) -> bool:
 
 
 def is_left_out(turn: Mapping[str, Any], role: str) -> bool:
-    """Return whether a turn, or a part of its content, is marked as not to be learnt. The keys are normalized."""
+    """Return whether a turn, or a part of its content, is marked as not to be learnt."""
     says = set()
-    for key, value in turn.items():
+    for key, value in ((_words(str(key)), value) for key, value in turn.items()):
         if not _is_given(value):
             continue
         if key in TURN_MARKS and (flag := _flag(value)) is not None:
             if flag and key.startswith("train") and role != "assistant":
                 raise ValueError(f"{key} asks to train on the {role}'s turn, and only the assistant's are trained")
             says.add(flag == TURN_MARKS[key])
-        elif key in TURN_MARKS or (ABOUT_TRAINING.search(key) and not isinstance(value, dict)):
+        elif key in TURN_MARKS or (ABOUT_TRAINING.search(key) and (key != "labels" or not isinstance(value, dict))):
             raise ValueError(
                 f"a turn has the key {key}, which looks as if it changes what is trained. Only whole turns can be "
                 "left out, with train: false or weight: 0. Remove or rename the key"
@@ -52,21 +55,34 @@ def is_left_out(turn: Mapping[str, Any], role: str) -> bool:
     return True in says and role == "assistant"
 
 
-def unwanted_mark(unused: Mapping[str, Any], *, has_trl_names: bool) -> str | None:
-    """Return the key that marks a row as a bad example, as in data for KTO, among those that fill no part."""
+def unwanted_mark(unused: Mapping[str, Any], answer_key: str, *, is_named: bool) -> str | None:
+    """Return the key that marks a row as a bad example, as in data for KTO, among those that fill no part.
+
+    If the user has named the answer's column, the other keys are taken to mean nothing for the training.
+    """
     found = None
     for given, value in unused.items():
-        key = normalize_name(given)
+        key = _words(given)
         if not _is_given(value):
             continue
-        # A label of 0, or one beside other column names, is more likely a class than a verdict.
-        if (key == "kto_tag" and _flag(value) is False) or (
-            key == "label" and has_trl_names and str(value).lower() == "false"
-        ):
+        # A label of 0 is more likely a class than a verdict.
+        is_false = (key == "label" and str(value).lower() == "false") or (key == "kto_tag" and _flag(value) is False)
+        if is_false and (key == "kto_tag" or normalize_name(answer_key) in KTO_ANSWERS):
             found = given
-        elif ROW_DETAIL.fullmatch(key) or (ROW_WEIGHT.fullmatch(key) and _flag(value) is not True):
+        elif not is_named and (is_false or _changes_training(key, value)):
             raise ValueError(
                 f"it has the key {given}, which looks as if it changes what is trained, and is not supported. If it "
                 "does not, name the columns to use in data.columns"
             )
     return found
+
+
+def _changes_training(key: str, value: Any) -> bool:
+    if key == "labels":
+        return isinstance(value, list) and "-100" in map(str, value)
+    is_down = ROW_WEIGHT.fullmatch(key) and _flag(value) is not True
+    return bool(is_down or (ROW_SKIP.fullmatch(key) and _flag(value)) or ROW_DETAIL.fullmatch(key))
+
+
+def _words(key: str) -> str:
+    return normalize_name(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key))

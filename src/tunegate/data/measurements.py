@@ -27,7 +27,7 @@ class CallProblem(NamedTuple):
     place: str
     tool: str
     kind: str
-    """It is `undeclared`, `arguments`, `schema` for a tool's schema that cannot be used, or `no tools`."""
+    """It is `undeclared`, `arguments`, `unlisted` (of an argument), `schema` or `no tools`."""
     detail: str
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tunegate.data.columns import ColumnMapping, normalize_name, unused_keys
+from tunegate.data.columns import ColumnMapping, find_parts, unused_keys
 from tunegate.data.forms import to_row
 from tunegate.data.json_files import read_json
 from tunegate.data.marks import unwanted_mark
@@ -42,13 +42,11 @@ def _starts_as_json(path: Path) -> bool:
 
 
 def _unwanted_mark(record: Mapping[str, Any], columns: ColumnMapping) -> str | None:
-    """Look at the columns that fill no part of the row, unless the user has said which column holds the answer."""
-    keys = tuple(record)
-    unused = unused_keys(keys, columns)
-    if not unused or dict(columns).keys() & {"completion", "messages", "text"}:
+    if not (unused := unused_keys(tuple(record), columns)):
         return None
-    answers = {normalize_name(key) for key in keys} & {"completion", "messages"}
-    return unwanted_mark({key: record[key] for key in unused}, has_trl_names=bool(answers))
+    parts = find_parts(tuple(record), columns)
+    answer = next(part for part in ("messages", "completion", "text") if part in parts)
+    return unwanted_mark({key: record[key] for key in unused}, parts[answer], is_named=answer in dict(columns))
 
 
 def read_rows(

@@ -8,6 +8,7 @@ import hashlib
 import json
 from collections import defaultdict
 
+from tunegate.data.calls import without_reasoning
 from tunegate.data.rows import Row
 
 # An opening that goes on in more ways than this is a stock greeting, and no one conversation.
@@ -24,7 +25,8 @@ class Conversations:
     def add(self, row: Row, prompt_hash: int) -> None:
         digest, stages = hashlib.blake2b(digest_size=8), []
         for turn in row.messages:
-            digest.update(json.dumps([turn["role"], turn["content"]]).encode())
+            # Unrolled data often drops an answer's reasoning once that answer is history.
+            digest.update(json.dumps([turn["role"], without_reasoning(turn["content"])]).encode())
             if turn["role"] == "assistant":
                 stages.append(digest.digest())
         self._prompts[stages.pop()] = prompt_hash

@@ -1,14 +1,14 @@
 """Compares config.json with what the config classes of an image's transformers demand, as they were recorded."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.artifact.rope import scaling_type
 from tunegate.engines.catalog import Engine
-from tunegate.engines.recorded import ConfigClass, LibraryRecord, Rope, library_record
+from tunegate.engines.recorded import ConfigClass, LibraryRecord, Rope, library_record, recorded_versions
 from tunegate.engines.vllm.inside.values import json_kind
 
 NO_REPAIR: Any = object()
@@ -30,9 +30,14 @@ class Demand(NamedTuple):
 
 def unmet_demands(checkpoint: Checkpoint, engine: Engine) -> list[Demand]:
     library = library_record(engine.transformers)
-    if library is None or engine.record is None:
-        return []
-    own_types = engine.record["own_config_types"]
+    if library and engine.record:
+        return _demands(checkpoint, library, engine.record["own_config_types"])
+    # An image without a record has an older transformers than those with one, so it does not know `axial` either.
+    oldest = library_record(recorded_versions("transformers")[0]) if engine.library.reads_rope_parameters else None
+    return [demand for demand in _demands(checkpoint, oldest, ()) if demand.found == "axial"] if oldest else []
+
+
+def _demands(checkpoint: Checkpoint, library: LibraryRecord, own_types: Collection[str]) -> list[Demand]:
     config = checkpoint.config
     demands = list(_named_class(checkpoint, library))
     pending: list[tuple[Keys, str, Mapping[str, Any]]] = [((), checkpoint.model_type, config)]

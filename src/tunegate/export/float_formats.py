@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunegate.artifact.checkpoint import CONFIG, QUANTIZER_FILES, Checkpoint
+from tunegate.artifact.geometry import text_part
 from tunegate.artifact.headers import DTYPE_BYTES, Tensor
 from tunegate.artifact.packing import FLOAT, FP8_DTYPES, MXFP4_BLOCK
 from tunegate.artifact.values import FLOAT_DTYPES
@@ -171,6 +172,8 @@ def as_floats(source: Checkpoint, only: Collection[str] | None = None) -> FloatV
         for file, header in source.all_headers.items()
     }
     config = {key: value for key, value in source.config.items() if key not in QUANTIZATION_KEYS}
+    if only is None and "quantization_config" in (text := text_part(config)):
+        config["text_config"] = {key: value for key, value in text.items() if key not in QUANTIZATION_KEYS}
     config |= {} if only is None else {"quantization_config": _leaving_out(source.config, only)}
     kept = {name: document for name, document in source.documents.items() if only or name not in QUANTIZER_FILES}
     view = replace(source, all_headers=headers, documents={**kept, CONFIG: config})

@@ -41,8 +41,12 @@ def repair_documents(
     documents = copy.deepcopy(dict(checkpoint.documents))
     changes = []
     config = {key: value for _, key, value in _config(checkpoint, engine)} | dict(config_edits)
-    if "tie_word_embeddings" in config_edits and (text := text_part(checkpoint.config)) is not checkpoint.config:
-        config["text_config"] = {**config.get("text_config", text), "tie_word_embeddings": False}
+    if (text := text_part(checkpoint.config)) is not checkpoint.config:
+        text = dict(config.get("text_config", text))
+        text |= {"tie_word_embeddings": False} if "tie_word_embeddings" in config_edits else {}
+        if not config_edits.get("quantization_config", True):
+            text.pop("quantization_config", None)
+        config["text_config"] = text
     edits = (
         *((CONFIG, *edit) for edit in config.items() if checkpoint.config),
         *_tokenizer(checkpoint, engine),

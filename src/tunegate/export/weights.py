@@ -5,15 +5,12 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from tunegate.artifact.adapter import Adapter
 from tunegate.artifact.checkpoint import CONFIG, Checkpoint
 from tunegate.artifact.headers import DTYPE_BYTES
 from tunegate.artifact.layout import Layout
 from tunegate.artifact.names import unwrap
 from tunegate.artifact.packing import BNB_4BIT, BNB_8BIT, BNB_PARTS, CHECKED_FORMATS, FLOAT
-from tunegate.artifact.rope import old_rope_keys
 from tunegate.artifact.values import FLOAT_DTYPES
 from tunegate.core.errors import StageFailed
 from tunegate.engines import stored_forms
@@ -34,6 +31,7 @@ from tunegate.export.refusals import (
     require_match_with_config,
     require_plain_mistral,
 )
+from tunegate.export.unsaved import restore_unsaved, rotary_buffers
 
 Comparison = Callable[[Recipe, Recipe], bool]
 
@@ -109,7 +107,7 @@ def plan_weights(
         return weights
 
     recipes = _base_recipes(view, layout, engine, weights)
-    _for_engine(recipes, layout, engine, weights)
+    weights.changes += restore_unsaved(recipes, layout, engine)
     dtypes = {name: r.tensor.dtype for name, r in recipes.items() if isinstance(r, Stored)}
     stays_tied = layout.tied
     if layout.tied:
@@ -141,7 +139,7 @@ def plan_weights(
             why = f"{engine.name} does not tie it" if stays_tied else "it was trained apart"
             weights.changes.append(f"stored {layout.head} apart from the embedding, as {why}")
     if source.model_type in engine.stored_buffers:
-        recipes |= _rotary_buffers(source, engine.stored_buffers[source.model_type])
+        recipes |= rotary_buffers(source, engine.stored_buffers[source.model_type])
         weights.changes.append(f"added the rotary frequencies that {engine.name} reads from the weights")
     weights.outputs = _choose_dtypes(recipes, dtypes, source, options, weights)
     if source.model_type in (*engine.loader_of_prefixed, *engine.bare_only_types) and layout.head not in recipes:
@@ -166,25 +164,6 @@ def _prepared(source: Checkpoint, engine: Engine, weights: Weights, *, wants_flo
         weights.changes.append(f"dequantized {len(view.recipes):,} {what} from {source.packing.stored}")
         weights.config_edits |= {key: view.checkpoint.config.get(key) for key in QUANTIZATION_KEYS}
     return view
-
-
-def _for_engine(recipes: dict[str, Recipe], layout: Layout, engine: Engine, weights: Weights) -> None:
-    """Restore what published models have and engines rely on, but the newest transformers does not save."""
-    if bare := stored_forms.bare_tower_tensors(recipes):
-        recipes |= {stored_forms.BARE_TOWER.sub("vision_tower.vision_model.", name): recipes.pop(name) for name in bare}
-        weights.changes.append(f"put vision_model. back into the names of {len(bare):,} tensors of the vision tower")
-    shared = stored_forms.shared_layers(layout) if engine.needs_shared_key_norms else {}
-    # The engine loads these and never uses them, so another layer's values will do.
-    added = {
-        module + name.removeprefix(like): recipe
-        for module, like in shared.items()
-        if f"{module}k_norm.weight" not in recipes
-        for name, recipe in recipes.items()
-        if name.startswith((f"{like}k_", f"{like}v_"))
-    }
-    if added:
-        recipes |= added
-        weights.changes.append(f"added {first_and_count(list(added))}, which {engine.name} needs and does not use")
 
 
 def engine_demands(source: Checkpoint, engine: Engine) -> Hashable:
@@ -264,16 +243,6 @@ def _extra_name(name: str, layout: Layout) -> str:
     plain = unwrap(name)[0]
     bare = layout.bare(plain)
     return layout.body + bare if bare.startswith("layers.") else plain
-
-
-def _rotary_buffers(source: Checkpoint, first_name: str) -> dict[str, Recipe]:
-    """Compute the rotary frequencies of each layer, for engines that expect to find them among the weights."""
-    config = source.config | old_rope_keys(source.config)
-    size = int(source.geometry.head_dim * config.get("rotary_pct", 0.25))
-    frequencies = Constant(
-        (1 / config.get("rotary_emb_base", 10000) ** (np.arange(0, size, 2) / size)).astype(np.float32)
-    )
-    return {first_name.replace(".0.", f".{layer}."): frequencies for layer in range(source.geometry.layers)}
 
 
 def _choose_dtypes(

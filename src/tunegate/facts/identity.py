@@ -10,10 +10,12 @@ from tunegate.smoke.client import Reply
 END = "\0"  # This marks the end of an answer, so that stopping counts as a difference.
 # Engines differ in the white space that they keep, and some take the reasoning out of its tags.
 IGNORED = re.compile(r"</?think>|\s")
+# The names of a model's channels remain in decoded text, and an engine that parses the channels drops them.
+CHANNEL_NAMES = re.compile(r"^(analysis|final|thought)+|assistant(final)*")
 
 
 def _comparable(text: str, has_ended: bool) -> str:
-    return IGNORED.sub("", text) + END * has_ended
+    return CHANNEL_NAMES.sub("", IGNORED.sub("", text)) + END * has_ended
 
 
 def _first_difference(answers: ProbeAnswers) -> tuple[str, str] | None:

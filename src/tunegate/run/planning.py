@@ -40,7 +40,7 @@ from tunegate.run.backends import Backends, Spending
 from tunegate.run.starting_model import StartingModel, open_starting_model
 from tunegate.run.trainability import require_loadable, require_mergeable
 from tunegate.run.training_plan import TrainingPlan, plan_training
-from tunegate.smoke.probes import case_probe
+from tunegate.smoke.probes import GREETING, case_probe
 from tunegate.store.reuse import Key
 from tunegate.train.settings import choose_hardware, hardware_problems
 
@@ -245,9 +245,10 @@ def _tokenizer_folder(own: ModelFiles, base: ModelFiles) -> Path:
 def _check_cases(pipeline: Pipeline, tokenizer: Any, pipeline_file: Path) -> None:
     problems = []
     lists = {"serve.smoke": pipeline.serve.smoke.cases if pipeline.serve else [], "quality": pipeline.quality.cases}
-    for section, cases in lists.items():
+    for section, cases in (lists | {"data.system": [GREETING] if pipeline.system else []}).items():
         for number, case in enumerate(cases):
-            place, messages = f"{section}.cases[{number}]", case_probe(case, pipeline.system).messages
+            place = f"{section}.cases[{number}]" if section in lists else section
+            messages = case_probe(case, pipeline.system).messages
             try:
                 text = render(messages, tokenizer, prompting=True, tools=case.tools) if tokenizer.chat_template else ""
             except ValueError as error:

@@ -1,6 +1,7 @@
 """The requests of the smoke test."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +18,7 @@ GREETING = SmokeCase(prompt="Say hello in one short sentence.")
 TEXT_TO_CONTINUE = SmokeCase(prompt="The capital of France is")
 WEATHER = SmokeCase.model_construct(prompt=chat_format.QUESTION["content"], tools=[chat_format.TOOL])
 SAMPLED_QUESTIONS = 3
+CALL_TOKENS = 256
 MIN_NEW_TOKENS = 256
 SPARE_TOKENS = 2  # An engine may add this many tokens to a prompt.
 
@@ -106,11 +108,12 @@ def plan_smoke(
     taught = _answers(trained) if trained else []
     probes = [case_probe(case, system) for case in smoke.cases]
     calling = [Probe(row.tool_question, tools=row.tools or (), expects_call=True) for row in tool_rows or ()]
+    calling = _sendable(calling, tokenizer, total_tokens)
     if not probes and not calling:
         asked = [Probe(turns) for turns in questions[:SAMPLED_QUESTIONS] if taught]
         probes = asked or [case_probe(GREETING if chat else TEXT_TO_CONTINUE, system)]
     if tool_rows is not None and chat and not any(probe.tools for probe in probes):
-        probes += calling[:SAMPLED_QUESTIONS] or [case_probe(WEATHER, system)]
+        probes += calling or _sendable([case_probe(WEATHER, system)], tokenizer, total_tokens)
     return SmokePlan(
         probes=[_rendered(probe, tokenizer) for probe in probes],
         total_tokens=total_tokens,
@@ -119,6 +122,21 @@ def plan_smoke(
         taught_to_stop=chat or bool(taught),
         taught_answers=taught + [case.exact for case in smoke.cases if case.exact],
     )
+
+
+def _sendable(probes: Sequence[Probe], tokenizer: Any, total_tokens: int | None) -> list[Probe]:
+    """Return the first few of tunegate's own requests that the template renders, and that leave room for a call."""
+    found: list[Probe] = []
+    for probe in probes:
+        with suppress(ValueError):
+            if (
+                not total_tokens
+                or _rendered(probe, tokenizer).tokens + min(CALL_TOKENS, total_tokens // 2) <= total_tokens
+            ):
+                found.append(probe)
+        if len(found) == SAMPLED_QUESTIONS:
+            break
+    return found
 
 
 def _rendered(probe: Probe, tokenizer: Any) -> Probe:

@@ -11,6 +11,7 @@ from tunegate.engines.instances import GIB
 # A trained parameter needs four float32 values: the weight, its gradient and Adam's two moments.
 TRAINED_BYTES = 16
 NF4_BYTES = 0.52
+SCALE_BYTES = 1 / 64  # FSDP does not shard the scales of nf4, of which there is one byte for each block.
 OVERHEAD_BYTES = 1.5 * GIB
 LOGIT_ROWS = 1024  # TRL computes the loss in chunks, and never holds all the logits.
 
@@ -48,6 +49,7 @@ def estimate_training(
     # FSDP holds the embeddings and two layers whole, and in full training their gradients too.
     copies = 2 if method == "full" else 1
     gathered = (counts.others * value_bytes + 2 * layers_bytes / max(1, model.layers)) * copies if ranks > 1 else 0
+    gathered += packed * SCALE_BYTES if ranks > 1 else 0
 
     length = sft["max_length"] if sft.get("packing") and sft["max_length"] else longest_tokens
     tokens = sft.get("per_device_train_batch_size", 8) * length

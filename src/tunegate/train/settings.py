@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tunegate.artifact.geometry import read_geometry
 from tunegate.config.defaults import FULL_DEFAULTS, LORA_DEFAULTS, SFT_DEFAULTS
 from tunegate.config.pipeline import Train
 from tunegate.config.problems import Problem
 from tunegate.core.errors import ConfigError
 from tunegate.data.split import Split
 from tunegate.engines.launch import AMPERE
-from tunegate.train.abilities import FLASH_ATTENTION, flash_attention_problem, keeps_rows_apart
+from tunegate.train.abilities import FLASH_ATTENTION, flash_attention_problem, keeps_rows_apart, only_attends
 
 MOST_CPU_RANKS = 64
 # Packing makes each step larger and their number smaller, which small data cannot afford.
@@ -135,13 +134,8 @@ def require_model_supports(sft: Mapping[str, Any], config: Mapping[str, Any]) ->
         "padding_free": sft.get("padding_free"),
     }
     for key in filter(joins.get, joins):
-        if keeps_rows_apart(config) is False and not _flash_attention_separates(sft, config):
+        # Flash attention keeps rows apart by their positions, whatever the model does with its mask.
+        has_flash = "flash" in str(sft.get("attn_implementation"))
+        if not only_attends(config) or (not has_flash and keeps_rows_apart(config) is False):
             message = "It joins rows into one sequence, and in this model each would see the rows before it."
             raise ConfigError.of("config.invalid", f"train.sft.{key}", message, "Remove it.")
-
-
-def _flash_attention_separates(sft: Mapping[str, Any], config: Mapping[str, Any]) -> bool:
-    """Flash attention keeps rows apart by their positions, which is enough for a model whose layers all attend."""
-    sizes = read_geometry(config)
-    all_attend = sum(layers for _, layers in sizes.caches) + sizes.shared_layers == sizes.layers
-    return all_attend and "flash" in str(sft.get("attn_implementation"))

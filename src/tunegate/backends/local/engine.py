@@ -32,7 +32,7 @@ def _transformers_command(artifact: Path, port: int) -> list[str]:
 
     # Most CPUs only emulate bfloat16.
     placement = ["--device=auto"] if torch.cuda.device_count() else ["--device=cpu", "--dtype=float32"]
-    server = [*module_command("transformers.cli.transformers"), "serve", str(artifact)]
+    server = [*module_command("tunegate.backends.local.transformers_server"), "serve", str(artifact)]
     return [*server, f"--host={loopback.ADDRESS}", f"--port={port}", *placement]
 
 
