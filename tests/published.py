@@ -73,6 +73,20 @@ def _packed(settings, outputs, inputs):
     return {"weight": ("U8", (outputs, inputs // 2)), **scales, **scalars}
 
 
+def _one_by_one(tensors):
+    """Split fused experts, as quantizers do."""
+    split = {}
+    for name, (dtype, shape) in tensors.items():
+        module, _, fused = name.rpartition(".")
+        if module.endswith(".experts") and fused in ("gate_up_proj", "down_proj"):
+            parts = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else [fused]
+            matrix = (dtype, (shape[1] // len(parts), shape[2]))
+            split |= {f"{module}.{number}.{part}.weight": matrix for number in range(shape[0]) for part in parts}
+        else:
+            split[name] = (dtype, shape)
+    return split
+
+
 def quantized(tensors, settings):
     """Store the tensors in the form that the settings name: MXFP4, FP8 in blocks or whole, NVFP4 or 4-bit integers."""
     keys = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
@@ -81,7 +95,7 @@ def quantized(tensors, settings):
         "|".join(name[3:] if name.startswith("re:") else fnmatch.translate(name) for name in kept) or "$"
     )
     stored = {}
-    for name, (dtype, shape) in tensors.items():
+    for name, (dtype, shape) in (tensors if settings.get("quant_method") == "mxfp4" else _one_by_one(tensors)).items():
         module = name.removesuffix(".weight")
         if settings.get("quant_method") == "mxfp4":
             scales = (shape[0], shape[-1], shape[1] // 32) if len(shape) == 3 else None

@@ -301,5 +301,7 @@ def _extra_rows(matches: Mapping[str, Match], checkpoint: Checkpoint) -> Iterato
         number = LAYER_NUMBER.search(plain)
         counted = layers.get(LAYER_NUMBER.sub(".N.", plain, count=1))
         beyond = max(0, int(number[1]) + 1 - counted) if number and counted and kind != "buffer" else 0
+        if number and not is_known_format and int(number[1]) < layout.geometry.layers:
+            continue  # A packed layer has no expected tensors here, so it was not counted above.
         if (beyond > spare or (is_known_format and not beyond)) and not (spare and number and not counted):
             yield ExtraTensor(name, copies[0].file, beyond, "layer" if beyond else kind)
