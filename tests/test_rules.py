@@ -5,10 +5,13 @@ import math
 import shutil
 
 import pytest
+import sorting
 import tiny
 import torch
 from faults import CHECK_FAULTS, TESTED_ELSEWHERE
 from safetensors.torch import save_file
+from test_cases_and_drift import drift_facts
+from test_metrics import scored
 from tiny import PLAN, ROWS, edit_json, edit_weights, judge_folder, rules
 from tokenizers import Tokenizer
 
@@ -16,11 +19,13 @@ from tunegate.artifact.adapter import ADAPTER_FILE
 from tunegate.artifact.files import open_folder
 from tunegate.artifact.values import TokenRow
 from tunegate.config.pipeline import Quality, SmokeCase
-from tunegate.evaluate.job import Evaluation, LiveLoss, ProbeAnswers, Reproduction
+from tunegate.evaluate.job import Evaluation, LiveLoss, ProbeAnswers, Reproduction, RowResult
 from tunegate.facts.data import measure_data
 from tunegate.facts.quality import measure_quality
 from tunegate.facts.smoke import measure_smoke
+from tunegate.facts.tables import Situation
 from tunegate.facts.training import measure_training
+from tunegate.scoring.scorecard import make_scorecard
 from tunegate.smoke.client import Reply
 from tunegate.smoke.probes import Probe, SmokePlan
 from tunegate.train.job import LoggedLoss, RankShare, TrainResult
@@ -163,13 +168,23 @@ def training_facts(folder, loss=1.0, change=0.1, value=0.1, trained=1, ranks=2, 
     return measure_training(result, open_folder(folder), requested_ranks=2)
 
 
-def quality_facts(folder, tuned=1.0, live=1.0, answer="yes", drift=0.01, separation=2.0):
+def quality_facts(
+    folder, tuned=1.0, live=1.0, answer="yes", drift=0.01, separation=2.0, margin=1.0, has_ended=True, objective="sft"
+):
+    results = {"base": {"row": RowResult(margin=0)}, "tuned": {"row": RowResult(margin=margin, has_ended=has_ended)}}
     evaluation = Evaluation(
-        **{"rows": 1, "tokens": 5, "base_loss": 2, "tuned_loss": tuned, "case_answers": [answer]},
-        live=LiveLoss(rows=1, live_loss=live, tuned_loss=tuned),
+        **{"rows": 1, "tokens": 5, "base_loss": 2, "tuned_loss": tuned, "case_answers": [answer], "results": results},
+        live=LiveLoss(rows=2, live_loss=live, tuned_loss=tuned, differences=[tuned - live] * 2),
         reproduction=Reproduction(drift=drift, noise=0.01, separation=separation, weight_bits=16),
     )
-    return measure_quality(evaluation, Quality(cases=[SmokeCase(prompt="Well?", exact="yes")]), "run-1")
+    settings = Quality(cases=[SmokeCase(prompt="Well?", exact="yes")])
+    return measure_quality(evaluation, settings, "run-1", situation=Situation(objective))
+
+
+def score_facts(folder, rows=15, right=4, other="live", on="held_out", **settings):
+    answers = {"tuned": ["a"] * right + ["b"] * (rows - right), other: ["a"] * rows}
+    card = make_scorecard({on: {role: scored(["a"] * rows, texts, "exact") for role, texts in answers.items()}})
+    return measure_quality(Evaluation(rows=rows, tokens=5, base_loss=2, tuned_loss=1), Quality(**settings), "", card)
 
 
 def smoke_facts(folder, status=200, text="It is all going very well here.", finish_reason="stop", probed="Yes", **case):
@@ -219,6 +234,20 @@ OTHER_FAULTS = [
     ("data.no-duplicates", data_facts, {"rows": ROWS * 2}, "repeat an earlier one"),
     ("training.first-loss", training_facts, {"loss": 0.0}, "overflowed"),
     ("quality.beats-live", quality_facts, {"live": 0.9}, "loss of 0.9"),
+    ("quality.margin-rises", quality_facts, {"margin": -1, "objective": "dpo"}, "from 0 to -1"),
+    ("quality.answers-end", quality_facts, {"has_ended": False}, "1 of the new model's 1"),
+    ("quality.min", score_facts, {"min": {"exact": 0.5}}, "asks for 0.5"),
+    ("quality.answers-as-live", score_facts, {}, "11 rows got worse"),
+    ("quality.answers-as-base", score_facts, {"other": "base"}, "its base 1"),
+    ("quality.no-regression", score_facts, {"on": "live"}, "On the 15 rows"),
+    ("quality.enough-rows", score_facts, {"right": 14}, "About 62 rows"),
+    ("data.fits-objective", data_facts, {"rows": sorting.PAIRS}, "160 rows are pairs"),
+    ("data.answers-kept", drift_facts, {"rows": sorting.shuffled()}, "of the 160 prompts"),
+    ("data.labels-kept", drift_facts, {"rows": sorting.without("west")}, "40 rows with west"),
+    ("data.size-kept", drift_facts, {"rows": sorting.ROWS[:60]}, "has 60 rows"),
+    ("data.rows-kept", drift_facts, {"rows": sorting.ROWS[:100]}, "60 of the live release's 160"),
+    ("data.label-shift", drift_facts, {"rows": sorting.ROWS + sorting.ROWS[::4] * 6}, "north went from 0.25 to 0.7"),
+    ("data.length-shift", drift_facts, {"rows": [r | {"completion": "n"} for r in sorting.ROWS]}, "has 1 characters"),
     ("quality.pass-rate", quality_facts, {"answer": "no"}, "0 of 1"),
     ("quality.case", quality_facts, {"answer": "no"}, "it is not 'yes'"),
     ("quality.same-as-trained", quality_facts, {"drift": 0.5}, "differ by 0.5"),
@@ -270,9 +299,14 @@ def test_sound_inputs_fail_no_rule(gate, exported, tmp_path):
         + others
     )
     assert ([finding.rule for finding in report.findings], report.not_checked) == (["shards.head-size"], [])
-    assert report.not_applicable == ["integrity.refused-tensor", "integrity.uncompared-head", "hygiene.root-disk"]
+    assert report.not_applicable == [
+        "integrity.refused-tensor",
+        "integrity.uncompared-head",
+        "hygiene.root-disk",
+        "quality.margin-rises",
+    ]
     assert (
-        report.rules_judged == sum(len(suite.expectations) for suite in gate.suites.values() if suite.name != "aws") - 3
+        report.rules_judged == sum(len(suite.expectations) for suite in gate.suites.values() if suite.name != "aws") - 4
     )
 
 

@@ -24,6 +24,21 @@ expectations:
     message: "{rows_without_template} rows are conversations, and the model has no chat template to write them with."
     remedy: Use the model's instruct version, or name a Jinja file in data.chat_template, which is then served too.
 
+- type: expect_column_values_to_be_between
+  kwargs: {column: rows_unfit_for_objective, max_value: 0}
+  severity: critical
+  meta:
+    rule: data.fits-objective
+    table: forms
+    rank: 1
+    may_be_empty: true
+    message: "{rows_unfit_for_objective} rows are pairs of a chosen and a rejected answer, which SFT cannot learn from."
+    remedy: "Set train.objective: dpo. To train on the chosen answers alone, set data.columns.completion: chosen."
+    wordings:
+    - when: {objective: dpo}
+      message: "{rows_unfit_for_objective} rows have one answer, and DPO needs a chosen and a rejected one."
+      remedy: "Give each row the keys chosen and rejected, or set train.objective: sft."
+
 - type: expect_column_values_to_be_null
   kwargs: {column: cause}
   severity: critical
@@ -72,6 +87,9 @@ expectations:
     table: splits
     message: "The {split} split has {rows} rows, and needs at least {min_value}."
     remedy: Give at least two rows with different prompts, so that one can be held out.
+    wordings:
+    - when: {objective: none}
+      remedy: Add rows to data.held_out.
 
 - type: expect_column_values_to_be_between
   kwargs: {column: answer_characters, min_value: 1}
@@ -89,7 +107,7 @@ expectations:
     rule: data.answer-fits
     table: rows
     message: "max_length {max_length} cuts off {cut_answer_tokens} answer tokens and leaves {answer_tokens} to train on."
-    remedy: "Set train.sft.max_length to {longest_row_tokens} to keep every row whole."
+    remedy: "Set train.{objective}.max_length to {longest_row_tokens} to keep every row whole."
 
 - type: expect_column_values_to_be_between
   kwargs: {column: cut_answer_tokens, max_value: 0, mostly: 0.9}
@@ -97,9 +115,9 @@ expectations:
   meta:
     rule: data.most-answers-fit
     table: rows
-    subject: train.sft.max_length
+    subject: "train.{objective}.max_length"
     message: "Too many answers are cut off at {max_length} tokens, so the model would not learn to finish them."
-    remedy: "Set train.sft.max_length to {longest_row_tokens} to keep every row whole."
+    remedy: "Set train.{objective}.max_length to {longest_row_tokens} to keep every row whole."
 
 - type: expect_column_values_to_be_between
   kwargs: {column: tokens_past_context, max_value: 0}
@@ -108,7 +126,10 @@ expectations:
     rule: data.fits-context
     table: rows
     message: "This row has {tokens} tokens, and the model has {model_positions} positions."
-    remedy: "Shorten the row, or set train.sft.max_length to {model_positions} or less."
+    remedy: "Shorten the row, or set train.{objective}.max_length to {model_positions} or less."
+    wordings:
+    - when: {objective: none}
+      remedy: Shorten the row, or remove it.
 
 - type: expect_column_values_to_be_between
   kwargs:
@@ -120,6 +141,7 @@ expectations:
     rule: data.stop-token-trained
     table: rows
     may_be_empty: true
+    applies_when: {objective: [sft, dpo]}
     subject: chat template
     message: Answers do not end in a token that stops generation, so the tuned model would never stop.
     remedy: Use the model's instruct version, or give it a chat template that ends each answer with its eos_token.
@@ -181,3 +203,83 @@ expectations:
     - when: {kind: reasoning}
       message: The chat template has no place for this row's reasoning, so only its answer is trained.
       remedy: Use a reasoning model's template, or write the reasoning into the answer.
+
+# The remaining rules compare the data with that of the live release.
+- type: expect_column_values_to_be_between
+  kwargs:
+    column: changed_share
+    max_value: 0.1
+    row_condition: {type: comparison, column: {name: changed_answers}, operator: ">=", parameter: 3}
+  severity: critical
+  meta:
+    rule: data.answers-kept
+    table: data_change
+    may_be_empty: true
+    warns_when: {regression: [warn, approval]}
+    subject: data.train
+    message: "{changed_answers} of the {shared_prompts} prompts that the live release's data also has now have another answer."
+    remedy: See whether a column was sorted, shifted or joined wrongly. If the change is meant, waive this rule, or pass --set quality.regression=warn for one run.
+
+- type: expect_column_values_to_be_between
+  kwargs:
+    column: kept_share
+    min_value: 0.2
+    row_condition: {type: comparison, column: {name: live_rows}, operator: ">=", parameter: 5}
+  severity: critical
+  meta:
+    rule: data.labels-kept
+    table: label_changes
+    may_be_empty: true
+    applies_when: {starts_from: base}
+    warns_when: {regression: [warn, approval]}
+    one_finding_per: [part]
+    message: "The live release's data had {live_rows} rows with {label} as {part}, and this data has {rows}."
+    remedy: Restore those rows, or the model will stop giving that answer. If the change is meant, waive this rule, or pass --set quality.regression=warn for one run.
+
+- type: expect_column_values_to_be_between
+  kwargs: {column: size_ratio, min_value: 0.5}
+  severity: critical
+  meta:
+    rule: data.size-kept
+    table: data_change
+    may_be_empty: true
+    applies_when: {starts_from: base}
+    warns_when: {regression: [warn, approval]}
+    subject: data.train
+    message: "The data has {rows} rows, and the live release's had {live_rows}."
+    remedy: See whether a file is missing or was cut short. If the change is meant, waive this rule, or pass --set quality.regression=warn for one run.
+
+- type: expect_column_values_to_be_between
+  kwargs: {column: lost_share, max_value: 0.25}
+  severity: warning
+  meta:
+    rule: data.rows-kept
+    table: data_change
+    may_be_empty: true
+    applies_when: {starts_from: base}
+    subject: data.train
+    message: "{lost_rows} of the live release's {live_rows} rows are gone, and {gained_rows} are new."
+    remedy: See that the data still covers what the live model is asked.
+
+- type: expect_column_values_to_be_between
+  kwargs:
+    column: moved_share
+    max_value: 0.25
+    row_condition: {type: comparison, column: {name: rows}, operator: ">=", parameter: 30}
+  severity: warning
+  meta:
+    rule: data.label-shift
+    table: part_shifts
+    may_be_empty: true
+    message: "The labels are mixed differently than in the live release's data. The share of {label} went from {live_share} to {share}."
+    remedy: See that the new mix is the one that the model will meet.
+
+- type: expect_column_values_to_be_between
+  kwargs: {column: length_ratio, min_value: 0.5, max_value: 2}
+  severity: warning
+  meta:
+    rule: data.length-shift
+    table: length_changes
+    may_be_empty: true
+    message: "The mean {kind} has {characters} characters. In the live release's data it had {live_characters}."
+    remedy: See whether texts were cut off, or taken from the wrong column.

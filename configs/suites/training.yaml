@@ -11,7 +11,7 @@ expectations:
     table: steps
     subject: "step {step}"
     message: "The training loss is {loss}."
-    remedy: Lower train.sft.learning_rate, and do not train in fp16. If this happens from step 1, the base weights are damaged.
+    remedy: Lower learning_rate, and do not train in fp16. If this happens from step 1, the base weights are damaged.
 
 - type: expect_column_values_to_be_between
   kwargs:
@@ -44,7 +44,7 @@ expectations:
     rule: training.finite-adapter
     table: adapter
     message: "The saved adapter holds {nonfinite_values} values that are NaN or infinite."
-    remedy: Lower train.sft.learning_rate, and do not train in fp16.
+    remedy: Lower learning_rate, and do not train in fp16.
 
 - type: expect_column_pair_values_a_to_be_greater_than_b
   kwargs: {column_A: saved_tensors, column_B: trained_tensors, or_equal: true}

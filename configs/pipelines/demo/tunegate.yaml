@@ -10,6 +10,11 @@ keep_runs: 20
 
 data:
   train: tickets.jsonl  # 150 made-up messages, written and labelled by a language model
+  held_out_fraction: 0.2  # the model is judged by its answers to these
+
+quality:
+  regression: block  # stop when new data, or a model trained on it, falls short of the live release
+  # min: {json_valid: 0.95}
 
 train:
   device: cpu  # remove these two lines to train on all of this machine's GPUs
@@ -20,6 +25,7 @@ train:
     num_train_epochs: 1
     per_device_train_batch_size: 4
     max_length: 128
+    gradient_checkpointing: false  # faster, but remove it for a large model
   lora:  # any options of PEFT's LoraConfig
     r: 16
     lora_alpha: 32

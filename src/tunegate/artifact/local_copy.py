@@ -30,7 +30,10 @@ def open_model(source: str, revision: str | None, *, loaded: bool) -> ModelFiles
     """Open an absolute path, an S3 address or a Hub name. Weights on S3 are copied only if `loaded` is true."""
     if not source.startswith("s3://"):
         return open_folder(Path(source)) if Path(source).is_absolute() else open_hub(source, revision)
-    files = open_source(source)
+    return _with_copy(open_source(source), loaded=loaded)
+
+
+def _with_copy(files: ModelFiles, *, loaded: bool) -> ModelFiles:
     folder = home() / "cache" / str(files.digest).rpartition(":")[2]
     download(files, [name for name in files.sizes if file_kind(name) in SMALL_KINDS], folder)
 
@@ -38,3 +41,8 @@ def open_model(source: str, revision: str | None, *, loaded: bool) -> ModelFiles
         download(files, names if loaded else (), folder)
 
     return replace(files, local_folder=folder, fetch=fetch)
+
+
+def loadable(files: ModelFiles) -> ModelFiles:
+    """Return the same model with a folder on this disk, to which `fetch` brings its weights."""
+    return files if files.local_folder else _with_copy(files, loaded=True)

@@ -154,6 +154,47 @@ def export(
         output.finish(exported.to_dict())
 
 
+def _pairs(texts: list[str] | None) -> dict[str, str] | None:
+    return {key.strip(): value for key, _, value in (text.partition("=") for text in texts)} if texts else None
+
+
+@app.command()
+def compare(
+    models: Annotated[
+        list[str],
+        typer.Argument(metavar="MODEL...", help="Folders, adapters, Hub names, http(s) addresses or sagemaker://NAME."),
+    ],
+    data: Annotated[str, typer.Option(metavar="ROWS", help="Prompts with their right answers, in any data format.")],
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="By default chosen from what the answers look like. Can be repeated."),
+    ] = None,
+    column: Annotated[
+        list[str] | None, typer.Option(metavar="PART=NAME", help="Which column holds what: prompt=text.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt for the rows that have none.")] = None,
+    judge: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A judge's url, model, key_variable or criteria.")
+    ] = None,
+    max_rows: Annotated[str | None, typer.Option(metavar="N", help="How many rows to ask. By default 500.")] = None,
+    max_new_tokens: Annotated[str | None, typer.Option(metavar="N", help="The token limit of an answer.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Score models by their answers to the same rows, and compare each with the first."""
+    with command_output("compare", as_json=as_json) as output:
+        from tunegate.api import comparing
+        from tunegate.cli.scores import show_comparison
+        from tunegate.config.compare_options import CompareOptions
+
+        given = {"data": data, "metric": metric and ",".join(metric), "columns": _pairs(column), "system": system}
+        limits = {"max_rows": max_rows, "max_new_tokens": max_new_tokens}
+        options = validate_options(CompareOptions, "compare", given | limits | {"judge": _pairs(judge)})
+        with output.console.status("comparing"), listening(output.note):
+            comparison = comparing.compare(models, options)
+        show_comparison(output, comparison)
+        output.finish(comparison.to_dict())
+
+
 @app.command()
 def plan(config: Config = None, overrides: Overrides = None, as_json: Json = False) -> None:
     """Check all that can be known before training."""

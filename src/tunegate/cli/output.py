@@ -20,7 +20,7 @@ from tunegate.core.home import home
 from tunegate.core.masking import mask
 from tunegate.core.progress import Event, Note
 
-NOISY_COMMANDS = ("check", "export", "plan", "run", "up")
+NOISY_COMMANDS = ("check", "compare", "export", "plan", "run", "up")
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
 

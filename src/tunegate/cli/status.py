@@ -9,6 +9,7 @@ from tunegate.cli.places import collecting, locate, raise_collected
 from tunegate.config.loading import find_pipeline_file
 from tunegate.core.findings import Report
 from tunegate.core.shipped import DEMO_PIPELINE
+from tunegate.report.scores import percent
 from tunegate.report.summary import verdict
 from tunegate.run.backends import HostFinder
 
@@ -54,6 +55,8 @@ def _say(
 ) -> None:
     for place, endpoint in endpoints:
         output.say(f"{endpoint['name']}: {endpoint['state']} {place}, from run {endpoint['run_id'] or 'unknown'}")
+        if scores := endpoint.get("scores"):
+            output.say(f"  scores: {', '.join(f'{name} {percent(value)}' for name, value in scores.items())}")
         if earlier := [kept["run_id"] for kept in endpoint.get("releases", []) if kept["state"] == "replaced"]:
             output.say(f"  kept for rollback: {', '.join(reversed(earlier))}")
     for billed in billing:

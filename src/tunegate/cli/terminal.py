@@ -6,19 +6,18 @@ import sys
 from pathlib import Path
 from typing import Self
 
-from rich import box
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
-from rich.table import Table
 
-from tunegate.cli.output import Output, plain
+from tunegate.cli.output import Output
+from tunegate.cli.scores import show_tables, show_texts, show_worse_rows
 from tunegate.cli.verdict import show_report
 from tunegate.core import progress
+from tunegate.report.scores import score_tables
 from tunegate.run.events import RunEnded, RunFoundDead
 from tunegate.store.runs import Run, RunRecord
 
 BAR_LINES = 10
 BAR_WIDTH = 20
-MAX_CELL_CHARACTERS = 300
 
 
 def _program() -> str:
@@ -88,14 +87,14 @@ class RunDisplay:
     def show_summary(self, record: RunRecord) -> None:
         output = self.output
         output.say()
-        if record.answers:
-            table = Table("Held-out prompt", "Base model", "Tuned model", box=box.SQUARE, show_lines=True)
-            for pair in record.answers:
-                table.add_row(*(plain(text[:MAX_CELL_CHARACTERS]) for text in (pair.prompt, pair.base, pair.tuned)))
-            output.console.print(table)
-        if (metrics := record.metrics) and metrics.base_loss:
-            change = metrics.tuned_loss / metrics.base_loss - 1
-            output.say(f"Held-out loss: {metrics.base_loss:.3f} -> {metrics.tuned_loss:.3f} ({change:+.0%})")
+        show_tables(output, score_tables(card := record.scorecard))
+        if card and card.worse:
+            show_worse_rows(output, card.worse, card.worse_rows)
+        elif record.answers:
+            pairs = [(pair.prompt, pair.base, pair.tuned) for pair in record.answers]
+            show_texts(output, ("Held-out prompt", "Base model", "Tuned model"), pairs)
+        if record.metrics:
+            output.say(f"Held-out loss: {record.metrics.losses}")
         output.say(f"Report: {Run(record).report}")
         if record.state == "passed":
             output.say(f"Model: {record.artifact}")

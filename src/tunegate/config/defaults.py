@@ -1,4 +1,4 @@
-"""The defaults of `train.sft` and `train.lora`."""
+"""The defaults of `train.sft`, `train.dpo` and `train.lora`."""
 
 from typing import Any
 
@@ -14,4 +14,6 @@ SFT_DEFAULTS: dict[str, Any] = {
     "save_total_limit": 2,
 }
 FULL_DEFAULTS: dict[str, Any] = {"learning_rate": 2e-5}
+# DPO moves a model that already answers, so it takes smaller steps. TRL's own 1e-6 is meant for full training.
+DPO_LEARNING_RATES = {"lora": 1e-5, "qlora": 1e-5, "full": 1e-6}
 LORA_DEFAULTS: dict[str, Any] = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}

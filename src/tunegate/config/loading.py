@@ -65,8 +65,8 @@ def read_pipeline(
 ) -> Pipeline:
     """Validate a pipeline file, and report all of its problems together.
 
-    Checking `train.sft` and `train.lora` can import torch, which takes seconds. Without `checks_options` they stay
-    as they were written, so the result is good for a first look and not for a run.
+    Checking the training options can import torch, which takes seconds. Without `checks_options` they stay as they
+    were written, so the result is good for a first look and not for a run.
     """
     raw = read_settings(path)
     require_train_extra()
@@ -78,7 +78,7 @@ def read_pipeline(
 
     problems = [problem for override in overrides if (problem := _apply_override(raw, override))]
     train = raw.get("train")
-    for section in ("sft", "lora") if checks_options else ():
+    for section in ("sft", "dpo", "lora") if checks_options else ():
         if isinstance(train, dict) and isinstance(train.get(section), dict):
             train[section], found = checked_options(section, train[section])
             problems += found

@@ -44,7 +44,7 @@ def _is_auto(value: object) -> bool:
 
 
 def translate_old_options(section: str, given: dict[str, Any]) -> tuple[dict[str, Any], list[Problem]]:
-    """Return the options of the `sft` or `lora` section under their current names, and any problems with them."""
+    """Return the options of one section of `train` under their current names, and any problems with them."""
     options = {key: value for key, value in given.items() if not (key in ("bf16", "fp16", "tf32") and _is_auto(value))}
     problems = []
 
@@ -53,12 +53,12 @@ def translate_old_options(section: str, given: dict[str, Any]) -> tuple[dict[str
             problems.append(Problem(old, f"It is an older way to set {new}, which has another value.", "Keep one."))
 
     for old in list(options):
-        if section == "sft" and old in MOVED:
+        if section != "lora" and old in MOVED:
             if options.pop(old) or old == "use_peft":
                 problems.append(Problem(old, "tunegate does not take this as a training option.", MOVED[old]))
         elif old in RENAMED and old.startswith("lora_") == (section == "lora"):
             replace(old, RENAMED[old], options.pop(old))
-    if section != "sft":
+    if section == "lora":
         return options, problems
     if ratio := options.pop("warmup_ratio", None):
         if isinstance(ratio, float) and 0 < ratio < 1:  # Below 1, warmup_steps is a fraction of all steps.

@@ -1,4 +1,4 @@
-"""`train.sft` and `train.lora`, checked against the installed TRL's and PEFT's own option names and types."""
+"""`train.sft`, `train.dpo` and `train.lora`, checked against the option names and types of TRL and PEFT."""
 
 import dataclasses
 import inspect
@@ -35,6 +35,7 @@ _NARROWED: dict[str, Any] = {
     "inference_mode": Literal[False],
     "packing_strategy": Literal["bfd"],  # The other strategies cut rows in two, or let them attend to each other.
     "task_type": Literal["CAUSAL_LM"],
+    "beta": Annotated[float, Field(gt=0)],
 }
 
 _SFT_REFUSED = {
@@ -56,8 +57,20 @@ _SFT_REFUSED = {
     ),
 }
 
+_DPO_REFUSED = {
+    "the reference is the model that training starts from": (
+        *("precompute_ref_log_probs", "precompute_ref_batch_size", "sync_ref_model"),
+    ),
+    "TRL ignores it in DPO": ("padding_free",),
+}
+# TRL finds an unknown loss only at the first step.
+DPO_LOSSES = (
+    *("sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot"),
+    *("aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm", "udpo"),
+)
+
 # The options whose adapters export is known to merge correctly.
-_LORA_ACCEPTED = (
+LORA_ACCEPTED = (
     *("r", "lora_alpha", "lora_dropout", "target_modules", "exclude_modules", "modules_to_save", "bias", "task_type"),
     *("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "layers_to_transform", "layers_pattern"),
     *("fan_in_fan_out", "init_lora_weights", "trainable_token_indices", "target_parameters", "lora_bias"),
@@ -79,7 +92,9 @@ def _options(config_class: Any, refused: dict[str, str]) -> _Options:
         for field in dataclasses.fields(config_class)
         if field.init and field.name not in refused
     }
-    if config_class.__name__ == "SFTConfig":
+    if config_class.__name__ == "DPOConfig":
+        fields["loss_type"] = (Literal[DPO_LOSSES] | list[Literal[DPO_LOSSES]], None)  # type: ignore[valid-type]
+    if config_class.__name__ != "LoraConfig":
         fields["attn_implementation"] = (Literal["eager", "sdpa", "flash_attention_2", "flash_attention_3"], None)
     strict = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
     return _Options(create_model(config_class.__name__, __config__=strict, **fields), refused)
@@ -96,11 +111,14 @@ def _choices(annotation: Any) -> Any:
 @cache
 def _sections() -> dict[str, _Options]:
     from peft import LoraConfig
-    from trl import SFTConfig
+    from trl import DPOConfig, SFTConfig
 
-    unmerged = [field.name for field in dataclasses.fields(LoraConfig) if field.name not in _LORA_ACCEPTED]
+    refused = {name: reason for reason, names in _SFT_REFUSED.items() for name in names}
+    in_dpo = {name: reason for reason, names in _DPO_REFUSED.items() for name in names}
+    unmerged = [field.name for field in dataclasses.fields(LoraConfig) if field.name not in LORA_ACCEPTED]
     return {
-        "sft": _options(SFTConfig, {name: reason for reason, names in _SFT_REFUSED.items() for name in names}),
+        "sft": _options(SFTConfig, refused),
+        "dpo": _options(DPOConfig, refused | in_dpo),
         "lora": _options(LoraConfig, dict.fromkeys(unmerged, "export does not merge such an adapter")),
     }
 
@@ -124,12 +142,12 @@ def trackers(sft: dict[str, Any]) -> list[str]:
     return [name for name in ([named] if isinstance(named, str) else named) if name != "none"]
 
 
-def _refused_together(sft: dict[str, Any]) -> list[Problem]:
+def _refused_together(section: str, sft: dict[str, Any]) -> list[Problem]:
     """Ask TRL whether the options work together. What depends on the hardware is left to the plan."""
     from unittest.mock import patch
 
     from accelerate import PartialState
-    from trl import SFTConfig
+    from trl import DPOConfig, SFTConfig
 
     if sft.get("packing") and sft.get("max_length", True) is None:
         return [Problem("packing", "Packing needs a max_length.", "Set one.")]
@@ -137,7 +155,7 @@ def _refused_together(sft: dict[str, Any]) -> list[Problem]:
     try:
         # SFTConfig sets environment variables and a global state, which training must not inherit.
         with patch.dict(os.environ), patch.dict(PartialState._shared_state), warnings.catch_warnings(action="ignore"):
-            SFTConfig(**SFT_DEFAULTS | options, use_cpu=True, bf16=False)
+            (DPOConfig if section == "dpo" else SFTConfig)(**SFT_DEFAULTS | options, use_cpu=True, bf16=False)
     except (ValueError, TypeError, ImportError, OSError) as error:
         named = next((key for key in sft if key in str(error)), "*")
         return [Problem(named, f"TRL refuses it: {' '.join(str(error).split())[:300]}", "Correct the options.")]
@@ -157,6 +175,6 @@ def check_options(section: str, given: dict[str, Any]) -> tuple[dict[str, Any], 
     if checked and getattr(checked, "bf16", None) and getattr(checked, "fp16", None):
         problems.append(Problem("fp16", "Only one of bf16 and fp16 can be on.", "Keep bf16, which does not overflow."))
     typed = checked.model_dump(mode="json", exclude_unset=True) if checked else given
-    if section == "sft" and not problems:
-        problems += [*_missing_packages(typed)] or _refused_together(typed)
+    if section != "lora" and not problems:
+        problems += [*_missing_packages(typed)] or _refused_together(section, typed)
     return typed, [problem._replace(key=f"train.{section}.{problem.key}") for problem in problems]

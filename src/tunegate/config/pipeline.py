@@ -4,11 +4,20 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from tunegate.config import values
 from tunegate.config.aws import Alarms, Autoscaling, AwsSettings, Hours, Image
 from tunegate.config.problems import NOT_BLANK, refusal
+from tunegate.config.quality import Floors, Judge, MetricNames
 from tunegate.config.schedule import Schedule
 from tunegate.core.strict import StrictModel
 from tunegate.engines.catalog import DEFAULT_ENGINE
@@ -34,16 +43,24 @@ class Columns(StrictModel):
     system: Text | None = None
     tools: Text | None = None
     text: Text | None = None
+    chosen: Text | None = None
+    rejected: Text | None = None
+
+    @property
+    def mapping(self) -> tuple[tuple[str, str], ...]:
+        return tuple(self.model_dump(exclude_none=True).items())
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
         if sum(map(bool, (self.messages, self.text, self.prompt or self.completion or self.context))) > 1:
             raise refusal("These columns belong to different forms.", "Name messages, or text, or a prompt's parts.")
+        if (self.chosen or self.rejected) and (self.text or self.completion):
+            raise refusal("These columns belong to different forms.", "A pair has no completion and no text.")
         return self
 
 
 class Data(StrictModel):
-    train: DataSource
+    train: DataSource | None = None
     held_out: DataSource | None = None
     held_out_fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.1
     revision: Text | None = None
@@ -51,10 +68,18 @@ class Data(StrictModel):
     system: Text | None = None
     chat_template: Annotated[ExistingFile, AfterValidator(values.template_file)] | None = None
 
+    @model_validator(mode="after")
+    def _has_rows(self) -> Self:
+        if not self.train and not self.held_out:
+            raise refusal("It names no rows.", "Add data.train, or data.held_out to judge the model as it is.")
+        return self
+
 
 class Train(StrictModel):
     backend: Backend = "local"
+    objective: Annotated[Literal["sft", "dpo"], BeforeValidator(values.folded)] = "sft"
     method: Method = "lora"
+    continue_from: Annotated[str, AfterValidator(values.earlier_adapter)] | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     ranks: Count = "auto"
     instance: Instance | None = None
@@ -63,8 +88,14 @@ class Train(StrictModel):
     max_hours: Hours = 24
     image: Image | None = None
     sft: dict[str, Any] = Field(default_factory=dict)
+    dpo: dict[str, Any] = Field(default_factory=dict)
     lora: dict[str, Any] = Field(default_factory=dict)
     env: Variables = Field(default_factory=dict)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Return the trainer's options, from the section that is named for the objective."""
+        return self.dpo if self.objective == "dpo" else self.sft
 
 
 class Export(StrictModel):
@@ -145,9 +176,23 @@ class Smoke(StrictModel):
 
 
 class Quality(StrictModel):
-    cases: list[SmokeCase] = Field(default_factory=list)
+    metrics: MetricNames = Field(default_factory=list)
+    min: Floors = Field(default_factory=dict)
+    regression: Annotated[Literal["warn", "block"], BeforeValidator(values.folded)] = "warn"
+    judge: Judge | None = None
+    cases: list[SmokeCase] | str = Field(default_factory=list)
+    """The cases, or the file that holds them."""
     pass_rate: Annotated[float, Field(gt=0, le=1)] = 1
     max_rows: Annotated[int, Field(ge=1, le=100_000)] = 500
+    max_new_tokens: Count = "auto"
+
+    @field_validator("cases", mode="before")
+    @classmethod
+    def _listed_or_named(cls, cases: Any, info: ValidationInfo) -> Any:
+        """Tell the two forms apart here, so that a mistake in a case is reported by its own key."""
+        if isinstance(cases, str):
+            return values.data_source(cases, info)
+        return TypeAdapter(list[SmokeCase]).validate_python(cases)
 
 
 class Serve(StrictModel):
@@ -208,6 +253,10 @@ class Pipeline(StrictModel):
     state: Annotated[Literal["local", "s3"], BeforeValidator(values.folded)] = "local"
 
     @property
+    def trains(self) -> bool:
+        return bool(self.data and self.data.train)
+
+    @property
     def system(self) -> str | None:
         """Return the system prompt of every row and case that has none of its own."""
         return self.data.system if self.data else None
@@ -221,7 +270,8 @@ class Pipeline(StrictModel):
 
     @model_validator(mode="after")
     def _training_has_data(self) -> Self:
-        if self.data is None and (self.train.sft or self.train.lora):
+        train = self.train
+        if not self.trains and (train.sft or train.dpo or train.lora or train.continue_from):
             remedy = "Add data.train, or remove the train section to ship the model as it is."
             raise refusal("There are training options but no data, so nothing would be trained.", remedy)
         return self

@@ -18,6 +18,7 @@ from tunegate.engines.variables import split_secrets
 # SageMaker allows 63 such characters in a name, and an endpoint's name is the pipeline's with a suffix.
 NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,38}[A-Za-z0-9])?")
 BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
+LIVE = "live"
 HUB_DATASETS = "hf://datasets/"
 HUB_DATASET = re.compile(r"(hf://datasets/|https://huggingface.co/datasets/)?(\w[\w.-]*/\w[\w.-]*)(/[^\0]*)?", re.ASCII)
 
@@ -111,6 +112,10 @@ def model_source(value: str, info: ValidationInfo) -> str:
         )
         raise refusal(f"{path} is not a folder.", remedy)
     return value
+
+
+def earlier_adapter(value: str, info: ValidationInfo) -> str:
+    return LIVE if value.strip().lower() == LIVE else model_source(value, info)
 
 
 def block_slugs(value: object) -> list[str]:

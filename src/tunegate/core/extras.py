@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from tunegate.core.errors import ConfigError
 
 # transformers' server does not start without openai, which only its `serving` extra installs.
-TRAIN_MODULES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "openai")
+TRAIN_MODULES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "openai", "sklearn", "sacrebleu")
 
 
 def require_extra(extra: str, modules: Sequence[str]) -> None:

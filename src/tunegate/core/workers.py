@@ -34,16 +34,18 @@ def run_job(
     remedy: str,
     env: Mapping[str, str] | None = None,
     on_poll: Callable[[], None] = lambda: None,
+    log: Path | None = None,
 ) -> Result:
     """Run `command` on a job in `folder` and return its result, or raise StageFailed with the cause and `remedy`."""
     write_record(folder / JOB_FILE, job)
-    log = folder / LOG_FILE
+    log = log or folder / LOG_FILE
+    earlier_bytes = log.stat().st_size if log.exists() else 0
     status = processes.run([*command, str(folder)], log, {"HF_HUB_DISABLE_PROGRESS_BARS": "1", **(env or {})}, on_poll)
     if status == 0 and (folder / RESULT_FILE).exists():
         return result_type.model_validate_json((folder / RESULT_FILE).read_bytes())
     # The first rank to fail knows the cause. The others only lose their connection to it.
     failures = sorted(folder.glob("failure-*.txt"), key=lambda path: path.stat().st_mtime_ns)
-    if status == -signal.SIGKILL or "SIGKILL" in log.read_text(encoding="utf-8", errors="replace"):
+    if status == -signal.SIGKILL or b"SIGKILL" in log.read_bytes()[earlier_bytes:]:
         cause = "its process was killed, which usually means that the machine ran out of memory"
     elif failures:
         cause = failures[0].read_text(encoding="utf-8")

@@ -7,10 +7,15 @@ PROMPTS = ("prompt", "instruction", "question", "query", "user", "input")
 COMPLETIONS = ("completion", "output", "response", "answer", "assistant")
 CONVERSATIONS = ("messages", "conversations", "conversation")
 EXTRAS = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
+PAIR = {"chosen": ("chosen", "chosen_response"), "rejected": ("rejected", "rejected_response")}
+EXPECTATIONS = ("exact", "contains", "pattern", "json_schema", "tool_call")
 REMEDY = "name them in data.columns, as in {prompt: COLUMN, completion: COLUMN}"
 
 ColumnMapping = tuple[tuple[str, str], ...]
 """The `data.columns` setting, as pairs of a part (such as `prompt`) and the column that holds it."""
+
+AS_CASES: ColumnMapping = (("cases", ""),)
+"""A mapping that ends in this reads test cases. They may have expectations in place of an answer."""
 
 
 class AmbiguousColumns(ValueError):
@@ -39,9 +44,22 @@ def unused_keys(keys: tuple[str, ...], columns: ColumnMapping) -> tuple[str, ...
     return tuple(key for key in keys if key.strip() and key not in find_parts(keys, columns).values())
 
 
+def _case_parts(keys: tuple[str, ...], columns: ColumnMapping) -> Mapping[str, str]:
+    present = {normalize_name(key): key for key in keys}
+    if present.keys() & set(EXPECTATIONS) and (prompt := _one_of(PROMPTS, present)):
+        known = {name: present[name] for name in (*EXPECTATIONS, *EXTRAS) if name in present}
+        if answer := "exact" not in known and _one_of(COMPLETIONS, present):
+            known["exact"] = present[answer]
+        return known | {"prompt": present[prompt]}
+    # The cases need not have the columns of the data.
+    return find_parts(keys, columns if all(normalize_name(column) in present for _, column in columns) else ())
+
+
 @lru_cache(maxsize=256)
 def find_parts(keys: tuple[str, ...], columns: ColumnMapping = ()) -> Mapping[str, str]:
     """Map each part that is present to its key. Raise ValueError if the parts do not add up to a row."""
+    if columns[-1:] == AS_CASES:
+        return _case_parts(keys, columns[:-1])
     present = {normalize_name(key): key for key in keys}
     given = {part: normalize_name(column) for part, column in columns}
     listed = ", ".join(key for key in keys if key.strip())[:300] or "nothing"
@@ -49,6 +67,9 @@ def find_parts(keys: tuple[str, ...], columns: ColumnMapping = ()) -> Mapping[st
         raise ValueError(f"it lacks {', '.join(missing)}, which data.columns names, and has only: {listed}")
     free = {name: key for name, key in present.items() if name not in given.values()}
     parts: dict[str, str | None] = {part: next((n for n in names if n in free), None) for part, names in EXTRAS.items()}
+    pair = {part: given.get(part) or next((n for n in names if n in free), None) for part, names in PAIR.items()}
+    is_pair = all(pair.values()) and not given.keys() & {"completion", "text"}
+    parts |= pair if is_pair else {}
     if not given.keys() & {"prompt", "completion", "text"}:
         parts["messages"] = next((name for name in CONVERSATIONS if name in free), None)
     if not given.keys() & {"messages", "text"}:
@@ -59,17 +80,17 @@ def find_parts(keys: tuple[str, ...], columns: ColumnMapping = ()) -> Mapping[st
             if not parts.get("messages"):
                 raise
             prompt = completion = None
-        if prompt and completion:
+        if prompt and (completion or is_pair):
             parts |= {"prompt": prompt, "completion": completion}
             # Columns named exactly `prompt` and `completion` take no context from other columns.
-            if (prompt, completion) != ("prompt", "completion"):
+            if (prompt, completion or "completion") != ("prompt", "completion"):
                 parts |= {name: name for name in ("input", "context", "history") if name in free and name != prompt}
         elif (prompt or completion) and not parts.get("messages"):
             free.pop("text", None)  # A `text` column is more likely the missing half of the pair than plain text.
     if "text" in free and not given.keys() - EXTRAS.keys():
         parts["text"] = "text"
     found = {part: name for part, name in (parts | given).items() if name}
-    if not (found.keys() & {"messages", "text"} or {"prompt", "completion"} <= found.keys()):
+    if not (is_pair or found.keys() & {"messages", "text"} or {"prompt", "completion"} <= found.keys()):
         raise ValueError(f"it has no messages, text, or prompt and completion, only: {listed}. To use these, {REMEDY}")
     if twice := [name for name in found.values() if sum(normalize_name(key) == name for key in keys) > 1]:
         raise AmbiguousColumns(f"it has the same key twice: {twice[0]}")

@@ -5,7 +5,7 @@ Planning, training and evaluation all use this module, so the data gate judges e
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,8 @@ class EncodedRow:
     full_tokens: int
     cut_answer_tokens: int
     drops_reasoning: bool = False
+    rejected: Example | None = None
+    """In a preference pair, the prompt with the rejected answer."""
 
     @property
     def answer_tokens(self) -> int:
@@ -82,6 +84,18 @@ def prompt_ids(turns: Sequence[Message], tokenizer: Any, tools: Sequence[Any] | 
 
 def encode_rows(rows: Sequence[Row], tokenizer: Any, max_length: int | None) -> Iterator[EncodedRow | ValueError]:
     """Yield, for each row in order, its token ids or the error that says why it cannot be encoded."""
+    rejected = _encode(list(filter(None, (row.rejected_row for row in rows))), tokenizer, max_length)
+    for row, encoded in zip(rows, _encode(rows, tokenizer, max_length), strict=True):
+        other = next(rejected) if row.rejected else None
+        if isinstance(other, EncodedRow) and isinstance(encoded, EncodedRow):
+            full_tokens = max(encoded.full_tokens, other.full_tokens)
+            cut = max(encoded.cut_answer_tokens, other.cut_answer_tokens)
+            yield replace(encoded, rejected=other.examples[0], full_tokens=full_tokens, cut_answer_tokens=cut)
+        else:
+            yield other if isinstance(other, ValueError) else encoded
+
+
+def _encode(rows: Sequence[Row], tokenizer: Any, max_length: int | None) -> Iterator[EncodedRow | ValueError]:
     texts: list[list[str] | ValueError] = []
     for row in rows:
         try:

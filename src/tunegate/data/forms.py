@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from tunegate.data.columns import ColumnMapping, find_parts, normalize_name
+from tunegate.data.columns import PAIR, ColumnMapping, find_parts, normalize_name
 from tunegate.data.marks import is_left_out
 from tunegate.data.records import NumberText, Unusable
 from tunegate.data.rows import REASONING_KEYS, Form, Message, Row
@@ -25,18 +25,25 @@ TURNS_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role["']\s*:|content["']\s*:.*["']
 MAX_LITERAL_CHARACTERS = 1 << 20
 
 
-def to_row(place: str, record: Any, columns: ColumnMapping = (), usual_system: str | None = None) -> Row:
+def to_row(
+    place: str, record: Any, columns: ColumnMapping = (), usual_system: str | None = None, *, wants_pairs: bool = False
+) -> Row:
+    """Read a record. One that has both an ordinary answer and a preference pair is a pair only with `wants_pairs`."""
     if isinstance(record, Unusable):
         raise ValueError(record.cause)
     if not isinstance(record, dict):
         raise ValueError("it is not one JSON object")
     parts = {part: record[key] for part, key in find_parts(tuple(record), columns).items()}
     form: Form
-    if parts.get("messages") or not parts.keys() & {"prompt", "text"}:
+    rejected = None
+    if "chosen" in parts and (wants_pairs or not _has_answer(parts)):
+        turns, rejected = _preference_turns(parts)
+        form = "preference pairs"
+    elif parts.get("messages") or not parts.keys() & {"prompt", "text"}:
         turns = _turns(_list_or_object(parts["messages"], "messages"), "messages", None)
         form = "ShareGPT" if any(map(_is_sharegpt, record)) else "chat messages"
     elif "prompt" in parts and not (parts.get("text") and parts["prompt"] is parts["completion"] is None):
-        turns = _pair_turns(parts)
+        turns = _prompt_turns(parts) + _turns(parts["completion"], "completion", "assistant")
         form = "Alpaca" if "instruction" in map(normalize_name, record) else "prompt and completion"
     else:
         return Row(place, ({"role": "assistant", "content": _text(parts["text"], "text")},), "plain text")
@@ -52,7 +59,9 @@ def to_row(place: str, record: Any, columns: ColumnMapping = (), usual_system: s
     while turns and turns[-1]["role"] != "assistant":
         turns.pop()
     untrained = tuple(number for number, turn in enumerate(turns) if turn.pop("untrained", False))
-    row = Row(place, tuple(turns), form, _tools(parts.get("tools")), untrained, disorder)
+    if rejected:
+        untrained = tuple(number for number, turn in enumerate(turns[:-1]) if turn["role"] == "assistant")
+    row = Row(place, tuple(turns), form, _tools(parts.get("tools")), untrained, disorder, rejected)
     if untrained and not row.trained_turns:
         raise ValueError("each of its answers is marked as not to be trained on")
     if not row.trained_turns:
@@ -64,8 +73,36 @@ def _is_sharegpt(key: str) -> bool:
     return normalize_name(key) == "conversations"
 
 
-def _pair_turns(parts: Mapping[str, Any]) -> list[Message]:
-    """Build the turns of a prompt-and-completion record, with any history and context."""
+def _conversation(parts: Mapping[str, Any]) -> list[Message]:
+    return _turns(_list_or_object(parts["messages"], "messages"), "messages", None) if parts.get("messages") else []
+
+
+def _has_answer(parts: Mapping[str, Any]) -> bool:
+    return "completion" in parts or any(turn["role"] == "assistant" for turn in _conversation(parts)[-1:])
+
+
+def _preference_turns(parts: Mapping[str, Any]) -> tuple[list[Message], Message]:
+    """Return the conversation that ends in the chosen answer, and the rejected answer.
+
+    Each side may be a text, a turn, or the whole conversation.
+    """
+    chosen, rejected = (
+        _turns([parts[side]] if isinstance(parts[side], dict) else parts[side], side, "assistant") for side in PAIR
+    )
+    if not all(side and side[-1]["role"] == "assistant" for side in (chosen, rejected)):
+        raise ValueError("chosen and rejected must each end in the assistant's answer")
+    if chosen[:-1] != rejected[:-1]:
+        raise ValueError("chosen and rejected may differ only in their last turn")
+    if chosen[0]["role"] != "assistant":
+        return chosen, rejected[-1]
+    prompt = _conversation(parts) or (_prompt_turns(parts) if "prompt" in parts else [])
+    if not prompt:
+        raise ValueError("the pair has no prompt: add a column for it, or give both sides as lists of turns")
+    return prompt[: -1 if prompt[-1]["role"] == "assistant" else None] + chosen, rejected[-1]
+
+
+def _prompt_turns(parts: Mapping[str, Any]) -> list[Message]:
+    """Build the turns of a record's prompt, with any history and context."""
     turns = []
     for earlier in _list_or_object(parts.get("history") or [], "history"):
         if not isinstance(earlier, list) or len(earlier) != 2:
@@ -75,7 +112,7 @@ def _pair_turns(parts: Mapping[str, Any]) -> list[Message]:
     for context in (parts.get(name) for name in ("input", "context") if turns):
         if context is not None and (text := _text(context, "the context")).strip():
             turns[-1]["content"] += f"\n\n{text}" if turns[-1]["content"] else text
-    return turns + _turns(parts["completion"], "completion", "assistant")
+    return turns
 
 
 def _text(value: Any, what: str) -> str:
@@ -106,12 +143,12 @@ def _list_or_object(value: Any, what: str) -> Any:
     return value
 
 
-def _with_numbers(value: Any) -> Any:
+def with_numbers(value: Any) -> Any:
     """Turn the numbers in a tool's schema or arguments from text back into numbers, keeping the keys as they are."""
     if isinstance(value, dict):
-        return {_text(key, "a key"): _with_numbers(item) for key, item in value.items()}
+        return {_text(key, "a key"): with_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_with_numbers(item) for item in value]
+        return [with_numbers(item) for item in value]
     if isinstance(value, NumberText):
         return json.loads(value)
     return value if value is None or isinstance(value, int | float) else _text(value, "a tool's value")
@@ -119,7 +156,7 @@ def _with_numbers(value: Any) -> Any:
 
 def _functions(value: Any, what: str) -> list[dict[str, Any]]:
     """Normalize tools or tool calls to the nested form that OpenAI's API and chat templates use."""
-    found = _with_numbers(_list_or_object(value, what))
+    found = with_numbers(_list_or_object(value, what))
     entries = []
     for entry in found if isinstance(found, list) else [found]:
         inner = entry.get("function", entry) if isinstance(entry, dict) else None
@@ -139,7 +176,7 @@ def _calls(value: Any) -> list[dict[str, Any]]:
     calls = _functions(value, "tool_calls")
     for function in (call["function"] for call in calls):
         # OpenAI's format stores the arguments as a JSON string, which a template would quote a second time.
-        function["arguments"] = _with_numbers(
+        function["arguments"] = with_numbers(
             _list_or_object(function.get("arguments") or {}, "a tool call's arguments")
         )
     return calls
@@ -149,7 +186,7 @@ def _content(value: Any, role: str) -> str:
     if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
         return "".join(_text(part.get("text"), f"the {role}'s turn") for part in value)
     if role == "tool" and isinstance(value, dict | list):
-        return json.dumps(_with_numbers(value), ensure_ascii=False)
+        return json.dumps(with_numbers(value), ensure_ascii=False)
     return _text(value, f"the {role}'s turn")
 
 

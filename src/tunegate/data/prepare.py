@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,13 +13,14 @@ from tunegate.config.pipeline import Data
 from tunegate.core.errors import StageFailed, TransientFailure
 from tunegate.data.calls import call_problems
 from tunegate.data.doubling import DoubledTokenFinder
-from tunegate.data.encode import EncodedRow, Example, encode_rows, ending_token, special_tokens
+from tunegate.data.encode import EncodedRow, encode_rows, ending_token, special_tokens
 from tunegate.data.examples import HELD_OUT_FILE, TRAIN_FILE, example_writer
 from tunegate.data.measurements import CallProblem, DataRow, DoubledToken, LeftOut, Unreadable
+from tunegate.data.profile import DataProfile, Profiler
 from tunegate.data.reading import read_rows
 from tunegate.data.records import Skipped
 from tunegate.data.rows import Row
-from tunegate.data.sources import find_files
+from tunegate.data.sources import find_files, named_sides
 from tunegate.data.split import Split, stable_hash
 from tunegate.data.unrolled import Conversations
 
@@ -33,6 +35,8 @@ class Encoding:
     max_length: int | None
     stop_token_ids: Sequence[int]
     model_positions: int | None = None
+    objective: str = "sft"
+    """It is `sft`, `dpo`, or `none` if the rows are only for evaluation."""
 
 
 @dataclass
@@ -51,7 +55,11 @@ class PreparedData:
     left_out: list[LeftOut] = field(default_factory=list)
     has_tool_calls: bool = False
     conversations: Conversations = field(default_factory=Conversations)
+    profiler: Profiler = field(default_factory=Profiler)
+    """This has seen the rows of `data.train`, before any were held out."""
     forms: Counter[str] = field(default_factory=Counter)
+    unfit_forms: Counter[str] = field(default_factory=Counter)
+    """The rows of `data.train` that the objective cannot learn from. Rows of any form can judge a model."""
     without_template: Counter[str] = field(default_factory=Counter)
     skipped: list[str] = field(default_factory=list)
     commits: dict[str, str] = field(default_factory=dict)
@@ -59,6 +67,10 @@ class PreparedData:
     source_rows: int = 0
     """The number of rows read from `data.train`, before any are held out."""
     source_trained_tokens: int = 0
+
+    @cached_property
+    def profile(self) -> DataProfile:
+        return self.profiler.profile()
 
     @property
     def digest(self) -> str:
@@ -102,32 +114,39 @@ class _DataPass:
     def run(self, folder: Path | None, is_held_out: Callable[[int], bool]) -> PreparedData:
         """Process every row. `is_held_out` takes the hash of a prompt and says whether its row is held out."""
         found = self._found
-        with example_writer(folder, TRAIN_FILE) as write_train, example_writer(folder, HELD_OUT_FILE) as write_held_out:
-            for is_held_out_source in (False, True) if self._data.held_out else (False,):
+        pairs = self._encoding.objective == "dpo"
+        with (
+            example_writer(folder, TRAIN_FILE, pairs=pairs) as write_train,
+            example_writer(folder, HELD_OUT_FILE, pairs=pairs) as write_held_out,
+        ):
+            for is_held_out_source in named_sides(self._data):
                 for batch in self._batches(held_out=is_held_out_source):
-                    train_examples: list[Example] = []
-                    held_out_examples: list[Example] = []
+                    train_rows: list[EncodedRow] = []
+                    held_out_rows: list[EncodedRow] = []
                     for encoded in self._encoded(batch):
                         prompt_hash = stable_hash(encoded.row.prompt_key)
                         if is_held_out_source or is_held_out(prompt_hash):
                             found.held_out.add(encoded, prompt_hash)
-                            held_out_examples += encoded.examples
+                            held_out_rows.append(encoded)
                         else:
                             found.train.add(encoded, prompt_hash)
-                            train_examples += encoded.examples
+                            train_rows.append(encoded)
                         found.conversations.add(encoded.row, prompt_hash)
                         self._measure(encoded)
-                        found.source_trained_tokens += 0 if is_held_out_source else encoded.answer_tokens
+                        if not is_held_out_source:
+                            found.source_trained_tokens += encoded.answer_tokens
+                            found.profiler.add(encoded.row)
+                            found.unfit_forms[encoded.row.form] += bool(encoded.row.rejected) != pairs
                     found.source_rows += 0 if is_held_out_source else len(batch)
-                    write_train(train_examples)
-                    write_held_out(held_out_examples)
+                    write_train(train_rows)
+                    write_held_out(held_out_rows)
         return found
 
     def _rows(self, *, held_out: bool) -> Iterator[Row]:
         data = self._data
         found = self._found
-        source = str(data.held_out) if held_out else data.train
-        columns = tuple(data.columns.model_dump(exclude_none=True).items())
+        source = str(data.held_out if held_out else data.train)
+        read = partial(read_rows, held_out=held_out, system=data.system, wants_pairs=self._encoding.objective != "sft")
         try:
             with TemporaryDirectory() as scratch:
                 listing = find_files(data, Path(scratch), held_out=held_out)
@@ -135,7 +154,7 @@ class _DataPass:
                 if listing.commit:
                     found.commits[source] = listing.commit
                 for file in listing.files:
-                    for row in read_rows(file.fetch(), file.label, columns, held_out=held_out, system=data.system):
+                    for row in read(file.fetch(), file.label, data.columns.mapping):
                         if isinstance(row, Row):
                             yield row
                         elif isinstance(row, Skipped):

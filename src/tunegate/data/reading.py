@@ -19,7 +19,7 @@ from tunegate.data.workbooks import read_workbook
 UNSUPPORTED_SUFFIXES = (".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".zip", ".pdf", ".docx", ".pkl")
 
 
-def _records(path: Path, suffix: str, columns: ColumnMapping, *, held_out: bool) -> Records:
+def read_records(path: Path, suffix: str, columns: ColumnMapping, *, held_out: bool) -> Records:
     try:
         if suffix in UNSUPPORTED_SUFFIXES:
             yield Record("", Unusable(f"{suffix} files are not read: save it as one of {', '.join(SUFFIXES)}"))
@@ -45,21 +45,27 @@ def _unwanted_mark(record: Mapping[str, Any], columns: ColumnMapping) -> str | N
     if not (unused := unused_keys(tuple(record), columns)):
         return None
     parts = find_parts(tuple(record), columns)
-    answer = next(part for part in ("messages", "completion", "text") if part in parts)
+    answer = next(part for part in ("messages", "completion", "text", "chosen") if part in parts)
     return unwanted_mark({key: record[key] for key in unused}, parts[answer], is_named=answer in dict(columns))
 
 
 def read_rows(
-    path: Path, label: str, columns: ColumnMapping = (), *, held_out: bool = False, system: str | None = None
+    path: Path,
+    label: str,
+    columns: ColumnMapping = (),
+    *,
+    held_out: bool = False,
+    system: str | None = None,
+    wants_pairs: bool = False,
 ) -> Iterator[Row | Unreadable | Skipped | LeftOut]:
     unused: set[str] = set()
-    for record in _records(path, suffix_of(label), columns, held_out=held_out):
+    for record in read_records(path, suffix_of(label), columns, held_out=held_out):
         if isinstance(record, Skipped):
             yield Skipped(f"{label}, {record.what}")
             continue
         place = f"{label}, {record.place}" if record.place else label
         try:
-            row = to_row(place, record.values, columns, system)
+            row = to_row(place, record.values, columns, system, wants_pairs=wants_pairs)
             mark = _unwanted_mark(record.values, columns)
             yield LeftOut(place, "row", mark) if mark else row
             for key in unused_keys(tuple(record.values), columns):

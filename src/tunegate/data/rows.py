@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 Message = dict[str, Any]
-Form = Literal["chat messages", "ShareGPT", "prompt and completion", "Alpaca", "plain text"]
+Form = Literal["chat messages", "ShareGPT", "prompt and completion", "Alpaca", "plain text", "preference pairs"]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 OPENING_WORDS = 12
 
@@ -25,6 +25,12 @@ class Row:
     untrained_turns: Sequence[int] = ()
     disorder: str = ""
     """A description of what is wrong with the order of the roles, or an empty string."""
+    rejected: Message | None = None
+    """In a preference pair, the answer that is worse than the last of `messages`."""
+
+    @property
+    def rejected_row(self) -> "Row | None":
+        return replace(self, messages=(*self.messages[:-1], self.rejected), rejected=None) if self.rejected else None
 
     @property
     def is_text(self) -> bool:
@@ -58,7 +64,7 @@ class Row:
     @property
     def content_key(self) -> str:
         """Return a key that is equal for rows with the same turns, tools and trained answers."""
-        return json.dumps([self.messages, self.tools, self.untrained_turns])
+        return json.dumps([self.messages, self.tools, self.untrained_turns, *filter(None, [self.rejected])])
 
     @property
     def shortest_answer_characters(self) -> int:

@@ -135,18 +135,22 @@ def _on_hub(source: str, revision: str | None, *, held_out: bool) -> DataSource:
 
 def find_files(data: Data, scratch: Path, *, held_out: bool) -> DataSource:
     """List the files of `data.train` or `data.held_out`. A fetched file lasts until the next one is fetched."""
-    source, other = (str(data.held_out), data.train) if held_out else (data.train, data.held_out)
+    source, other = (str(data.held_out), data.train) if held_out else (str(data.train), data.held_out)
     if source.startswith(HUB_DATASETS):
-        is_same_dataset = source.split("/")[:5] == data.train.split("/")[:5]
+        is_same_dataset = source.split("/")[:5] == (data.train or source).split("/")[:5]
         return _on_hub(source, data.revision if is_same_dataset else None, held_out=held_out)
     if source.startswith("s3://"):
         return _on_s3(source, other, scratch, held_out=held_out)
     return _on_disk(source, other, held_out=held_out)
 
 
+def named_sides(data: Data) -> list[bool]:
+    """Return the `held_out` argument of `find_files` for each source that the settings name."""
+    return [is_held_out for is_held_out, source in ((False, data.train), (True, data.held_out)) if source]
+
+
 def file_versions(data: Data) -> list[tuple[str, str]]:
     """Return each data file's name and version, without downloading or parsing it."""
     with TemporaryDirectory() as scratch:
-        sides = (False, True) if data.held_out else (False,)
-        listings = [find_files(data, Path(scratch), held_out=held_out) for held_out in sides]
+        listings = [find_files(data, Path(scratch), held_out=held_out) for held_out in named_sides(data)]
         return [(file.label, file.version()) for listing in listings for file in listing.files]

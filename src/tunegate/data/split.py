@@ -50,7 +50,8 @@ class Split:
         lengths = [len(example.input_ids) for example in encoded.examples if example.trained_tokens]
         self.examples += len(lengths)
         self.tokens += sum(lengths)
-        self.longest_example_tokens = max([self.longest_example_tokens, *lengths])
+        rejected_tokens = len(encoded.rejected.input_ids) if encoded.rejected else 0
+        self.longest_example_tokens = max(self.longest_example_tokens, rejected_tokens, *lengths)
         self.longest_answer_tokens = max(self.longest_answer_tokens, encoded.answer_tokens)
         if self.most_sampled:
             push = heapq.heappush if len(self._sampled) < self.most_sampled else heapq.heappushpop

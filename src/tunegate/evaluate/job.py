@@ -3,8 +3,9 @@
 Evaluation compares the exported model with its base model, with the live release, and with what the trainer recorded.
 """
 
+import hashlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -12,6 +13,39 @@ from tunegate.core import workers
 from tunegate.core.startup import module_command
 from tunegate.data.rows import Message, Row
 from tunegate.train.job import TrainedProbe, WorkerMessage
+
+LEAST_ANSWER_TOKENS = 64
+REASONING_TOKENS = 2048
+
+Role = Literal["base", "tuned", "live"]
+
+
+class RowResult(WorkerMessage):
+    """What one model made of one row."""
+
+    answer: str = ""
+    has_ended: bool = True
+    loss: float = 0
+    """The loss, summed over the tokens of the row's own answers."""
+    tokens: int = 0
+    is_untruncated: bool = False
+    margin: float | None = None
+    """For a preference pair, the log-probability of the chosen answer less that of the rejected one."""
+
+
+Results = dict[str, RowResult]
+"""A model's result for each row, by `row_key`."""
+
+
+def row_key(row: Row) -> str:
+    return hashlib.sha256(row.content_key.encode()).hexdigest()[:24]
+
+
+def answer_token_limit(longest_reference_tokens: int, *, may_reason: bool = False) -> int:
+    """Allow twice the longest reference. Rounding up keeps the limit, and so the known answers, as the data grows."""
+    return max(
+        REASONING_TOKENS if may_reason else LEAST_ANSWER_TOKENS, 1 << (2 * longest_reference_tokens).bit_length()
+    )
 
 
 class EvaluateJob(WorkerMessage):
@@ -21,15 +55,31 @@ class EvaluateJob(WorkerMessage):
     adapter: Path | None = None
     """The adapter, if it was trained on a quantized base model."""
     rows: list[Row]
+    live_rows: list[Row] = Field(default_factory=list)
+    """The rows that the live release was scored on."""
+    known: dict[Role, Results] = Field(default_factory=dict)
+    """This has an entry for each model that the export is compared with, holding the results that it already has."""
+    answer_tokens: int = LEAST_ANSWER_TOKENS
     chat_template: str | None = None
     """A chat template that replaces the base model's."""
     max_length: int | None
-    probes: list[TrainedProbe]
-    case_prompts: list[list[Message]]
+    probes: list[TrainedProbe] = Field(default_factory=list)
+    case_prompts: list[list[Message]] = Field(default_factory=list)
     case_tools: dict[int, list[dict[str, Any]]] = Field(default_factory=dict)
     """The tools of the cases that have any, by the case's position."""
-    case_tokens: int
+    case_tokens: int = LEAST_ANSWER_TOKENS
     is_quantized: bool = False
+
+    def rows_for(self, role: Role) -> list[Row]:
+        return self.rows if role == "base" else self.rows + self.live_rows
+
+    def unanswered(self, role: Role) -> dict[str, Row]:
+        known = self.known.get(role, {})
+        return {key: row for row in self.rows_for(role) if (key := row_key(row)) not in known}
+
+    def loads(self, role: Role) -> bool:
+        """Say whether the base or the live model has to be loaded. The probes always need the base."""
+        return role in self.known and bool(self.unanswered(role) or (role == "base" and self.probes))
 
 
 class LiveLoss(WorkerMessage):
@@ -41,6 +91,8 @@ class LiveLoss(WorkerMessage):
     rows: int
     live_loss: float
     tuned_loss: float
+    differences: list[float] = Field(default_factory=list)
+    """For each of those rows, the export's summed loss less the live model's."""
 
 
 class Reproduction(WorkerMessage):
@@ -73,8 +125,10 @@ class ProbeAnswers(WorkerMessage):
 class Evaluation(WorkerMessage):
     rows: int
     tokens: int
-    base_loss: float
+    base_loss: float | None
     tuned_loss: float
+    results: dict[str, Results] = Field(default_factory=dict)
+    """The results of each model, by its role."""
     live: LiveLoss | None = None
     reproduction: Reproduction | None = None
     merge: Reproduction | None = None
@@ -86,7 +140,7 @@ class Evaluation(WorkerMessage):
     case_answers: list[str] = Field(default_factory=list)
 
 
-def evaluate_locally(job: EvaluateJob, folder: Path) -> Evaluation:
+def evaluate_locally(job: EvaluateJob, folder: Path, log: Path | None = None) -> Evaluation:
     command = module_command("tunegate.evaluate.worker")
     remedy = "Evaluation loads one whole model at a time, so check that it fits in memory."
-    return workers.run_job("evaluate", command, job, folder, Evaluation, remedy)
+    return workers.run_job("evaluate", command, job, folder, Evaluation, remedy, log=log)

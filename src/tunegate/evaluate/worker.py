@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,10 +14,21 @@ from tunegate.artifact.files import open_folder
 from tunegate.artifact.headers import DTYPE_BYTES
 from tunegate.artifact.values import FLOAT_DTYPES
 from tunegate.core import workers
-from tunegate.data.calls import REASONING_END, read_call, without_reasoning
-from tunegate.data.encode import IGNORED, EncodedRow, encode_rows, load_tokenizer, prompt_ids
-from tunegate.data.rows import Row
-from tunegate.evaluate.job import EvaluateJob, Evaluation, LiveLoss, ProbeAnswers, Reproduction
+from tunegate.data.encode import IGNORED, EncodedRow, Example, encode_rows, load_tokenizer, prompt_ids
+from tunegate.data.questions import question_of
+from tunegate.data.rows import Message
+from tunegate.evaluate.generation import Generated, decode_answer, generate, stop_tokens
+from tunegate.evaluate.job import (
+    EvaluateJob,
+    Evaluation,
+    LiveLoss,
+    ProbeAnswers,
+    Reproduction,
+    Results,
+    Role,
+    RowResult,
+    row_key,
+)
 from tunegate.train.job import TrainedProbe
 from tunegate.train.loading import load_model
 from tunegate.train.scoring import new_token_limit, score
@@ -27,12 +38,6 @@ CERTAIN_MARGIN = 1.0
 
 Scores = tuple[list[float], list[float]]
 """A model's log-probabilities for the tokens of the base model's answers, and for those of the tuned model's."""
-
-
-class RowLoss(NamedTuple):
-    total: float
-    tokens: int
-    is_untruncated: bool
 
 
 def _load(folder: Path) -> Any:
@@ -49,35 +54,46 @@ def _adapted(model: Any, adapter: Path) -> Any:
     return PeftModel.from_pretrained(model, adapter)
 
 
-def _row_loss(model: Any, row: EncodedRow | ValueError) -> RowLoss:
-    if isinstance(row, ValueError) or any(new_token_limit(model, e.input_ids[1:], 1) < 1 for e in row.examples):
-        return RowLoss(0, 0, False)
-    total = 0.0
-    for example in row.examples:
-        logits = model(torch.tensor([example.input_ids], device=model.device), use_cache=False).logits[0, :-1]
-        labels = torch.tensor(example.labels[1:], device=logits.device, dtype=torch.long)
-        trained = labels != IGNORED
-        total += float(torch.nn.functional.cross_entropy(logits[trained].float(), labels[trained], reduction="sum"))
-    return RowLoss(total, row.answer_tokens, not row.cut_answer_tokens)
+def _loss(model: Any, example: Example) -> float:
+    logits = model(torch.tensor([example.input_ids], device=model.device), use_cache=False).logits[0, :-1]
+    labels = torch.tensor(example.labels[1:], device=logits.device, dtype=torch.long)
+    trained = labels != IGNORED
+    return float(torch.nn.functional.cross_entropy(logits[trained].float(), labels[trained], reduction="sum"))
 
 
-def _losses(model: Any, tokenizer: Any, rows: Sequence[Row], max_length: int | None) -> list[RowLoss]:
-    return [_row_loss(model, row) for row in encode_rows(rows, tokenizer, max_length)]
+def _likelihood(model: Any, row: EncodedRow | ValueError) -> RowResult:
+    examples = [] if isinstance(row, ValueError) else [*row.examples, *filter(None, [row.rejected])]
+    if isinstance(row, ValueError) or any(new_token_limit(model, e.input_ids[1:], 1) < 1 for e in examples):
+        return RowResult()
+    loss = sum(_loss(model, example) for example in row.examples)
+    margin = _loss(model, row.rejected) - loss if row.rejected else None
+    return RowResult(loss=loss, tokens=row.answer_tokens, is_untruncated=not row.cut_answer_tokens, margin=margin)
 
 
-def _mean(losses: Sequence[RowLoss], counted: Sequence[RowLoss]) -> float:
-    """Divide the sum of `losses` by the number of tokens in `counted`."""
-    tokens = sum(loss.tokens for loss in counted)
-    return sum(loss.total for loss in losses) / tokens if tokens else math.nan
-
-
-def _generate(model: Any, prompt: list[int], max_tokens: int) -> list[int]:
-    """Generate greedily with the export's own stop tokens and repetition penalty, as a server would."""
-    if not (limit := new_token_limit(model, prompt, max_tokens)):
+def _prompt(messages: Sequence[Message], tokenizer: Any, tools: Sequence[Any] | None) -> list[int]:
+    try:
+        return prompt_ids(messages, tokenizer, tools)
+    except ValueError:  # The model's template refuses it, and so would its endpoint.
         return []
-    ids = torch.tensor([prompt], device=model.device)
-    output = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=limit)
-    return list(output[0, len(prompt) :].tolist())
+
+
+def _results(model: Any, tokenizer: Any, job: EvaluateJob, role: Role) -> Results:
+    rows = job.unanswered(role)
+    encoded = encode_rows(list(rows.values()), tokenizer, job.max_length)
+    results = {key: _likelihood(model, row) for key, row in zip(rows, encoded, strict=True)}
+    questions = {key: question for key, row in rows.items() if (question := question_of(row))}
+    prompts = [_prompt(question.messages, tokenizer, question.tools) for question in questions.values()]
+    answers = generate(model, prompts, job.answer_tokens, stop_tokens(model, tokenizer))
+    for (key, question), answer in zip(questions.items(), answers, strict=True):
+        results[key].answer = decode_answer(tokenizer, answer, question.known_tools)
+        results[key].has_ended = answer.has_ended
+    return job.known.get(role, {}) | results
+
+
+def _mean(losses: Sequence[RowResult], counted: Sequence[RowResult]) -> float:
+    """Divide the sum of `losses` by the number of tokens in `counted`."""
+    tokens = sum(result.tokens for result in counted)
+    return sum(result.loss for result in losses) / tokens if tokens else math.nan
 
 
 def _scores(model: Any, probes: Sequence[TrainedProbe]) -> Scores:
@@ -112,9 +128,9 @@ def _reproductions(
     return against(trained, noise), against(adapted[0] + adapted[1], 0) if adapted else None
 
 
-def _answers(model: Any, tokenizer: Any, probe: TrainedProbe, stops: Sequence[int]) -> ProbeAnswers:
-    tuned = probe.tuned.tokens
-    served = _generate(model, probe.prompt, len(tuned))
+def _answers(model: Any, tokenizer: Any, probe: TrainedProbe, generated: Generated) -> ProbeAnswers:
+    tuned, stops = probe.tuned.tokens, stop_tokens(model, tokenizer)
+    served = generated.tokens[: len(tuned)]
     _, margins = score(model, probe.prompt, tuned)
     agreed = 0
     while agreed < len(served) and served[agreed] == tuned[agreed] and margins[agreed] >= CERTAIN_MARGIN:
@@ -126,63 +142,66 @@ def _answers(model: Any, tokenizer: Any, probe: TrainedProbe, stops: Sequence[in
     return ProbeAnswers(**fields)
 
 
-def _case_answer(model: Any, tokenizer: Any, job: EvaluateJob, number: int) -> str:
-    tools = job.case_tools.get(number)
-    tokens = _generate(model, prompt_ids(job.case_prompts[number], tokenizer, tools), job.case_tokens)
-    text, plain = (str(tokenizer.decode(tokens, skip_special_tokens=skips)) for skips in (False, True))
-    # Special tokens may mark a call or the end of the reasoning, which would be lost with them.
-    if tools and read_call(without_reasoning(text), tools):
-        return text.strip()
-    if REASONING_END.search(text) and not REASONING_END.search(plain):
-        rest = tokenizer(without_reasoning(text), add_special_tokens=False)["input_ids"]
-        plain = tokenizer.decode(rest, skip_special_tokens=True)
-    return plain.strip()
+def _probe_answers(model: Any, tokenizer: Any, probes: Sequence[TrainedProbe]) -> list[ProbeAnswers]:
+    longest = max((len(probe.tuned.tokens) for probe in probes), default=0)
+    generated = generate(model, [probe.prompt for probe in probes], longest, stop_tokens(model, tokenizer))
+    return [_answers(model, tokenizer, probe, answer) for probe, answer in zip(probes, generated, strict=True)]
 
 
-def _against_live(job: EvaluateJob, folder: Path, tuned: Sequence[RowLoss]) -> LiveLoss:
-    """Compare losses with the live model, which reads the rows with its own tokenizer and template, as it does in
-    service.
-    """
-    rows = [row if loss.is_untruncated else None for row, loss in zip(job.rows, tuned, strict=True)]
-    live = _losses(_load(folder), load_tokenizer(folder, str(folder)), list(filter(None, rows)), None)
-    pairs = [
-        pair
-        for pair in zip(live, (loss for loss in tuned if loss.is_untruncated), strict=True)
-        if pair[0].is_untruncated
-    ]
-    live_losses = [pair[0] for pair in pairs]
-    tuned_losses = [pair[1] for pair in pairs]
+def _case_answers(model: Any, tokenizer: Any, job: EvaluateJob) -> list[str]:
+    prompts = [_prompt(turns, tokenizer, job.case_tools.get(number)) for number, turns in enumerate(job.case_prompts)]
+    answers = generate(model, prompts, job.case_tokens, stop_tokens(model, tokenizer))
+    return [decode_answer(tokenizer, answer, job.case_tools.get(number)) for number, answer in enumerate(answers)]
+
+
+def _against_live(live: Sequence[RowResult], tuned: Sequence[RowResult]) -> LiveLoss:
+    pairs = [pair for pair in zip(live, tuned, strict=True) if all(result.is_untruncated for result in pair)]
+    theirs, ours = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    differences = [new.loss - old.loss for old, new in pairs]
     return LiveLoss(
-        rows=len(pairs), live_loss=_mean(live_losses, tuned_losses), tuned_loss=_mean(tuned_losses, tuned_losses)
+        rows=len(pairs), live_loss=_mean(theirs, ours), tuned_loss=_mean(ours, ours), differences=differences
     )
 
 
 @torch.inference_mode()
 def compare(job: EvaluateJob, _folder: Path) -> Evaluation:
-    """Evaluate the base model, the export and the live model, one after another."""
-    tokenizer = load_tokenizer(job.base, str(job.base), job.chat_template)
-    model = _load(job.base)
-    base_losses = _losses(model, tokenizer, job.rows, job.max_length)
-    base_scores = _scores(model, job.probes)
-    adapted_scores = _scores(_adapted(model, job.adapter), job.probes) if job.adapter else None
-    del model
+    """Evaluate the base model, the export and the live model, one after another.
 
-    model = _load(job.tuned)
-    tuned_losses = _losses(model, tokenizer, job.rows, job.max_length)
+    Each reads the rows with its own tokenizer and template, as it does in service.
+    """
+    results: dict[str, Results] = {role: known for role, known in job.known.items()}  # noqa: C416 (it widens the keys)
+    base_scores: Scores = ([], [])
+    adapted_scores = None
+    if job.loads("base"):
+        model = _load(job.base)
+        results["base"] = _results(model, load_tokenizer(job.base, str(job.base), job.chat_template), job, "base")
+        base_scores = _scores(model, job.probes)
+        adapted_scores = _scores(_adapted(model, job.adapter), job.probes) if job.adapter else None
+        del model
+
+    model, tokenizer = _load(job.tuned), load_tokenizer(job.tuned, str(job.tuned))
+    results["tuned"] = _results(model, tokenizer, job, "tuned")
     export_scores = _scores(model, job.probes)
-    stops = model.generation_config.eos_token_id
-    answers = [_answers(model, tokenizer, probe, stops if isinstance(stops, list) else [stops]) for probe in job.probes]
-    cases = [_case_answer(model, tokenizer, job, number) for number in range(len(job.case_prompts))]
+    answers, cases = _probe_answers(model, tokenizer, job.probes), _case_answers(model, tokenizer, job)
     del model
 
-    reproduction, merge = _reproductions(job, base_scores, export_scores, adapted_scores)
+    if job.live and job.loads("live"):
+        results["live"] = _results(_load(job.live), load_tokenizer(job.live, str(job.live)), job, "live")
+
+    keys = list(map(row_key, job.rows))
+    held_out = {role: [by_key[key] for key in keys] for role, by_key in results.items()}
+    tuned = held_out["tuned"]
+    reproduction, merge = (
+        _reproductions(job, base_scores, export_scores, adapted_scores) if export_scores[1] else (None, None)
+    )
     return Evaluation(
-        rows=len(job.rows),
-        tokens=sum(loss.tokens for loss in tuned_losses),
-        base_loss=_mean(base_losses, base_losses),
-        tuned_loss=_mean(tuned_losses, tuned_losses),
-        live=_against_live(job, job.live, tuned_losses) if job.live else None,
-        reproduction=reproduction if export_scores[1] else None,
+        rows=len(keys),
+        tokens=sum(result.tokens for result in tuned),
+        base_loss=_mean(held_out["base"], held_out["base"]) if "base" in results else None,
+        tuned_loss=_mean(tuned, tuned),
+        results=results,
+        live=_against_live(held_out["live"], tuned) if "live" in results and keys else None,
+        reproduction=reproduction,
         merge=merge,
         answers=answers,
         case_answers=cases,

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tunegate.artifact.checkpoint import CONFIG, QUANTIZER_FILES, read_checkpoint
+from tunegate.artifact.checkpoint import CONFIG, QUANTIZER_FILES, Checkpoint, read_checkpoint
 from tunegate.artifact.files import ModelFiles, file_kind
+from tunegate.artifact.packing import FLOAT
 from tunegate.core.progress import note
 from tunegate.engines.catalog import DEFAULT_ENGINE
 from tunegate.export.float_formats import as_floats
@@ -17,6 +18,12 @@ from tunegate.export.targets import Folder
 from tunegate.export.tokenizer_files import Writer
 from tunegate.export.weights import Output, Weights
 from tunegate.export.writer import write_plan
+
+
+def has_float_form(model: Checkpoint) -> bool:
+    """Say whether `float_folder` gives a causal model that transformers loads."""
+    is_readable = model.is_causal and bool(model.weight_files) and not model.is_in_mistral_format
+    return is_readable and as_floats(model).checkpoint.packing.stored == FLOAT
 
 
 def float_folder(files: ModelFiles, scratch: Path) -> Path:

@@ -1,14 +1,35 @@
 """Measures the rows as the trainer will see them, after the chat template and truncation."""
 
 from tunegate.data.prepare import PreparedData
-from tunegate.facts import tables
-from tunegate.facts.tables import DataForm, DataSplit, Facts, Table
+from tunegate.data.profile import DataProfile
+from tunegate.facts import drift, tables
+from tunegate.facts.tables import DataForm, DataSplit, Facts, NotChecked, Situation, Table
 
 
-def measure_data(data: PreparedData, frozen_stop_rows: Table = ()) -> Facts:
-    measured = tables.unmeasured("data", "the rows (some cannot be used)")
+def _forms(data: PreparedData) -> list[DataForm]:
+    return [DataForm(form, n, data.without_template[form], data.unfit_forms[form]) for form, n in data.forms.items()]
+
+
+def _drift(data: PreparedData, live: tuple[str, DataProfile | None] | None) -> dict[str, Table]:
+    if live is None or data.unreadable or not len(data.profile.pairs):
+        return dict.fromkeys(drift.TABLES, ())
+    if (profile := live[1]) is None:
+        return dict.fromkeys(
+            drift.TABLES, NotChecked("the data against the live release's (it keeps no summary of any)")
+        )
+    return drift.measure_drift(data.profile, profile, live[0])
+
+
+def measure_data(
+    data: PreparedData,
+    frozen_stop_rows: Table = (),
+    live: tuple[str, DataProfile | None] | None = None,
+    situation: Situation | None = None,
+) -> Facts:
+    """Build the data tables. `live` is the live release's run, with the profile of its data."""
+    measured = tables.unmeasured("data", "the rows (some cannot be used)") | _drift(data, live)
     measured |= {"unreadable": data.unreadable, "disordered": data.disordered, "doubled_tokens": data.doubled}
-    measured["forms"] = [DataForm(form, rows, data.without_template[form]) for form, rows in data.forms.items()]
+    measured["forms"] = _forms(data)
     measured |= {"tool_calls": data.call_problems, "left_out": data.left_out}
     measured["frozen_stop_rows"] = frozen_stop_rows
     if data.rows:
@@ -16,12 +37,15 @@ def measure_data(data: PreparedData, frozen_stop_rows: Table = ()) -> Facts:
     if not data.unreadable and not data.without_template:
         sides = (("train", data.train, data.held_out), ("held_out", data.held_out, data.train))
         measured["splits"] = [
-            DataSplit(name, len(split), split.rows_also_in(other), *split.repeats()) for name, split, other in sides
+            DataSplit(name, len(split), split.rows_also_in(other), *split.repeats())
+            for name, split, other in sides
+            if name == "held_out" or data.encoding.objective != "none"
         ]
     longest = max((row.tokens for row in data.rows), default=0)
     context = {
         "max_length": data.encoding.max_length or longest,
         "longest_row_tokens": longest,
         "model_positions": data.encoding.model_positions or 0,
+        **(situation or Situation())._asdict(),
     }
     return Facts("data", measured, context)

@@ -1,15 +1,33 @@
 """Compares the export with its base, the live release, the user's cases and the model that was trained."""
 
 import math
+from collections.abc import Sequence
 
-from tunegate.config.pipeline import Quality
+from tunegate.config.pipeline import Quality, SmokeCase
 from tunegate.data.calls import read_call
+from tunegate.data.cases import Case, read_cases
 from tunegate.evaluate.job import Evaluation, LiveLoss, Reproduction
 from tunegate.facts import tables
 from tunegate.facts.answers import compare, judged_text
-from tunegate.facts.tables import AgainstLive, CaseResult, Facts, HeldOutLoss, NotChecked, PassRate, Reproduced, Table
+from tunegate.facts.scores import answers_decide, measure_scores
+from tunegate.facts.tables import (
+    AgainstLive,
+    CaseResult,
+    CutAnswers,
+    Facts,
+    HeldOutLoss,
+    Margin,
+    NotChecked,
+    PassRate,
+    Reproduced,
+    Situation,
+    Table,
+)
+from tunegate.scoring.statistics import p_value_of_higher_loss
+from tunegate.store.scores import Scorecard
 
 NO_DATA = "quality and identity (the pipeline has no data)"
+NOT_TRAINED = NotChecked("identity and the fall in loss (nothing was trained)")
 # Only the base's noise can be measured, so it is doubled to stand for the tuned model's.
 NOISE_FACTOR = 2
 # Rounding the merged weights to this many bits can change a log-probability by this much.
@@ -25,7 +43,36 @@ def _against_live(live: LiveLoss | None, release: str) -> Table:
         return []
     if not live.rows:
         return NotChecked("held-out loss against the live release (no row fits both models)")
-    return [AgainstLive(release, live.rows, live.live_loss, live.tuned_loss, _ratio(live.tuned_loss, live.live_loss))]
+    ratio, p_value = _ratio(live.tuned_loss, live.live_loss), p_value_of_higher_loss(live.differences)
+    return [AgainstLive(release, live.rows, live.live_loss, live.tuned_loss, ratio, p_value)]
+
+
+def _losses(evaluation: Evaluation) -> Table:
+    base, tuned = evaluation.base_loss, evaluation.tuned_loss
+    assert base is not None, "a model that was trained has a base"
+    return [HeldOutLoss("held_out", evaluation.rows, evaluation.tokens, base, tuned, _ratio(tuned, base))]
+
+
+def _margins(evaluation: Evaluation) -> list[Margin]:
+    results = evaluation.results
+    pairs = [(result.margin, results["tuned"][key].margin) for key, result in results.get("base", {}).items()]
+    if not (known := [(base, tuned) for base, tuned in pairs if base is not None and tuned is not None]):
+        return []
+    base, tuned = (sum(side) / len(known) for side in zip(*known, strict=True))
+    return [Margin("held_out", len(known), base, tuned, tuned - base)]
+
+
+def _cut_answers(evaluation: Evaluation) -> list[CutAnswers]:
+    ended = [result.has_ended for result in evaluation.results.get("tuned", {}).values()]
+    cut = ended.count(False)
+    return [CutAnswers("quality.max_new_tokens", len(ended), cut, cut / len(ended))] if ended else []
+
+
+def _case_result(case: SmokeCase, text: str) -> CaseResult:
+    answer = judged_text(case, text)
+    call = read_call(answer, case.tools) if case.tools else None
+    mismatches = [mismatch for _, found in compare(case, answer, call) for mismatch in found]
+    return CaseResult(case.prompt, answer, len(mismatches), "; ".join(mismatches))
 
 
 def _reproduced(name: str, measured: Reproduction) -> Reproduced:
@@ -53,29 +100,31 @@ def _reproductions(evaluation: Evaluation) -> Table:
 
 
 def measure_quality(
-    evaluation: Evaluation | None, settings: Quality | None = None, live: str | NotChecked = ""
+    evaluation: Evaluation | None,
+    settings: Quality | None = None,
+    live: str | NotChecked = "",
+    card: Scorecard | None = None,
+    cases: Sequence[Case] | None = None,
+    situation: Situation | None = None,
 ) -> Facts:
     """Build the quality tables. `live` names the release that was compared, or says why none could be."""
     if evaluation is None:
-        return Facts("quality", tables.unmeasured("quality", NO_DATA))
-    settings = settings or Quality()
-    base = evaluation.base_loss
-    tuned = evaluation.tuned_loss
-    cases = []
-    for case, text in zip(settings.cases, evaluation.case_answers, strict=True):
-        answer = judged_text(case, text)
-        call = read_call(answer, case.tools) if case.tools else None
-        mismatches = [mismatch for _, found in compare(case, answer, call) for mismatch in found]
-        cases.append(CaseResult(case.prompt, answer, len(mismatches), "; ".join(mismatches)))
-    passed = sum(not case.mismatches for case in cases)
-    rates = [PassRate("quality.cases", passed, len(cases), passed / len(cases), settings.pass_rate)] if cases else []
-    return Facts(
-        "quality",
-        {
-            "losses": [HeldOutLoss("held_out", evaluation.rows, evaluation.tokens, base, tuned, _ratio(tuned, base))],
-            "against_live": live if isinstance(live, NotChecked) else _against_live(evaluation.live, live),
-            "cases": cases,
-            "pass_rate": rates,
-            "reproduced": _reproductions(evaluation),
-        },
-    )
+        return Facts("quality", tables.unmeasured("quality", live.reason if isinstance(live, NotChecked) else NO_DATA))
+    settings, card, situation = settings or Quality(), card or Scorecard(), situation or Situation()
+    answered = zip(read_cases(settings.cases, None) if cases is None else cases, evaluation.case_answers, strict=True)
+    results = [_case_result(case.expected, text) for case, text in answered]
+    passed, count = sum(not result.mismatches for result in results), len(results)
+    is_trained = situation.objective != "none"
+    measured: dict[str, Table] = {
+        "losses": _losses(evaluation) if is_trained else NOT_TRAINED,
+        "reproduced": _reproductions(evaluation) if is_trained else NOT_TRAINED,
+        "margins": _margins(evaluation),
+        "against_live": live if isinstance(live, NotChecked) else _against_live(evaluation.live, live),
+        "cases": results,
+        "pass_rate": [PassRate("quality.cases", passed, count, passed / count, settings.pass_rate)] if count else [],
+        "cut_answers": _cut_answers(evaluation),
+        **measure_scores(card, settings.min),
+    }
+    # DPO often makes the chosen answers less likely too, so their loss says nothing against it.
+    decided_by = "answers" if answers_decide(card) or situation.objective == "dpo" else "loss"
+    return Facts("quality", measured, {"decided_by": decided_by, **situation._asdict()})

@@ -42,6 +42,54 @@ class Facts:
     not_checked: Sequence[str] = ()
 
 
+class Situation(NamedTuple):
+    """The context values that the data and the quality suite share."""
+
+    objective: str = "sft"
+    starts_from: str = "base"
+    regression: str = "warn"
+    """This is `quality.regression`, or `approval` if that is `block` and someone approves each release."""
+
+
+class DataChange(NamedTuple):
+    release: str
+    live_rows: int
+    rows: int
+    gained_rows: int
+    lost_rows: int
+    shared_prompts: int
+    changed_answers: int
+    size_ratio: float
+    lost_share: float
+    changed_share: float
+
+
+class LabelChange(NamedTuple):
+    label: str
+    part: str
+    live_rows: int
+    rows: int
+    kept_share: float
+
+
+class PartShift(NamedTuple):
+    part: str
+    rows: int
+    moved_share: float
+    """This share of the rows would need another label for the labels to be mixed as in the live release's data."""
+    label: str
+    """The label whose share has changed most."""
+    live_share: float
+    share: float
+
+
+class LengthChange(NamedTuple):
+    kind: str
+    live_characters: int
+    characters: int
+    length_ratio: float
+
+
 class DataSplit(NamedTuple):
     split: str
     rows: int
@@ -54,6 +102,7 @@ class DataForm(NamedTuple):
     form: str
     rows: int
     rows_without_template: int
+    rows_unfit_for_objective: int
 
 
 class TrainingStep(NamedTuple):
@@ -289,6 +338,63 @@ class AgainstLive(NamedTuple):
     live_loss: float
     tuned_loss: float
     loss_ratio: float
+    p_value: float
+
+
+class Margin(NamedTuple):
+    """The mean by which a model's log-probability of the chosen answer exceeds that of the rejected one."""
+
+    split: str
+    rows: int
+    base_margin: float
+    tuned_margin: float
+    margin_gain: float
+
+
+class Score(NamedTuple):
+    score: str
+    rows: int
+    value: float
+    low: float
+    high: float
+
+
+class Floor(NamedTuple):
+    score: str
+    rows: int
+    value: float
+    low: float
+    high: float
+    floor: float
+
+
+class ScoreChange(NamedTuple):
+    score: str
+    rows: int
+    other_value: float
+    value: float
+    change: float
+    low: float
+    high: float
+    worse_rows: int
+    better_rows: int
+    p_value: float
+
+
+class Power(NamedTuple):
+    score: str
+    rows: int
+    possible_drop: float
+    """The interval of the change from the live model reaches down to a drop of this size."""
+    p_value: float
+    rows_needed: int
+
+
+class CutAnswers(NamedTuple):
+    setting: str
+    rows: int
+    cut_rows: int
+    cut_share: float
 
 
 class CaseResult(NamedTuple):
@@ -428,6 +534,11 @@ ENGINE_CONTEXT: dict[str, type | tuple[str, ...]] = {
     "loader": LOADERS,
     "engine_answered": ("nothing", *STEPS),
 }
+SITUATION_CONTEXT: dict[str, type | tuple[str, ...]] = {
+    "objective": ("sft", "dpo", "none"),
+    "starts_from": ("base", "adapter"),
+    "regression": ("warn", "block", "approval"),
+}
 
 SCHEMAS = {
     "data": Schema(
@@ -441,8 +552,12 @@ SCHEMAS = {
             "frozen_stop_rows": TokenRow,
             "tool_calls": CallProblem,
             "left_out": LeftOut,
+            "data_change": DataChange,
+            "label_changes": LabelChange,
+            "part_shifts": PartShift,
+            "length_changes": LengthChange,
         },
-        {"max_length": int, "longest_row_tokens": int, "model_positions": int},
+        {"max_length": int, "longest_row_tokens": int, "model_positions": int, **SITUATION_CONTEXT},
     ),
     "aws": Schema({"resources": AwsResource, "quotas": Quota, "room": JobRoom, "cost": Cost}, {"region": str}),
     "training": Schema(
@@ -517,7 +632,16 @@ SCHEMAS = {
             "cases": CaseResult,
             "pass_rate": PassRate,
             "reproduced": Reproduced,
-        }
+            "margins": Margin,
+            "scores": Score,
+            "floors": Floor,
+            "scores_against_base": ScoreChange,
+            "scores_against_live": ScoreChange,
+            "scores_on_live_rows": ScoreChange,
+            "power": Power,
+            "cut_answers": CutAnswers,
+        },
+        {"decided_by": ("answers", "loss"), **SITUATION_CONTEXT},
     ),
     "smoke": Schema(
         {

@@ -80,7 +80,7 @@ class Gate:
                 rules = self._error_rules.get((facts.suite, name), [])
                 rules = [rule for rule in rules if rule.applies(facts.context)]
                 rows = tuple(table) if len(table) <= MAX_HASHED_ROWS else id(table)
-                key = (rows, *(rule.name for rule in rules))
+                key = (rows, *((rule.name, rule.only_warns(facts.context)) for rule in rules))
                 if key not in known:
                     # The table is kept, so that no other object can take over its id.
                     known[key] = (table, {rule.name for rule in rules if self._blocks(rule, table, facts)})
@@ -151,6 +151,8 @@ class Gate:
         failing = outcome.failing_rows
         # An aggregate, such as a mean, fails without any one row failing.
         findings = describe(rule, named(failing) if failing else [{}], len(failing), values)
+        if rule.finding_severity == "error" and rule.only_warns(facts.context):
+            findings = [finding.model_copy(update={"severity": "warning"}) for finding in findings]
         for waiver in self.waivers:
             if waiver.rule == rule.name:
                 severity = "info" if rule.severity == "info" else "warning"

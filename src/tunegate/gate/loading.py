@@ -121,6 +121,7 @@ def _name_problems(rule: Rule, schema: Schema) -> Iterator[Problem]:
     for key, used, known in (
         ("kwargs", rule.judged_columns + rule.condition_columns, columns),
         ("meta.applies_when", meta.applies_when, schema.context),
+        ("meta.warns_when", meta.warns_when, schema.context),
         ("meta.one_finding_per", meta.one_finding_per or [], columns),
         ("meta.wordings", [name for wording in meta.wordings for name in wording.when], [*columns, *schema.context]),
         ("meta", PLACEHOLDER.findall(templates), [*columns, *schema.context, *rule.kwargs, "observed"]),
@@ -132,9 +133,10 @@ def _name_problems(rule: Rule, schema: Schema) -> Iterator[Problem]:
 
 def _condition_problems(rule: Rule, schema: Schema) -> Iterator[Problem]:
     """Refuse an `applies_when` that can never hold, because it would switch its rule off unnoticed."""
-    for name, wanted in rule.meta.applies_when.items():
+    sections = {"applies_when": rule.meta.applies_when, "warns_when": rule.meta.warns_when}
+    for section, name, wanted in ((key, *item) for key, conditions in sections.items() for item in conditions.items()):
         kind = schema.context[name]
-        key = f"meta.applies_when.{name}"
+        key = f"meta.{section}.{name}"
         for value in wanted if isinstance(wanted, list) else [wanted]:
             if isinstance(kind, tuple):
                 if value not in kind:

@@ -20,7 +20,12 @@ def _cell(template: str) -> str:
 
 def _rows(rule: Rule) -> list[str]:
     meta = rule.meta
-    rows = [f"| `{rule.name}` | {rule.finding_severity} | {_cell(meta.message)} | {_cell(meta.remedy)} |"]
+    lenient = " and ".join(
+        f"{name} is {' or '.join(map(str, value)) if isinstance(value, list) else value}"
+        for name, value in meta.warns_when.items()
+    )
+    severity = rule.finding_severity + (f", or warning if {lenient}" if lenient else "")
+    rows = [f"| `{rule.name}` | {severity} | {_cell(meta.message)} | {_cell(meta.remedy)} |"]
     return rows + [f"| | | {_cell(other.message or '')} | {_cell(other.remedy or '')} |" for other in meta.wordings]
 
 

@@ -39,6 +39,8 @@ class RuleMeta(StrictModel):
     """This template names what a finding is about. By default that is the first column of the failing row."""
     may_be_empty: bool = False
     applies_when: Conditions = Field(default_factory=dict)
+    warns_when: Conditions = Field(default_factory=dict)
+    """While these context values hold, the rule's errors are only warnings."""
     wordings: list[Wording] = Field(default_factory=list)
     """The first wording whose `when` matches is used."""
     one_finding_per: list[str] | None = None
@@ -87,6 +89,10 @@ class Rule(StrictModel):
 
     def applies(self, context: Mapping[str, Scalar]) -> bool:
         return not self.meta.applies_when or _hold(self.meta.applies_when, context)
+
+    def only_warns(self, context: Mapping[str, Scalar]) -> bool:
+        conditions = self.meta.warns_when
+        return bool(conditions) and conditions.keys() <= context.keys() and _hold(conditions, context)
 
     def words(self, values: Mapping[str, Any]) -> tuple[str, str]:
         """Return the templates of the message and the remedy for a failing row with these values."""

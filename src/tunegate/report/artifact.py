@@ -5,11 +5,13 @@ from collections.abc import Iterable, Sequence
 
 from tunegate.core.masking import mask
 from tunegate.gate.markdown import as_text
+from tunegate.report.scores import LEGEND, score_tables
 from tunegate.report.summary import summary_lines, verdict
 from tunegate.store.runs import LossPoint, RunRecord
 
 BARS = "▁▂▃▄▅▆▇█"
 CURVE_BARS = 60
+WORSE_ROWS = 5
 MAX_CELL_CHARACTERS = 1000
 
 
@@ -29,12 +31,14 @@ def _loss_sparkline(losses: Sequence[LossPoint]) -> list[str]:
 
 def _lineage(record: RunRecord) -> list[tuple[str, object]]:
     settings = record.pipeline
+    data = settings.get("data") or {}
     entries = [
         ("Model", settings.get("model")),
         ("Model's commit", record.model_commit),
-        ("Data", (settings.get("data") or {}).get("train")),
+        ("Data", data.get("train") or data.get("held_out")),
         ("Data's digest", record.data_digest),
         *((f"Commit of {source}", commit) for source, commit in record.data_commits.items()),
+        *(("Went on from", f"{old.run_id or old.place}, {old.digest}") for old in record.continued_from),
         ("Pipeline file", record.source),
         ("Versions", ", ".join(map(" ".join, record.versions.items()))),
         *((f"Waived {waiver['rule']}", waiver["reason"]) for waiver in settings.get("gate", {}).get("waivers", [])),
@@ -43,18 +47,28 @@ def _lineage(record: RunRecord) -> list[tuple[str, object]]:
     return [entry for entry in entries if entry[1]]
 
 
-def _heading(record: RunRecord) -> list[str]:
-    return [f"# {as_text(record.name)}: {verdict(record)}", *map(as_text, summary_lines(record))]
+def _heading(record: RunRecord, warnings: Sequence[str] = ()) -> list[str]:
+    tables = score_tables(record.scorecard)
+    scores = [block for table in tables for block in (f"**{table.title}**", *_table(table.headings, table.rows))]
+    title = f"# {as_text(record.name)}: {verdict(record)}"
+    return [title, *scores, *[LEGEND] * bool(tables), *warnings, *map(as_text, summary_lines(record))]
 
 
 def _answers(record: RunRecord) -> list[str]:
+    if (card := record.scorecard) and card.worse:
+        rows = ((r.prompt, r.reference, r.answers["live"], r.answers["tuned"]) for r in card.worse[:WORSE_ROWS])
+        return [f"**Rows that got worse: {card.worse_rows:,}**", *_table(("Prompt", "Reference", "Live", "New"), rows)]
     return _table(("Prompt", "Base", "Tuned"), ((pair.prompt, pair.base, pair.tuned) for pair in record.answers))
 
 
 def approval_markdown(record: RunRecord) -> str:
-    warnings = [f"**Warning:** {as_text(f'{w.message} {w.remedy}')}" for w in [record.report.uncompared] if w]
-    title, *summary = _heading(record)
-    return "\n\n".join([title, *warnings, *summary, *_answers(record)]) + "\n"
+    """Show every warning, because the approver decides about the waived failures and the changes in the data too."""
+    warnings = [
+        f"**Warning:** {as_text(f'{finding.rule} ({finding.subject}): {finding.message} {finding.remedy}')}"
+        for finding in record.report.findings
+        if finding.severity == "warning"
+    ]
+    return "\n\n".join([*_heading(record, warnings), *_answers(record)]) + "\n"
 
 
 def run_markdown(record: RunRecord) -> str:

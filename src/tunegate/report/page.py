@@ -11,6 +11,7 @@ import yaml
 from tunegate.core.masking import mask
 from tunegate.core.records import write_text
 from tunegate.core.shipped import CONFIGS
+from tunegate.report.scores import LEGEND, MODEL_HEADINGS, charts, score_tables
 from tunegate.report.summary import outcome, verdict
 from tunegate.store.runs import LossPoint, Run
 
@@ -41,6 +42,11 @@ def write_report(run: Run) -> None:
         report=record.report,
         verdict=verdict(record),
         outcome=outcome(record),
+        card=record.scorecard,
+        tables=score_tables(record.scorecard),
+        legend=LEGEND,
+        headings=MODEL_HEADINGS,
+        charts=charts(record.scorecard, record.run_id),
         curve=_curve(record.losses),
         longest_seconds=max([*record.stage_seconds.values(), 0.1]),
         waivers=record.pipeline.get("gate", {}).get("waivers", []),

@@ -33,6 +33,5 @@ def summary_lines(record: RunRecord) -> list[str]:
     for error in record.report.errors[:LISTED_ERRORS]:
         lines += [f"{error.rule} ({error.subject}): {error.message}", f"Fix: {error.remedy}"]
     if (metrics := record.metrics) and not record.up_to_date_with:
-        live = "" if metrics.live_loss is None else f", {metrics.live_loss:.4g} live"
-        lines.append(f"Held-out loss: {metrics.base_loss:.4g} base, {metrics.tuned_loss:.4g} tuned{live}.")
+        lines.append(f"Held-out loss: {metrics.losses}.")
     return [*map(mask, lines), f"Report: {Run(record).report}"]

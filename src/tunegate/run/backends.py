@@ -42,7 +42,7 @@ LARGE_BYTES = 4 * GIB
 
 
 def _trains_on_sagemaker(pipeline: Pipeline) -> bool:
-    return pipeline.data is not None and pipeline.train.backend == "sagemaker"
+    return pipeline.trains and pipeline.train.backend == "sagemaker"
 
 
 def _serves_on_sagemaker(pipeline: Pipeline) -> bool:
@@ -107,7 +107,7 @@ class Backends:
         pipeline = self._pipeline
         if pipeline.export.backend != "auto":
             is_remote = pipeline.export.backend == "sagemaker"
-        elif pipeline.data:
+        elif pipeline.trains:
             return self.trainer
         else:
             is_on_this_disk = model.source != "hub" and not model.label.startswith("s3://")

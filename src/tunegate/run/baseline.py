@@ -1,10 +1,10 @@
-"""Finds the live model, which a newly trained one must match."""
+"""Finds the live model, which a new one must match."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from tunegate.artifact.checkpoint import read_checkpoint
-from tunegate.artifact.content import with_digest
+from tunegate.artifact.content import content_of, with_digest
 from tunegate.artifact.files import ModelFiles
 from tunegate.artifact.local_copy import open_model
 from tunegate.artifact.packing import FLOAT
@@ -12,6 +12,7 @@ from tunegate.backends.base.compute import Trained
 from tunegate.backends.base.host import Host, live_release
 from tunegate.core.errors import StageFailed, TransientFailure
 from tunegate.facts.tables import NotChecked
+from tunegate.run.planning import Plan
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,16 @@ class LiveBaseline:
     files: ModelFiles | None = None
 
 
-def find_baseline(host: Host[Any] | None, trained: Trained | None) -> LiveBaseline:
+def find_baseline(host: Host[Any] | None, plan: Plan, trained: Trained | None) -> LiveBaseline:
     live = live_release(host) if host else None
-    if live is None or trained is None or live.weights == trained.digest:
+    if live is None or not (plan.evaluation.held_out.rows or plan.evaluation.live.rows):
+        return LiveBaseline()
+    if trained:
+        is_same_model = live.weights == trained.digest
+    else:
+        models = {part: content_of(files) for part, files in plan.model.inputs.items()}
+        is_same_model = not live.weights and bool(plan.live and plan.live.evidence.models == models)
+    if is_same_model:
         return LiveBaseline()
     try:
         files = open_model(live.model, None, loaded=True)
@@ -34,6 +42,4 @@ def find_baseline(host: Host[Any] | None, trained: Trained | None) -> LiveBaseli
         raise
     except (StageFailed, OSError):
         pass
-    return LiveBaseline(
-        NotChecked("held-out loss against the live release (its model is gone, quantized or not causal)")
-    )
+    return LiveBaseline(NotChecked("quality against the live release (its model is gone, quantized or not causal)"))

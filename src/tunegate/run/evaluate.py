@@ -3,18 +3,25 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from tunegate.artifact.content import content_of
 from tunegate.backends.base.compute import Trained
 from tunegate.core.masking import mask
 from tunegate.core.progress import note
 from tunegate.core.records import write_record
 from tunegate.data.rows import Message
+from tunegate.evaluate.evidence import Evidence, describe_adapter
 from tunegate.evaluate.job import Evaluation, ProbeAnswers
 from tunegate.facts.quality import measure_quality
 from tunegate.gate.receipt import issue_receipt
 from tunegate.run.context import RunContext
+from tunegate.run.evaluation_job import remember_answers
+from tunegate.run.evaluation_plan import RowSet
 from tunegate.run.planning import Plan
+from tunegate.run.predecessor import released_scores
 from tunegate.run.validate import Validated
+from tunegate.scoring.scorecard import Scored, make_scorecard, score_model
 from tunegate.store.runs import AnswerPair, Metrics, RunRecord
+from tunegate.store.scores import RowsOf, Scorecard
 
 KnownAnswers = list[tuple[list[Message], ProbeAnswers]]
 """Held-out questions, each with the base and the tuned model's answers."""
@@ -30,26 +37,66 @@ class Approved:
     trained: Trained | None
     evaluation: Evaluation | None
     known_answers: KnownAnswers
+    scores: dict[str, float]
+    evidence: Evidence
 
 
 def evaluate(run: RunContext, plan: Plan, validated: Validated) -> Approved:
-    artifact, answers = validated.artifact, KnownAnswers()
+    artifact, answers, card = validated.artifact, KnownAnswers(), Scorecard()
+    job, trained = artifact.request.evaluation, artifact.request.trained
     with run.stage("evaluate"):
         evaluation = plan.exporter.evaluate(run.stored, artifact.request, artifact.exported)
-        if evaluation and plan.training:
-            questions = (question for question, _ in plan.training.probes)
+        if evaluation and job:
+            remember_answers(run, plan, job, artifact.baseline, evaluation)
+            questions = [question for question, _ in plan.training.probes] if plan.training else []
             answers = list(zip(questions, evaluation.answers, strict=False))
-            _record(run.record, evaluation, answers)
-        facts = measure_quality(evaluation, run.pipeline.quality, artifact.baseline.name)
+            card = _score(plan, evaluation)
+            card.history = released_scores(run.backends.host)
+            _record(run.record, evaluation, answers, card)
+        facts = measure_quality(
+            evaluation, run.pipeline.quality, artifact.baseline.name, card, plan.evaluation.cases, plan.situation
+        )
         run.enforce({"quality": plan.gate.judge(facts)})
         receipt = issue_receipt(artifact.exported.digest, plan.serving, run.record.report, plan.gate)
         write_record(run.stored.receipt, receipt)
-    return Approved(artifact.exported.place, run.stored.receipt, artifact.request.trained, evaluation, answers)
+        evidence = _evidence(run, plan, trained)
+    scores = card.scores("tuned")
+    return Approved(artifact.exported.place, run.stored.receipt, trained, evaluation, answers, scores, evidence)
 
 
-def _record(record: RunRecord, evaluation: Evaluation, answers: KnownAnswers) -> None:
-    live_loss = evaluation.live.live_loss if evaluation.live and evaluation.live.rows else None
-    record.metrics = Metrics(base_loss=evaluation.base_loss, tuned_loss=evaluation.tuned_loss, live_loss=live_loss)
+def _score(plan: Plan, evaluation: Evaluation) -> Scorecard:
+    floors, results = list(plan.pipeline.quality.min), evaluation.results
+
+    def scored(rows: RowSet, *roles: str) -> dict[str, Scored]:
+        return {role: score_model(rows.rows, results[role], rows.metrics, floors) for role in results if role in roles}
+
+    sets: dict[RowsOf, dict[str, Scored]] = {}
+    if plan.evaluation.held_out.metrics:
+        sets["held_out"] = scored(plan.evaluation.held_out, "base", "live", "tuned")
+    if plan.evaluation.live.metrics and "live" in results:
+        sets["live"] = scored(plan.evaluation.live, "live", "tuned")
+    return make_scorecard(sets)
+
+
+def _evidence(run: RunContext, plan: Plan, trained: Trained | None) -> Evidence:
+    planned, training = plan.evaluation, plan.training
+    # A release without rows of its own hands on those of the last one that had some.
+    rows = planned.held_out if planned.held_out.rows else planned.live
+    shipped = plan.model.inputs["model"] if plan.model.source.adapter else None
+    adapter = trained.files if trained and training and training.method != "full" else shipped
+    return Evidence(
+        rows=rows.rows,
+        answer_tokens=rows.answer_tokens,
+        profile=training.data.profile if training else None,
+        models={part: content_of(files) for part, files in plan.model.inputs.items()},
+        adapter=describe_adapter(adapter, run.record.run_id) if adapter else None,
+        continued_from=training.continuation.lineage if training else [],
+        recipe=training.recipe if training else None,
+    )
+
+
+def _record(record: RunRecord, evaluation: Evaluation, answers: KnownAnswers, card: Scorecard) -> None:
+    record.scorecard = card if card.lines else None
     record.answers = [
         AnswerPair(
             prompt=mask(question[-1]["content"]),
@@ -58,8 +105,17 @@ def _record(record: RunRecord, evaluation: Evaluation, answers: KnownAnswers) ->
         )
         for question, answer in answers
     ]
-    live = "" if live_loss is None else f", {live_loss:.3f} live"
-    note(f"held-out loss {evaluation.base_loss:.3f} for the base, {evaluation.tuned_loss:.3f} tuned{live}")
+    if evaluation.rows:
+        record.metrics = metrics = Metrics(
+            base_loss=evaluation.base_loss,
+            tuned_loss=evaluation.tuned_loss,
+            live_loss=evaluation.live.live_loss if evaluation.live and evaluation.live.rows else None,
+            answers={
+                score: {role: card.scores(role).get(score) for role in ("base", "tuned", "live")}
+                for score in card.scores("tuned")
+            },
+        )
+        note(f"held-out loss: {metrics.losses}")
 
 
 def _shown(answer: str, *, has_ended: bool) -> str:

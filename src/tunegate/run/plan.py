@@ -54,9 +54,11 @@ def plan(run: RunContext) -> Plan | None:
 def _record_lineage(run: RunContext, planned: Plan) -> None:
     record = run.record
     record.release_key = planned.release_inputs.key()
+    if data := planned.data:
+        record.data_digest = data.digest
+        record.data_commits = data.commits
     if (training := planned.training) and (key := planned.training_key):
         record.training_key = key.current
-        record.data_digest = training.data.digest
-        record.data_commits = training.data.commits
+        record.continued_from = training.continuation.lineage
         if training.hardware.device == "cuda":
             record.training_gib = round(training.memory.required_bytes / GIB, 1)

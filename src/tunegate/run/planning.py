@@ -1,6 +1,7 @@
 """Works out all that can be known before training, from the data and from the base model's small files and headers."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,9 @@ from tunegate.config.problems import Problem, raise_problems
 from tunegate.core.errors import StageFailed
 from tunegate.core.findings import Report
 from tunegate.data.calls import schemas_of
+from tunegate.data.cases import Case, listed_case, read_cases
 from tunegate.data.encode import load_tokenizer, render
+from tunegate.data.prepare import Encoding, PreparedData, prepare_data
 from tunegate.engines.candidates import with_shards
 from tunegate.engines.catalog import load_engine
 from tunegate.engines.families import family_of
@@ -28,24 +31,32 @@ from tunegate.engines.launch import resolve_plan
 from tunegate.engines.plan import ServingPlan
 from tunegate.engines.tools import with_tools
 from tunegate.engines.variables import read_variables
+from tunegate.evaluate.evidence import Evidence
+from tunegate.export.float_base import has_float_form
 from tunegate.export.meaning import require_same_meaning
 from tunegate.export.plan import Tuning, forecast_export, plan_export
 from tunegate.export.source import Source
+from tunegate.facts.data import measure_data
+from tunegate.facts.drift import data_change
 from tunegate.facts.integrity import has_comparable_tensors
 from tunegate.facts.subject import Subject
+from tunegate.facts.tables import Facts, Situation
 from tunegate.gate.judge import Gate
 from tunegate.gate.loading import load_gate
 from tunegate.gate.validation import Validation
 from tunegate.run.backends import Backends, Spending
+from tunegate.run.evaluation_plan import EvaluationPlan, plan_evaluation
+from tunegate.run.predecessor import Predecessor, find_predecessor
 from tunegate.run.starting_model import StartingModel, open_starting_model
 from tunegate.run.trainability import require_loadable, require_mergeable
 from tunegate.run.training_plan import TrainingPlan, plan_training
-from tunegate.smoke.probes import GREETING, case_probe
-from tunegate.store.reuse import Key
+from tunegate.smoke.probes import GREETING
+from tunegate.store.reuse import Key, digest_of
 from tunegate.train.settings import choose_hardware, hardware_problems
 
 # A checkpoint of full training has 12 bytes for each parameter. Two are kept while a third is written.
 CHECKPOINT_BYTES_PER_PARAMETER = 3 * 12
+LISTED_PROBLEMS = 20
 
 
 @dataclass(frozen=True)
@@ -54,7 +65,11 @@ class Plan:
     gate: Gate
     model: StartingModel
     tokenizer: Any
+    data: PreparedData | None
     training: TrainingPlan | None
+    evaluation: EvaluationPlan
+    live: Predecessor | None
+    situation: Situation
     forecast: Checkpoint
     """The files and tensors that the export will have."""
     serving: ServingPlan
@@ -78,7 +93,10 @@ class Plan:
     def release_inputs(self) -> ReleaseInputs:
         models = self.model.inputs
         training = self.training.inputs(models["model"]) if self.training else None
-        return ReleaseInputs(self.pipeline, list(models.values()), training, self.serving)
+        judged = [self.data.digest] if self.data and not training else []
+        if isinstance(self.pipeline.quality.cases, str):
+            judged.append(digest_of([(c.messages, c.expected.model_dump(mode="json")) for c in self.evaluation.cases]))
+        return ReleaseInputs(self.pipeline, list(models.values()), training, self.serving, judged)
 
     @property
     def training_key(self) -> Key | None:
@@ -93,9 +111,19 @@ class Plan:
         return [
             f"{files.label}{commit}, judged for {self.serving}",
             *training,
+            *self._data_change,
+            *self.evaluation.summary,
             *self.release_notes,
             *self.spending.summary,
         ]
+
+    @property
+    def _data_change(self) -> list[str]:
+        if not (self.training and self.live and (earlier := self.live.evidence.profile)):
+            return []
+        change = data_change(self.training.data.profile, earlier, self.live.run_id)
+        counts = f"{change.gained_rows:,} rows gained, {change.lost_rows:,} lost, {change.changed_answers:,} changed"
+        return [f"against the live release's data: {counts}"]
 
     def to_dict(self) -> dict[str, Any]:
         data, price = self.training.data if self.training else None, self.spending.price
@@ -103,6 +131,7 @@ class Plan:
             **self.report.to_dict(),
             "data": data and {"rows": data.source_rows, "trained_tokens": data.source_trained_tokens},
             "training": self.training and self.training.to_dict(),
+            "quality": self.evaluation.to_dict(),
             "cost": price and asdict(price),
             "notes": self.release_notes,
         }
@@ -118,7 +147,7 @@ def make_plan(
     """Plan a run. A run passes the back ends and the model that it has opened, and a folder for the encoded rows."""
     backends = backends or Backends(pipeline)
     gate, host = load_gate(pipeline.gate, pipeline_file), backends.host
-    machine = backends.trainer.machine() if pipeline.data else None
+    machine = backends.trainer.machine() if pipeline.trains else None
     hardware = choose_hardware(pipeline.train, machine) if machine else None
     raise_problems(pipeline_file, list(hardware_problems(pipeline.train, hardware)) if hardware else [])
     # A pipeline that serves nothing is still judged for the default engine.
@@ -128,23 +157,32 @@ def make_plan(
         host.check()
     model = model or open_starting_model(pipeline)
     base = model.source.checkpoint
-    if pipeline.data:
+    if pipeline.trains:
         require_loadable(base)
 
     reports: dict[str, Report] = {}
-    training, tokenizer = None, None
+    training, tokenizer, data = None, None, None
+    live, cases = find_predecessor(backends), read_cases(pipeline.quality.cases, pipeline.data)
     try:
         tokenizer = _load_tokenizer(pipeline, model)
     except StageFailed as error:
         reports["tokenizer"] = error.report
     else:
-        _check_cases(pipeline, tokenizer, pipeline_file)
+        _check_cases(pipeline, cases, tokenizer, pipeline_file)
         if machine and hardware:
-            training = plan_training(pipeline, base, tokenizer, machine, hardware, examples)
-            reports["data"] = gate.judge(training.facts)
+            training = plan_training(pipeline, model, tokenizer, machine, hardware, examples, live)
+            data = training.data
+        elif pipeline.data:
+            encoding = Encoding(tokenizer, None, [], base.geometry.positions or None, objective="none")
+            data = prepare_data(pipeline.data, encoding, pipeline.quality.max_rows)
+    situation = _situation(pipeline, training)
+    if data:
+        reports["data"] = gate.judge(_data_facts(data, training, live, situation))
 
-    tuning = training.tuning if training else Tuning() if pipeline.data else None
+    tuning = training.tuning if training else Tuning() if pipeline.trains else None
     forecast = _forecast(model.source, engine, tuning)
+    evidence = live.evidence if live and (pipeline.trains or has_float_form(forecast)) else Evidence()
+    evaluation = plan_evaluation(pipeline, pipeline_file, data, cases, evidence, forecast)
     validation = Validation(Subject(forecast), gate)
     has_tools = bool(training and training.data.has_tool_calls) or any(case.tools for case in serve.smoke.cases)
     tools = has_tools if serve.tools == "auto" else serve.tools
@@ -153,19 +191,25 @@ def make_plan(
     is_worth_asking = backends.rents_instances or not has_comparable_tensors(forecast)
     asks = family_of(engine).traits.can_be_asked and is_worth_asking if serve.ask_engine == "auto" else serve.ask_engine
     report = validation.report(serving, ask_engine=asks)
-    if (pipeline.data or (host and host.serves_with_transformers)) and not base.is_causal and not report.errors:
+    if (pipeline.trains or (host and host.serves_with_transformers)) and not base.is_causal and not report.errors:
         message = f"Training and local serving take transformers' causal models, and {base.model_type} is not one."
         remedy = (
             "Choose a model such as a llama, mistral or qwen2, or ship this one with serve.backend: vllm or sagemaker."
         )
         raise StageFailed.of("model.type", model.files.label, message, remedy)
 
+    if not training and evaluation.has_work and not has_float_form(forecast) and not report.errors:
+        message = "Evaluation loads the model with transformers, as a causal model in floats, and this is not one."
+        remedy = "Remove data and quality.cases, and test its endpoint with serve.smoke.cases or `tunegate compare`."
+        raise StageFailed.of("model.type", model.files.label, message, remedy)
+
     if training and training.fit.shapes and not report.errors:
         require_mergeable(base, training.fit, load_engine(engine))
 
-    workload = _workload(pipeline, model, forecast, training)
+    workload = _workload(pipeline, model, forecast, training, is_evaluated=evaluation.has_work)
     exporter = backends.exporter(model.files, workload.model_bytes)
-    demands = [*backends.trainer.demands("train"), *exporter.demands("export"), *(host.demands() if host else [])]
+    demands = [*backends.trainer.demands("train"), *exporter.demands("export", evaluates=evaluation.has_work)]
+    demands += host.demands() if host else []
     spending = backends.check_spending(demands, workload, gate)
     reports = {"base-model": report, **reports, **spending.reports}
     notes = host.notes(serving) if host else []
@@ -174,7 +218,11 @@ def make_plan(
         gate,
         model,
         tokenizer,
+        data,
         training,
+        evaluation,
+        live,
+        situation,
         forecast,
         serving,
         asks,
@@ -184,6 +232,23 @@ def make_plan(
         spending,
         reports,
     )
+
+
+def _situation(pipeline: Pipeline, training: TrainingPlan | None) -> Situation:
+    regression = pipeline.quality.regression
+    is_approved = regression == "block" and pipeline.serve and pipeline.serve.approval
+    return Situation(
+        objective=training.objective if training else "none",
+        starts_from="adapter" if training and training.continuation.lineage else "base",
+        regression="approval" if is_approved else regression,
+    )
+
+
+def _data_facts(
+    data: PreparedData, training: TrainingPlan | None, live: Predecessor | None, situation: Situation
+) -> Facts:
+    earlier = (live.run_id, live.evidence.profile) if live and training else None
+    return measure_data(data, training.frozen_stop_rows if training else (), earlier, situation)
 
 
 def _forecast(source: Source, engine_name: str, tuning: Tuning | None) -> Checkpoint:
@@ -208,16 +273,16 @@ def _serving_plan(
 
 
 def _workload(
-    pipeline: Pipeline, model: StartingModel, forecast: Checkpoint, training: TrainingPlan | None
+    pipeline: Pipeline, model: StartingModel, forecast: Checkpoint, training: TrainingPlan | None, *, is_evaluated: bool
 ) -> Workload:
     base = model.source.checkpoint
     base_bytes, model_bytes = (
         sum(part.files.sizes.get(name, 0) for name in part.weight_files) for part in (base, forecast)
     )
-    if pipeline.data and base.packing.stored != FLOAT:  # Training and evaluation load a float copy.
+    if (pipeline.trains or is_evaluated) and base.packing.stored != FLOAT:  # Training and evaluation load a float copy.
         base_bytes += model_bytes
     trained_bytes = checkpoint_bytes = 0
-    if pipeline.data and pipeline.train.method == "full":
+    if pipeline.trains and pipeline.train.method == "full":
         trained_bytes = model_bytes
         checkpoint_bytes = CHECKPOINT_BYTES_PER_PARAMETER * sum(base.parameter_counts) // pipeline.train.nodes
     return Workload(
@@ -227,6 +292,7 @@ def _workload(
         export_disk_bytes=base_bytes + trained_bytes + model_bytes,
         training_memory=training.memory if training else None,
         ranks=training.hardware.ranks if training else 0,
+        is_evaluated=is_evaluated,
     )
 
 
@@ -242,20 +308,19 @@ def _tokenizer_folder(own: ModelFiles, base: ModelFiles) -> Path:
     return base.local_folder or open_model(base.label, None, loaded=False).folder
 
 
-def _check_cases(pipeline: Pipeline, tokenizer: Any, pipeline_file: Path) -> None:
+def _check_cases(pipeline: Pipeline, judged: Sequence[Case], tokenizer: Any, pipeline_file: Path) -> None:
+    smoke = enumerate(pipeline.serve.smoke.cases if pipeline.serve else [])
+    others = [listed_case(f"serve.smoke.cases[{number}]", case, pipeline.system) for number, case in smoke]
+    others += [listed_case("data.system", GREETING, pipeline.system)] if pipeline.system else []
     problems = []
-    lists = {"serve.smoke": pipeline.serve.smoke.cases if pipeline.serve else [], "quality": pipeline.quality.cases}
-    for section, cases in (lists | {"data.system": [GREETING] if pipeline.system else []}).items():
-        for number, case in enumerate(cases):
-            place = f"{section}.cases[{number}]" if section in lists else section
-            messages = case_probe(case, pipeline.system).messages
-            try:
-                text = render(messages, tokenizer, prompting=True, tools=case.tools) if tokenizer.chat_template else ""
-            except ValueError as error:
-                remedy = "If the template takes no system message, move that text into the prompt."
-                problems.append(Problem(place, f"It cannot be sent: {error}.", remedy))
-                continue
-            # The engine's own rules judge the tools of a smoke case, as TGI needs no template for them.
-            if section == "quality" and not all(name in text for name in schemas_of(case.tools)):
-                problems.append(Problem(place, "The chat template drops its tools.", "Use one that renders tools."))
-    raise_problems(pipeline_file, problems)
+    for number, (place, messages, case) in enumerate([*judged, *others]):
+        try:
+            text = render(messages, tokenizer, prompting=True, tools=case.tools) if tokenizer.chat_template else ""
+        except ValueError as error:
+            remedy = "If the template takes no system message, move that text into the prompt."
+            problems.append(Problem(place, f"It cannot be sent: {error}.", remedy))
+            continue
+        # The engine's own rules judge the tools of a smoke case, as TGI needs no template for them.
+        if number < len(judged) and not all(name in text for name in schemas_of(case.tools)):
+            problems.append(Problem(place, "The chat template drops its tools.", "Use one that renders tools."))
+    raise_problems(pipeline_file, problems[:LISTED_PROBLEMS])

@@ -44,6 +44,8 @@ def serve(run: RunContext, plan: Plan, approved: Approved) -> Endpoint:
             release_key=plan.release_inputs.key(),
             training_key=trained.key if trained else None,
             weights=trained.digest if trained else None,
+            scores=approved.scores,
+            evidence=approved.evidence,
         )
         release = deploy(host, new, smoke_test, _approval(run))
         run.record.endpoint = endpoint = host.endpoint(release, bodies[0])

@@ -32,10 +32,10 @@ class StartingModel:
 
 def open_starting_model(pipeline: Pipeline) -> StartingModel:
     """Read the model's small files and headers."""
-    files = open_model(pipeline.model, pipeline.revision, loaded=pipeline.data is not None)
-    if ADAPTER_CONFIG in files.sizes and pipeline.data:
+    files = open_model(pipeline.model, pipeline.revision, loaded=pipeline.trains)
+    if ADAPTER_CONFIG in files.sizes and pipeline.trains:
         # transformers would load the adapter in place of the model beside it.
         remedy = "Name a folder that holds a whole model and no adapter, such as the adapter's base."
         raise StageFailed.of("model.adapter", files.label, "This folder holds a PEFT adapter.", remedy)
     # The trainer loads its base as it is. Without training, export takes whatever it can repair.
-    return StartingModel(files, Source(read_checkpoint(files)) if pipeline.data else gather(files))
+    return StartingModel(files, Source(read_checkpoint(files)) if pipeline.trains else gather(files))

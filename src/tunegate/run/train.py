@@ -43,6 +43,7 @@ def _request(run: RunContext, plan: Plan) -> TrainingRequest:
     job = TrainJob(
         model=base.folder,
         method=run.pipeline.train.method,
+        objective=training.objective,
         examples=run.examples,
         probes=[ids for _, ids in training.probes],
         stop_tokens=training.data.stop_token_ids,
@@ -53,7 +54,10 @@ def _request(run: RunContext, plan: Plan) -> TrainingRequest:
         checkpoints=pipeline_folder(run.pipeline.name) / "checkpoints" / key.current,
     )
     disk_bytes = plan.workload.training_disk_bytes
-    return TrainingRequest(key, run.reuse("train"), job, training.hardware, base, disk_bytes)
+    earlier = training.continuation
+    # Without the adapter to go on from, training would start from the base under the wrong key.
+    reuse = "must" if earlier.lineage and not earlier.files else run.reuse("train")
+    return TrainingRequest(key, reuse, job, training.hardware, base, disk_bytes, earlier.files)
 
 
 def _curve(losses: Sequence[progress.TrainingStep | LoggedLoss]) -> list[LossPoint]:

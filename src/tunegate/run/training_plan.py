@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.artifact.files import ModelFiles
-from tunegate.backends.base.keys import TrainingInputs
+from tunegate.backends.base.keys import BOOKKEEPING_OPTIONS, TrainingInputs
 from tunegate.config.pipeline import Pipeline
 from tunegate.core.masking import mask
 from tunegate.data.encode import marked_text, prompt_ids, special_tokens
@@ -19,8 +19,11 @@ from tunegate.engines.instances import GIB
 from tunegate.export.plan import Tuning
 from tunegate.export.repair import served_stop_tokens
 from tunegate.export.tokenizer_files import trained_tokenizer_json
-from tunegate.facts.data import measure_data
-from tunegate.facts.tables import Facts, NotChecked, Table
+from tunegate.facts.tables import NotChecked, Table
+from tunegate.run.continuation import Continuation, find_continuation, require_same_tensors
+from tunegate.run.predecessor import Predecessor
+from tunegate.run.starting_model import StartingModel
+from tunegate.store.reuse import digest_of
 from tunegate.train.memory import TrainingMemory, estimate_training
 from tunegate.train.rehearsal import AdapterFit, fit_adapter
 from tunegate.train.settings import (
@@ -45,20 +48,33 @@ class TrainingPlan:
     data: PreparedData
     machine: Machine
     hardware: Hardware
+    objective: Literal["sft", "dpo"]
     method: str
     sft: dict[str, Any]
     lora: dict[str, Any]
     tuning: Tuning
-    facts: Facts
+    frozen_stop_rows: Table
     memory: TrainingMemory
     probes: list[tuple[list[Message], list[int]]]
     """The held-out questions that identify the tuned model, each with its token ids."""
     fit: AdapterFit
     packs_by_default: bool
+    continuation: Continuation
+    recipe: str
+    """A digest of the data and the options, which does not depend on the adapter that training goes on from."""
 
     def inputs(self, model: ModelFiles) -> TrainingInputs:
         settings = (self.method, self.sft, self.lora, self.hardware, self.machine)
-        return TrainingInputs(model, self.data.digest, self.tuning.chat_template, *settings, self.packs_by_default)
+        earlier = next((adapter.digest for adapter in self.continuation.lineage), None)
+        return TrainingInputs(
+            model,
+            self.data.digest,
+            self.tuning.chat_template,
+            *settings,
+            self.packs_by_default,
+            self.objective,
+            earlier,
+        )
 
     def to_dict(self) -> dict[str, Any]:
         data, example = self.data, next((row.examples[0] for row in self.data.train.first), None)
@@ -73,7 +89,7 @@ class TrainingPlan:
 
     @property
     def summary(self) -> list[str]:
-        lines = self._rows_summary()
+        lines = [*self._rows_summary(), *filter(None, [self.continuation.note])]
         if self.machine.is_rented or self.hardware.device == "cuda":
             lines.append(f"training needs an estimated {self.memory.required_bytes / GIB:.1f} GiB for each rank")
         return lines
@@ -98,40 +114,58 @@ class TrainingPlan:
         return [
             *lines,
             f"{spread.format_map(shown['row_tokens'])} (max_length {self.sft['max_length'] or 'none'})",
-            f"{steps} steps of {self.method} with {self.hardware}",
+            f"{steps} steps of {self.method}{' DPO' * (self.objective == 'dpo')} with {self.hardware}",
             "the first row, with what is trained in « »:",
             *(f"  {line}" for line in example.split("\n")),
         ]
 
 
 def plan_training(
-    pipeline: Pipeline, base: Checkpoint, tokenizer: Any, machine: Machine, hardware: Hardware, folder: Path | None
+    pipeline: Pipeline,
+    model: StartingModel,
+    tokenizer: Any,
+    machine: Machine,
+    hardware: Hardware,
+    folder: Path | None,
+    live: Predecessor | None,
 ) -> TrainingPlan:
     assert pipeline.data is not None
-    train, sft = pipeline.train, sft_options(pipeline.train)
-    is_whole = train.method == "full" or not base.is_causal
-    fit = AdapterFit(sum(base.parameter_counts), False, None) if is_whole else fit_adapter(base.config, train.lora)
+    base, train, sft = model.source.checkpoint, pipeline.train, sft_options(pipeline.train)
     stops = served_stop_tokens(base) + ([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])
-    encoding = Encoding(tokenizer, sft["max_length"], stops, base.geometry.positions or None)
+    encoding = Encoding(tokenizer, sft["max_length"], stops, base.geometry.positions or None, train.objective)
     data = prepare_data(pipeline.data, encoding, pipeline.quality.max_rows, folder)
 
+    template = tokenizer.chat_template if pipeline.data.chat_template else None
+    deciding = {name: value for name, value in train.options.items() if name not in BOOKKEEPING_OPTIONS}
+    recipe = digest_of(data.digest, template, train.objective, train.method, train.continue_from, deciding, train.lora)
+    continuation = find_continuation(train, live, model, recipe)
+    lora = continuation.lora | train.lora
+    is_whole = train.method == "full" or not base.is_causal
+    fit = AdapterFit(sum(base.parameter_counts), False, None) if is_whole else fit_adapter(base.config, lora)
+    if continuation.files and not is_whole:
+        require_same_tensors(continuation.files, fit)
+
     if base.is_causal:
-        require_model_supports(sft, base.config)
-        sft = with_packing(sft, data.train, hardware, base.config)
+        require_model_supports(sft, base.config, train.objective)
+        sft = with_packing(sft, data.train, hardware, base.config) if train.objective == "sft" else sft
     texts = (turn["content"] for row in data.train.first for turn in row.row.messages)
     tuning = Tuning(
         trained_tokenizer_json(base, tokenizer, texts),
         data.stop_token_ids,
         fit.unties_head,
-        tokenizer.chat_template if pipeline.data.chat_template else None,
+        template,
     )
     value_bytes = 2 if trains_in_bfloat16(train, hardware) else 4
     longest = data.train.longest_example_tokens
-    memory = estimate_training(base, train.method, fit.parameters, sft, longest, hardware.ranks, value_bytes)
-    facts = measure_data(data, _frozen_stop_rows(base, data, fit))
+    memory = estimate_training(
+        base, train.method, fit.parameters, sft, longest, hardware.ranks, value_bytes, train.objective
+    )
     return TrainingPlan(
-        *(data, machine, hardware, train.method, sft, lora_options(train), tuning, facts, memory, _probes(data), fit),
+        *(data, machine, hardware, train.objective, train.method, sft, lora_options(train) | lora, tuning),
+        *(_frozen_stop_rows(base, data, fit), memory, _probes(data), fit),
         packs_by_default="packing" in sft.keys() - train.sft.keys(),
+        continuation=continuation,
+        recipe=recipe,
     )
 
 

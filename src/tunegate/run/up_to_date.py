@@ -10,9 +10,11 @@ from typing import Any
 
 from tunegate.artifact.content import content_of
 from tunegate.artifact.digest import file_digest
+from tunegate.artifact.local_copy import open_model
 from tunegate.backends.base.host import Host, StoredRelease, live_release
 from tunegate.backends.base.keys import REVISIONS, own_suites
-from tunegate.config.pipeline import Pipeline
+from tunegate.config.pipeline import Data, Pipeline
+from tunegate.config.values import LIVE
 from tunegate.core.errors import StageFailed, TransientFailure, TunegateError
 from tunegate.core.progress import note
 from tunegate.core.versions import library_versions
@@ -26,7 +28,7 @@ from tunegate.store.reuse import digest_of
 from tunegate.store.runs import stored_record
 
 # A plan works these out, so a run that needs no plan copies them from the run that had the same inputs.
-PLANNED_FIELDS = ("data_digest", "data_commits", "training_key", "training_gib", "release_key")
+PLANNED_FIELDS = ("data_digest", "data_commits", "training_key", "training_gib", "continued_from", "release_key")
 
 
 def inputs_key(pipeline: Pipeline, model: StartingModel) -> str | None:
@@ -34,6 +36,10 @@ def inputs_key(pipeline: Pipeline, model: StartingModel) -> str | None:
     data = pipeline.data
     try:
         files = [file_versions(data), data.chat_template and file_digest(data.chat_template)] if data else []
+        if isinstance(cases := pipeline.quality.cases, str):
+            files.append(file_versions(Data.model_construct(held_out=cases)))
+        if (adapter := pipeline.train.continue_from) not in (None, LIVE):
+            files.append(content_of(open_model(str(adapter), None, loaded=False)))
         suites = own_suites(pipeline)
     except TransientFailure:
         raise

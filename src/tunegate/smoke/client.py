@@ -68,7 +68,7 @@ def read_completion(content: bytes) -> Reply:
             text = choice["message"].get("content") if "message" in choice else choice["text"]
             reasoning = choice.get("message", {}).get("reasoning_content") or choice.get("message", {}).get("reasoning")
             call = next(map(_call, choice.get("message", {}).get("tool_calls") or ()), None)
-            reason, tokens = choice["finish_reason"], answer["usage"]["completion_tokens"]
+            reason, tokens = choice.get("finish_reason"), (answer.get("usage") or {}).get("completion_tokens", 0)
     except (ValueError, LookupError, TypeError, AttributeError):
         return Reply(0, f"not a completion: {content[:300].decode(errors='replace')}")
     reason = "stop" if reason in ("eos_token", "stop_sequence") else str(reason)

@@ -8,6 +8,7 @@ from typing import Any
 from tunegate.artifact import chat_format
 from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.config.pipeline import Smoke, SmokeCase
+from tunegate.data.cases import listed_case
 from tunegate.data.encode import render
 from tunegate.data.rows import Message, Row
 from tunegate.data.split import Split
@@ -151,6 +152,4 @@ def _rendered(probe: Probe, tokenizer: Any) -> Probe:
 
 
 def case_probe(case: SmokeCase, usual_system: str | None = None) -> Probe:
-    text = case.system or usual_system
-    system: list[Message] = [{"role": "system", "content": text}] if text else []
-    return Probe([*system, {"role": "user", "content": case.prompt}], case, tools=case.tools)
+    return Probe(listed_case("", case, usual_system).messages, case, tools=case.tools)

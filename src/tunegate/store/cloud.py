@@ -30,6 +30,7 @@ class CloudRelease(BaseModel):
     weights: str | None = None
     release_key: str | None = None
     rolled_back: bool = False
+    scores: dict[str, float] = Field(default_factory=dict)
     previous_config: str | None = None
     """The endpoint config that was in service when this release's promotion began."""
 

@@ -27,6 +27,7 @@ class Release(BaseModel):
     weights: str | None = None
     release_key: str | None = None
     rolled_back: bool = False
+    scores: dict[str, float] = Field(default_factory=dict)
 
     @property
     def model(self) -> str:

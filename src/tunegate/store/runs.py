@@ -15,6 +15,7 @@ from tunegate.core.errors import StageFailed
 from tunegate.core.findings import Report
 from tunegate.core.records import parse_record, read_record, write_record
 from tunegate.store.home import pipeline_folder
+from tunegate.store.scores import Scorecard
 
 RECORD_FILE, REPORT_FILE = "run.json", "report.html"
 
@@ -34,9 +35,26 @@ class Metrics(BaseModel):
     # A blocked run keeps the NaN that blocked it.
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
-    base_loss: float
+    base_loss: float | None = None
     tuned_loss: float
     live_loss: float | None = None
+    answers: dict[str, dict[str, float | None]] = Field(default_factory=dict)
+    """Each score on the held-out rows, for `base`, `tuned` and `live`."""
+
+    @property
+    def losses(self) -> str:
+        named = {"base": self.base_loss, "live": self.live_loss, "new": self.tuned_loss}
+        return ", ".join(f"{loss:.4g} {name}" for name, loss in named.items() if loss is not None)
+
+
+class EarlierAdapter(BaseModel):
+    run_id: str | None = None
+    """The run that released it, if one did."""
+    place: str
+    commit: str | None = None
+    digest: str
+    lora: dict[str, Any] = Field(default_factory=dict)
+    """The options that it was trained with."""
 
 
 class AnswerPair(BaseModel):
@@ -98,6 +116,9 @@ class RunRecord(BaseModel):
     export_changes: list[str] = Field(default_factory=list)
     artifact: str | None = None
     metrics: Metrics | None = None
+    scorecard: Scorecard | None = None
+    continued_from: list[EarlierAdapter] = Field(default_factory=list)
+    """The adapter that training went on from, and then those before it."""
     answers: list[AnswerPair] = Field(default_factory=list)
     endpoint: Endpoint | None = None
 

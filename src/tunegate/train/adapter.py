@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from tunegate.artifact.adapter import ADAPTER_FILE
 from tunegate.artifact.layout import OTHER_TOWER
 
 
@@ -42,3 +44,15 @@ def lora_config(model: Any, options: Mapping[str, Any]) -> Any:
     patterns = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in given]
     patterns += [rf"{re.escape(name)}(\..*)?" for name in left_out]
     return LoraConfig(**{**options, "exclude_modules": "|".join(f"(?:{pattern})" for pattern in patterns)})
+
+
+def with_earlier_weights(model: Any, config: Any, folder: Path) -> Any:
+    """Add the adapter, with the weights of an earlier one. The plan has checked that the two have the same tensors."""
+    from peft import get_peft_model, set_peft_model_state_dict
+    from safetensors.torch import load_file
+
+    adapted = get_peft_model(model, config)
+    # A rank that holds no weights yet gets them from the first.
+    if not next(model.parameters()).is_meta:
+        set_peft_model_state_dict(adapted, load_file(folder / ADAPTER_FILE))
+    return adapted

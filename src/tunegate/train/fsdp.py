@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from accelerate import DistributedType
 from torch.distributed.tensor import DTensor
-from trl import SFTTrainer
+from transformers import Trainer
+from trl import DPOTrainer, SFTTrainer
 
 from tunegate.artifact.layout import OTHER_TOWER
 from tunegate.train.job import RankShare
@@ -17,8 +18,8 @@ SAMPLED_VALUES = 1 << 16
 FSDP_CONFIG = {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}
 
 
-class ShardingTrainer(SFTTrainer):  # type: ignore[misc]
-    """An SFTTrainer that uses FSDP on the CPU too, where accelerate would silently train with DDP instead."""
+class _Sharding(Trainer):  # type: ignore[misc]
+    """A trainer that uses FSDP on the CPU too, where accelerate would silently train with DDP instead."""
 
     def _build_accelerator_args(self, **kwargs: Any) -> Any:
         self._requested_plugin = kwargs.get("fsdp_plugin")
@@ -33,6 +34,16 @@ class ShardingTrainer(SFTTrainer):  # type: ignore[misc]
             state.distributed_type = DistributedType.FSDP
             state.fsdp_plugin = self._requested_plugin
             self.is_fsdp_enabled = True
+
+
+class ShardingTrainer(_Sharding, SFTTrainer):  # type: ignore[misc]
+    pass
+
+
+class ShardingDPOTrainer(_Sharding, DPOTrainer):  # type: ignore[misc]
+    def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+        """Take the pairs as they are, because the plan has tokenized them and the data gate has judged the result."""
+        return dataset
 
 
 def measure_share(model: torch.nn.Module) -> RankShare:

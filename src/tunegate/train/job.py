@@ -20,11 +20,15 @@ class WorkerMessage(BaseModel):
 class TrainJob(WorkerMessage):
     model: Path
     method: Literal["lora", "qlora", "full"] = "lora"
+    objective: Literal["sft", "dpo"] = "sft"
+    earlier_adapter: Path | None = None
+    """The adapter whose weights training starts from."""
     examples: Path
     probes: list[list[int]]
     stop_tokens: list[int]
     device: Literal["cpu", "cuda"]
     sft: dict[str, Any]
+    """The trainer's options, for either objective."""
     lora: dict[str, Any]
     env: dict[str, str] = Field(default_factory=dict)
     checkpoints: Path

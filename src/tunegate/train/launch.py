@@ -46,7 +46,10 @@ def train_locally(job: TrainJob, hardware: Hardware, folder: Path) -> TrainResul
     folder.mkdir(parents=True)
     (folder / workers.LOG_FILE).touch()
     with (folder / workers.LOG_FILE).open(encoding="utf-8", errors="replace") as log:
-        remedy = "Check train.sft and train.lora. If memory ran out, lower per_device_train_batch_size or max_length."
+        remedy = (
+            f"Check train.{job.objective} and train.lora. "
+            "If memory ran out, lower per_device_train_batch_size or max_length."
+        )
         return workers.run_job(
             "train", command, job, folder, TrainResult, remedy, env, lambda: forward_losses(log.readlines())
         )

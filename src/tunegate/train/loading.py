@@ -94,6 +94,11 @@ def load_base(job: TrainJob, config: Any) -> Any:
     return model
 
 
+def load_reference(job: TrainJob, config: Any) -> Any:
+    """Load the frozen copy of the base that full training needs for DPO."""
+    return load_model(job.model, dtype=torch.bfloat16 if config.bf16 else torch.float32).requires_grad_(False)
+
+
 def disable_cpu_repacking(model: Any) -> None:
     """Keep bitsandbytes from repacking 4-bit layers, so that gradients still flow through them.
 

@@ -37,7 +37,14 @@ def _expert_parameters(base: Checkpoint) -> int:
 
 
 def estimate_training(
-    base: Checkpoint, method: str, trained: int, sft: dict[str, Any], longest_tokens: int, ranks: int, value_bytes: int
+    base: Checkpoint,
+    method: str,
+    trained: int,
+    sft: dict[str, Any],
+    longest_tokens: int,
+    ranks: int,
+    value_bytes: int,
+    objective: str = "sft",
 ) -> TrainingMemory:
     """Estimate the memory of one of `ranks` devices. `trained` is the number of trainable parameters."""
     model = base.geometry
@@ -51,8 +58,11 @@ def estimate_training(
     gathered = (counts.others * value_bytes + 2 * layers_bytes / max(1, model.layers)) * copies if ranks > 1 else 0
     gathered += packed * SCALE_BYTES if ranks > 1 else 0
 
+    if objective == "dpo" and method == "full":  # TRL gathers the whole reference model for each of its passes.
+        gathered += sum(counts) * value_bytes * (1 + 1 / ranks if ranks > 1 else 1)
+
     length = sft["max_length"] if sft.get("packing") and sft["max_length"] else longest_tokens
-    tokens = sft.get("per_device_train_batch_size", 8) * length
+    tokens = sft.get("per_device_train_batch_size", 8) * length * (2 if objective == "dpo" else 1)
     in_one_layer = tokens * (10 * model.hidden + 4 * model.feed_forward_width) * value_bytes
     recomputes = all(sft.get(key) is not False for key in ("gradient_checkpointing", "activation_checkpointing"))
     kept = tokens * model.hidden * value_bytes * model.layers + 2 * in_one_layer

@@ -1,7 +1,7 @@
 """Records the model's answers before and after training. They later show that the tuned model is the one served."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +39,12 @@ def _answer(model: Any, prompt: list[int], job: TrainJob) -> Answer:
 
 
 def probe_base(model: Any, job: TrainJob) -> BaseAnswers:
-    """Record the base model's answers. Call it before the first step, while an adapter still has no effect."""
-    with _eval_mode(model):
+    """Record the base model's answers. Call it before the first step, while a new adapter still has no effect."""
+    if job.earlier_adapter:
+        # FSDP notes in its first pass which parameters are trained, and none is while the adapter is off.
+        with _eval_mode(model):
+            score(model, [0], [0])
+    with model.disable_adapter() if job.earlier_adapter else nullcontext(), _eval_mode(model):
         return BaseAnswers(prompts=job.probes, answers=[_answer(model, prompt, job) for prompt in job.probes])
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tunegate.config.defaults import FULL_DEFAULTS, LORA_DEFAULTS, SFT_DEFAULTS
+from tunegate.config.defaults import DPO_LEARNING_RATES, FULL_DEFAULTS, LORA_DEFAULTS, SFT_DEFAULTS
 from tunegate.config.pipeline import Train
 from tunegate.config.problems import Problem
 from tunegate.core.errors import ConfigError
@@ -62,8 +62,10 @@ def choose_hardware(train: Train, machine: Machine) -> Hardware:
 
 
 def sft_options(train: Train) -> dict[str, Any]:
-    steps = {"save_strategy": "steps"} if "save_steps" in train.sft else {}
-    return SFT_DEFAULTS | (FULL_DEFAULTS if train.method == "full" else {}) | steps | train.sft
+    """Return the trainer's options with their defaults, for either objective."""
+    steps = {"save_strategy": "steps"} if "save_steps" in train.options else {}
+    rate = {"learning_rate": DPO_LEARNING_RATES[train.method]} if train.objective == "dpo" else {}
+    return SFT_DEFAULTS | (FULL_DEFAULTS if train.method == "full" else {}) | rate | steps | train.options
 
 
 def lora_options(train: Train) -> dict[str, Any]:
@@ -71,11 +73,11 @@ def lora_options(train: Train) -> dict[str, Any]:
 
 
 def trains_in_bfloat16(train: Train, hardware: Hardware) -> bool:
-    return bool(train.sft.get("bf16", hardware.has_bfloat16 and not train.sft.get("fp16")))
+    return bool(train.options.get("bf16", hardware.has_bfloat16 and not train.options.get("fp16")))
 
 
 def hardware_problems(train: Train, hardware: Hardware) -> Iterator[Problem]:
-    sft, is_recent = train.sft, hardware.has_bfloat16
+    sft, is_recent = train.options, hardware.has_bfloat16
     where = "the CPU" if hardware.device == "cpu" else "a GPU from before Ampere"
     wishes = {
         "bf16": hardware.device == "cuda" and sft.get("bf16") and not is_recent,
@@ -85,14 +87,20 @@ def hardware_problems(train: Train, hardware: Hardware) -> Iterator[Problem]:
         "use_liger_kernel": sft.get("use_liger_kernel") and hardware.device == "cpu",
     }
     for key in (key for key, is_impossible in wishes.items() if is_impossible):
-        yield Problem(f"train.sft.{key}", f"It does not work on {where}.", "Remove it, or train on an A10G or newer.")
+        yield Problem(
+            f"train.{train.objective}.{key}",
+            f"It does not work on {where}.",
+            "Remove it, or train on an A10G or newer.",
+        )
     if (
         hardware.ranks > 1
         and re.search(r"paged|bnb|8bit|32bit|ademamix", str(sft.get("optim")))
         and "torch" not in sft["optim"]
     ):
         remedy = "Remove it: FSDP already spreads the optimizer's state over the ranks."
-        yield Problem("train.sft.optim", "The optimizers of bitsandbytes cannot update sharded weights.", remedy)
+        yield Problem(
+            f"train.{train.objective}.optim", "The optimizers of bitsandbytes cannot update sharded weights.", remedy
+        )
     is_qdora = train.method == "qlora" and train.lora.get("use_dora")
     if hardware.ranks > 1 and is_qdora and trains_in_bfloat16(train, hardware):
         message = "On a 4-bit base in bfloat16, DoRA trains weights of two types, which FSDP cannot shard together."
@@ -123,11 +131,11 @@ def with_packing(sft: dict[str, Any], rows: Split, hardware: Hardware, config: M
     return packed if is_useful and keeps_rows_apart(config) else sft
 
 
-def require_model_supports(sft: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+def require_model_supports(sft: Mapping[str, Any], config: Mapping[str, Any], section: str = "sft") -> None:
     """Raise ConfigError for an option that the user chose, and that would crash this model or train it wrongly."""
     if sft.get("attn_implementation") == FLASH_ATTENTION and (cause := flash_attention_problem(config)):
         message = f"This model cannot use FlashAttention 2: {cause}."
-        raise ConfigError.of("config.invalid", "train.sft.attn_implementation", message, "Remove it.")
+        raise ConfigError.of("config.invalid", f"train.{section}.attn_implementation", message, "Remove it.")
     # Wrapped packing lets rows see each other by design.
     joins = {
         "packing": sft.get("packing") and sft.get("packing_strategy") != "wrapped",

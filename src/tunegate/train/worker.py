@@ -13,7 +13,7 @@ import torch.distributed as dist
 from datasets import Dataset
 from peft.utils.other import TrainableTokensWrapper
 from transformers import TrainerCallback, set_seed
-from trl import SFTConfig
+from trl import DPOConfig, SFTConfig
 
 from tunegate.config.defaults import NOT_FOR_TRL
 from tunegate.core import workers
@@ -22,10 +22,10 @@ from tunegate.data.encode import load_tokenizer
 from tunegate.data.examples import HELD_OUT_FILE, TRAIN_FILE
 from tunegate.train import fsdp
 from tunegate.train.abilities import keeps_rows_apart
-from tunegate.train.adapter import lora_config
+from tunegate.train.adapter import lora_config, with_earlier_weights
 from tunegate.train.checkpoints import CheckpointSaver, newest_complete_checkpoint, step_of
 from tunegate.train.job import LoggedLoss, TrainJob, TrainResult
-from tunegate.train.loading import base_config, has_flash_attention, load_base, loads_on_first_rank
+from tunegate.train.loading import base_config, has_flash_attention, load_base, load_reference, loads_on_first_rank
 from tunegate.train.probing import BaseAnswers, base_answers_file, probe_base, probe_tuned
 from tunegate.train.watching import LossWatcher
 
@@ -49,7 +49,11 @@ def sft_config(job: TrainJob, ranks: int) -> Any:
     options: dict[str, Any] = {"bf16": bf16, "dataloader_pin_memory": on_gpu}
     if not on_gpu:
         options["pad_to_multiple_of"] = None  # TRL pads to multiples of 128, which helps only GPU kernels.
-    elif has_flash_attention(job, bf16=job.sft.get("bf16", bf16)) and not job.sft.get("packing"):
+    elif (
+        job.objective == "sft"
+        and has_flash_attention(job, bf16=job.sft.get("bf16", bf16))
+        and not job.sft.get("packing")
+    ):
         options["padding_free"] = bool(keeps_rows_apart(base_config(job).to_dict()))
     # On the CPU all ranks share one memory, so gathering the parameters again for the backward pass only costs time.
     sharding = {
@@ -57,7 +61,7 @@ def sft_config(job: TrainJob, ranks: int) -> Any:
         "reshard_after_forward": on_gpu,
         "cpu_ram_efficient_loading": loads_on_first_rank(job),
     }
-    return SFTConfig(
+    return (DPOConfig if job.objective == "dpo" else SFTConfig)(
         **options | {key: value for key, value in job.sft.items() if key not in NOT_FOR_TRL} | {"disable_tqdm": True},
         **({"fsdp": True, "fsdp_config": sharding} if ranks > 1 else {}),
         output_dir=str(job.checkpoints),
@@ -83,13 +87,19 @@ def _trainer(job: TrainJob) -> Any:
     set_seed(config.seed)
     is_evaluated = config.eval_strategy != "no" or config.eval_on_start
     model = load_base(job, config)
-    trainer = fsdp.ShardingTrainer(
+    adapter = None if job.method == "full" else lora_config(model, job.lora)
+    if job.earlier_adapter:
+        model, adapter = with_earlier_weights(model, adapter, job.earlier_adapter), None
+    # With an adapter, TRL gets DPO's reference from the model itself.
+    needs_reference = job.objective == "dpo" and job.method == "full"
+    trainer = (fsdp.ShardingDPOTrainer if job.objective == "dpo" else fsdp.ShardingTrainer)(
         model,
+        **({"ref_model": load_reference(job, config)} if needs_reference else {}),
         args=config,
         train_dataset=Dataset.from_file(str(job.examples / TRAIN_FILE)),
         eval_dataset=Dataset.from_file(str(job.examples / HELD_OUT_FILE)) if is_evaluated else None,
         processing_class=load_tokenizer(job.model, str(job.model)),
-        peft_config=lora_config(model, job.lora) if job.method != "full" else None,
+        peft_config=adapter,
         callbacks=[CheckpointSaver()],
     )
     head = trainer.model.get_output_embeddings()
@@ -113,7 +123,7 @@ def _save(model: Any, job: TrainJob, folder: Path) -> int:
     if dist.get_rank() == 0:
         # The trainer's own save writes no weights from a sharded state dict.
         with publishing(folder) as staging:
-            options = {} if job.method == "full" else {"save_embedding_layers": False}
+            options = {} if job.method == "full" else {"save_embedding_layers": False, "selected_adapters": ["default"]}
             model.save_pretrained(staging, state_dict=weights, **options)
     dist.barrier()
     return nonfinite

@@ -25,6 +25,7 @@ class TrainingRequest:
     hardware: Hardware
     base: ModelFiles
     disk_bytes: int
+    earlier_adapter: ModelFiles | None = None
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,8 @@ class Compute(Protocol):
     def machine(self) -> Machine:
         """Describe what training would run on."""
 
-    def demands(self, stage: JobStage) -> list[Demand]:
-        """List the instances that the stage would rent."""
+    def demands(self, stage: JobStage, *, evaluates: bool = False) -> list[Demand]:
+        """List the instances that the stage would rent. An export that `evaluates` has to load the model."""
 
     def train(self, run: Run, request: TrainingRequest) -> Trained:
         """Train the model. An interrupt stops the job, and a later call resumes from its last checkpoint."""

@@ -10,6 +10,7 @@ from tunegate.backends.base.spending import Demand
 from tunegate.config.pipeline import Serve
 from tunegate.engines.instances import Hardware, instances
 from tunegate.engines.plan import ServingPlan
+from tunegate.evaluate.evidence import Evidence
 from tunegate.smoke.client import Reply
 from tunegate.smoke.probes import Probe, SmokePlan
 from tunegate.store.receipts import Receipt
@@ -28,6 +29,7 @@ class StoredRelease(Protocol):
     weights: str | None
     release_key: str | None
     rolled_back: bool
+    scores: dict[str, float]
 
     @property
     def state(self) -> str: ...
@@ -58,6 +60,8 @@ class NewRelease:
     release_key: str | None = None
     training_key: str | None = None
     weights: str | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+    evidence: Evidence | None = None
 
 
 @dataclass
@@ -141,6 +145,9 @@ class Host(Protocol[Release]):
 
     def rollback_targets(self) -> Sequence[Release]:
         """Return the replaced releases that are still kept, the oldest first."""
+
+    def evidence(self, release: Release) -> Evidence | None:
+        """Return what the release was registered with for its successor, or None if it has nothing."""
 
     def digest(self, model: str) -> str:
         """Return the present digest of a model's files, in the form that receipts use."""

@@ -17,7 +17,7 @@ from tunegate.config.pipeline import Pipeline
 from tunegate.core.versions import library_versions
 from tunegate.core.yaml_file import read_yaml
 from tunegate.engines.plan import ServingPlan
-from tunegate.evaluate.job import EvaluateJob
+from tunegate.evaluate.job import EvaluateJob, row_key
 from tunegate.export.plan import Tuning
 from tunegate.store.reuse import Key, digest_of
 from tunegate.train.settings import Hardware, Machine
@@ -42,12 +42,20 @@ class TrainingInputs:
     hardware: Hardware
     machine: Machine
     packs_by_default: bool = False
+    objective: str = "sft"
+    earlier_adapter: str | None = None
+    """The digest of the adapter that training goes on from."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Say whether this is SFT from the base, which is all that 0.1.1 could do."""
+        return self.objective == "sft" and not self.earlier_adapter
 
 
-def _key(stages: Iterable[str], inputs: object, earlier: str) -> Key:
+def _key(stages: Iterable[str], inputs: object, earlier: str | None) -> Key:
     revisions = {stage: REVISIONS[stage] for stage in stages}
     # Release 0.1.1 made the results of each stage's first revision.
-    return Key(digest_of(revisions, inputs), (earlier,) if set(revisions.values()) == {1} else ())
+    return Key(digest_of(revisions, inputs), (earlier,) if earlier and set(revisions.values()) == {1} else ())
 
 
 def _versions(libraries: Iterable[str], *, quantized: bool = False) -> dict[str, str | None]:
@@ -62,7 +70,8 @@ def _contents(models: Iterable[ModelFiles | None]) -> list[str]:
 def _training_inputs(given: TrainingInputs) -> object:
     sft = {name: value for name, value in given.sft.items() if name not in BOOKKEEPING_OPTIONS}
     hardware = (given.hardware.device, given.hardware.ranks, given.machine.deciding_settings)
-    return content_of(given.model), given.data_digest, given.chat_template, given.method, sft, given.lora, hardware
+    inputs = (content_of(given.model), given.data_digest, given.chat_template, given.method, sft, given.lora, hardware)
+    return inputs if given.is_plain else (*inputs, given.objective, given.earlier_adapter)
 
 
 def _training_key_0_1_1(given: TrainingInputs) -> str:
@@ -73,7 +82,7 @@ def _training_key_0_1_1(given: TrainingInputs) -> str:
 def training_key(given: TrainingInputs) -> Key:
     # An optimizer that the user names may be one of bitsandbytes.
     versions = _versions(TRAINING_LIBRARIES, quantized=given.method == "qlora" or "optim" in given.sft)
-    key = _key(["train"], (versions, _training_inputs(given)), _training_key_0_1_1(given))
+    key = _key(["train"], (versions, _training_inputs(given)), _training_key_0_1_1(given) if given.is_plain else None)
     if not given.packs_by_default:
         return key
     # Packing only saves time, so a result from before tunegate chose it for this model still stands.
@@ -95,10 +104,10 @@ def _export_inputs(request: ExportRequest) -> object:
 def _evaluation_inputs(job: EvaluateJob | None, live: ModelFiles | None) -> object:
     if job is None:
         return None
-    rows = [(row.messages, row.tools, row.untrained_turns, row.is_text) for row in job.rows]
+    rows = [list(map(row_key, rows)) for rows in (job.rows, job.live_rows)]
     probes = [(probe.prompt, probe.base.tokens, probe.tuned.tokens) for probe in job.probes]
-    settings = (job.chat_template, job.max_length, job.case_prompts, job.case_tokens, job.is_quantized)
-    settings += (job.case_tools,) if job.case_tools else ()  # type: ignore[assignment]
+    cases = (job.case_prompts, job.case_tools, job.case_tokens)
+    settings = (job.chat_template, job.max_length, job.answer_tokens, job.is_quantized, cases, sorted(job.known))
     return _versions(MODEL_LIBRARIES, quantized=job.is_quantized), rows, probes, settings, _contents([live])
 
 
@@ -109,19 +118,16 @@ def export_key(request: ExportRequest) -> Key:
 
 
 def evaluation_key(request: ExportRequest, job: EvaluateJob, export_digest: str) -> Key:
-    models, live = _contents(request.inputs.values()), content_of(request.live) if request.live else None
     inputs = (_export_inputs(request), export_digest, _evaluation_inputs(job, request.live))
-    key = _key(["evaluate"], inputs, keys_0_1_1.evaluation(job, models, export_digest, live))
-    return Key(key.current) if job.case_tools else key
+    return _key(["evaluate"], inputs, None)  # The evaluations of 0.1.1 have no answers to score.
 
 
 def export_job_key(request: ExportRequest, image: str | None, kms_key: str | None) -> Key:
     """Return the key of a remote job that both exports and evaluates."""
     models = _contents([*request.inputs.values(), request.trained.files if request.trained else None, request.live])
     inputs = (_export_inputs(request), _evaluation_inputs(request.evaluation, request.live), image, kms_key)
-    earlier = keys_0_1_1.export_job(request.engine, request.tuning, request.evaluation, models, image, kms_key)
-    key = _key(["export", "evaluate"], inputs, earlier)
-    return Key(key.current) if request.evaluation and request.evaluation.case_tools else key
+    earlier = keys_0_1_1.export_job(request.engine, request.tuning, models, image, kms_key)
+    return _key(["export", "evaluate"], inputs, None if request.evaluation else earlier)
 
 
 def own_suites(pipeline: Pipeline) -> list[str]:
@@ -135,6 +141,8 @@ class ReleaseInputs:
     models: Sequence[ModelFiles]
     training: TrainingInputs | None
     serving: ServingPlan
+    judged_rows: Sequence[str] = ()
+    """Digests of the rows and cases that judge the model, where neither the training nor the settings cover them."""
 
     def key(self) -> str:
         """Return a digest of what the user gave, a hyphen, and a digest of the code that makes a release of it.
@@ -153,6 +161,7 @@ class ReleaseInputs:
         )
         training = self.training
         given = (_contents(self.models), training and _training_inputs(training), settings, own_suites(self.pipeline))
+        given += tuple(self.judged_rows)  # type: ignore[assignment]
         revisions = [REVISIONS[stage] for stage in ("export", "evaluate", "release")]
         plan = self.serving.model_dump(mode="json", exclude_defaults=True)
         code = (revisions, _versions(MODEL_LIBRARIES), training and training_key(training).current, plan)
@@ -160,6 +169,14 @@ class ReleaseInputs:
 
     def key_0_1_1(self, judged_suites: Mapping[str, str]) -> str:
         """Return the key as 0.1.1 stored it. The user's suites are in it by the digests that its gates recorded."""
+        quality = self.pipeline.quality
+        is_plain = not self.training or self.training.is_plain
+        if (
+            self.judged_rows
+            or not is_plain
+            or quality.model_dump(exclude=keys_0_1_1.QUALITY_KEYS, exclude_defaults=True)
+        ):
+            return self.key()  # That release refused these settings, so it stored nothing for them.
         training = _training_key_0_1_1(self.training) if self.training else None
         return keys_0_1_1.release(self.pipeline, _contents(self.models), training, self.serving, judged_suites)
 

@@ -11,7 +11,6 @@ from pydantic_core import to_json
 from tunegate.config.pipeline import Pipeline
 from tunegate.core.versions import library_versions
 from tunegate.engines.plan import ServingPlan
-from tunegate.evaluate.job import EvaluateJob
 from tunegate.export.plan import Tuning
 from tunegate.store.reuse import digest_of
 from tunegate.train.settings import Hardware
@@ -35,9 +34,7 @@ SUITE_DIGESTS = {
 }
 TUNING_FIELDS = ("tokenizer_json", "stop_tokens", "unties_head", "chat_template")
 PLAN_FIELDS = _fields("backend engine instance gpus gpu_memory_bytes shards dtype quantize env image host_image")
-EVALUATION_FIELDS = _fields(
-    "base tuned live adapter rows chat_template max_length probes case_prompts case_tokens is_quantized"
-)
+QUALITY_KEYS = {"cases", "pass_rate", "max_rows"}
 CASE_FIELDS = {"__all__": _fields("prompt system exact contains pattern json_schema")}
 SERVE_FIELDS = _fields(
     "backend engine instance shards quantize env port image count candidate canary_percent alarms bake_seconds"
@@ -83,20 +80,11 @@ def export(models: Sequence[str], weights: str | None, engine: str, tuning: Tuni
     return _identity(_identity(*models), weights, engine, _tuning(tuning))
 
 
-def evaluation(job: EvaluateJob, models: Sequence[str], export_digest: str, live: str | None) -> str:
-    return _identity(job.model_dump_json(include=EVALUATION_FIELDS), _identity(*models), export_digest, live)
-
-
 def export_job(
-    engine: str,
-    tuning: Tuning | None,
-    job: EvaluateJob | None,
-    models: Sequence[str],
-    image: str | None,
-    kms_key: str | None,
+    engine: str, tuning: Tuning | None, models: Sequence[str], image: str | None, kms_key: str | None
 ) -> str:
-    evaluated = job.model_dump(mode="json", include=EVALUATION_FIELDS) if job else None
-    text = to_json({"engine": engine, "tuning": _tuning(tuning), "evaluation": evaluated}).decode()
+    """Return the key of a job that evaluated nothing."""
+    text = to_json({"engine": engine, "tuning": _tuning(tuning), "evaluation": None}).decode()
     return _identity(text, *models, image, kms_key)
 
 

@@ -19,6 +19,7 @@ class Workload:
     export_disk_bytes: int
     training_memory: TrainingMemory | None
     ranks: int
+    is_evaluated: bool
 
 
 @dataclass(frozen=True)

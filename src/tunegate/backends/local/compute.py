@@ -2,16 +2,17 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from tunegate.artifact.adapter import ADAPTER_FILE
 from tunegate.artifact.checkpoint import read_checkpoint
 from tunegate.artifact.content import needed_files
 from tunegate.artifact.digest import combined_digest, file_digests, folder_digest
-from tunegate.artifact.files import ModelFiles, open_folder
-from tunegate.artifact.local_copy import open_model
+from tunegate.artifact.files import ADAPTER_CONFIG, ModelFiles, open_folder
+from tunegate.artifact.local_copy import loadable
 from tunegate.backends.base.compute import Exported, ExportRequest, JobStage, Trained, TrainingRequest
 from tunegate.backends.base.keys import evaluation_key, export_key
 from tunegate.backends.base.run_store import RunStore
@@ -47,7 +48,7 @@ class LocalCompute:
         gpus = torch.cuda.device_count()
         return Machine("this machine", gpus, torch.cuda.get_device_capability()[0] if gpus else 0)
 
-    def demands(self, stage: JobStage) -> list[Demand]:
+    def demands(self, stage: JobStage, *, evaluates: bool = False) -> list[Demand]:
         return []
 
     def train(self, run: Run, request: TrainingRequest) -> Trained:
@@ -58,7 +59,11 @@ class LocalCompute:
         else:
             _adopt_checkpoints(job.checkpoints, request.key)
             with _floats_of(request.base, run) as base:
-                result = train_locally(job.model_copy(update={"model": base}), request.hardware, folder)
+                places = {
+                    "model": base,
+                    "earlier_adapter": request.earlier_adapter and _on_disk(request.earlier_adapter),
+                }
+                result = train_locally(job.model_copy(update=places), request.hardware, folder)
             names = sorted(path.relative_to(folder).as_posix() for path in saved.rglob("*"))
             digests = file_digests(folder, [RESULT_FILE, *names])
             # The result is kept before the gate judges it, so that adding a waiver does not retrain.
@@ -90,14 +95,17 @@ class LocalCompute:
         folder, key = stage_folder(run, "evaluate"), evaluation_key(request, job, exported.digest)
         if reuse(self._store, run, "evaluate", key, request.reuse_evaluation):
             return Evaluation.model_validate_json((folder / RESULT_FILE).read_bytes())
-        base, live = request.inputs["model"], request.live
+        live = request.live if job.loads("live") else None
         if live:
             live.fetch(read_checkpoint(live).weight_files)
         places = {"tuned": exported.files.folder, "live": live and live.folder}
         if job.is_quantized and request.trained:
             places["adapter"] = _on_disk(request.trained.files)
-        with _floats_of(base, run) as floats:
-            evaluation = evaluate_locally(job.model_copy(update=places | {"base": floats}), folder)
+        with ExitStack() as stack:
+            if job.loads("base"):
+                base = loadable(request.inputs.get("base") or request.inputs["model"])
+                places["base"] = stack.enter_context(_floats_of(base, run)).absolute()
+            evaluation = evaluate_locally(job.model_copy(update=places), folder)
         keep(self._store, run, "evaluate", key, [RESULT_FILE], folder_digest(folder, [RESULT_FILE]))
         return evaluation
 
@@ -124,9 +132,7 @@ def _adopt_checkpoints(folder: Path, key: Key) -> None:
             earlier.rename(folder)
 
 
-def _on_disk(files: ModelFiles) -> Path:
-    if files.local_folder:
-        return files.local_folder
-    copy = open_model(files.label, None, loaded=True)
-    copy.fetch(list(copy.sizes))
+def _on_disk(adapter: ModelFiles) -> Path:
+    copy = loadable(adapter)
+    copy.fetch([ADAPTER_CONFIG, ADAPTER_FILE])
     return copy.folder

@@ -12,15 +12,18 @@ from tunegate.backends.base.host import RECENT_RUNS, Body, NewRelease, Removal, 
 from tunegate.backends.base.release import require_unchanged
 from tunegate.backends.base.spending import Demand
 from tunegate.backends.local import engine, gpus, vllm_server
+from tunegate.backends.local.results import evidence_in_run
 from tunegate.config.pipeline import Serve
 from tunegate.core import loopback
 from tunegate.core.errors import GateBlocked, TunegateError
 from tunegate.core.progress import note
+from tunegate.core.records import read_record, write_record
 from tunegate.engines.instances import Hardware
 from tunegate.engines.launch import Launch
 from tunegate.engines.limits import token_limits
 from tunegate.engines.plan import ServingPlan
 from tunegate.engines.vllm.interpreter import serving_python
+from tunegate.evaluate.evidence import EVIDENCE_FILE, Evidence
 from tunegate.smoke import client
 from tunegate.smoke.client import Reply
 from tunegate.smoke.probes import Probe, SmokePlan
@@ -108,6 +111,10 @@ class LocalHost:
         newest_first = [release for release in self._stored.in_state("replaced")[::-1] if release.artifact.is_dir()]
         return newest_first[: self._settings.keep - 1 if self._settings else None][::-1]
 
+    def evidence(self, release: Release) -> Evidence | None:
+        path = release.artifact.with_name(EVIDENCE_FILE)
+        return read_record(path, Evidence) if path.exists() else evidence_in_run(release.artifact.parent)
+
     def digest(self, model: str) -> str:
         return folder_digest(Path(model))
 
@@ -134,7 +141,10 @@ class LocalHost:
             python=None if self.serves_with_transformers else serving_python(),
             weights=new.weights,
             release_key=new.release_key,
+            scores=new.scores,
         )
+        if new.evidence:
+            write_record(release.artifact.with_name(EVIDENCE_FILE), new.evidence)
         self._stored.history.append(release)
         self._stored.save()
         return release
@@ -204,7 +214,7 @@ class LocalHost:
         status = Status()
         for release in self._stored.in_state("live", "candidate"):
             state, url = release.state if engine.is_running(release) else "exited", engine.url(release)
-            details = {"name": self.name, "state": state, "url": url}
+            details = {"name": self.name, "state": state, "url": url, "scores": release.scores}
             status.endpoints.append((f"at {url}", details | {"run_id": release.run_id, "artifact": release.model}))
         for run in islice(stored_runs(self.name), RECENT_RUNS):
             record = run.record.model_copy(update={"state": "interrupted"}) if run.was_killed else run.record

@@ -13,9 +13,12 @@ from tunegate.core.shipped import CONFIGS
 
 ENTRY_SCRIPT = "entry.py"
 REQUIREMENTS = "requirements.txt"
-# A job only takes measurements. Great Expectations and Prefect are needed only where the flow runs, and the
+# A job only takes measurements. The libraries that score and judge them are needed only where the flow runs, and the
 # image's own pip must not be replaced while it installs the rest.
-LEFT_OUT = ("prefect", "great-expectations", "sagemaker-core", "sagemaker-train", "typer", "uvicorn", "pip")
+LEFT_OUT = (
+    *("prefect", "great-expectations", "sagemaker-core", "sagemaker-train", "typer", "uvicorn", "pip"),
+    *("sacrebleu", "scikit-learn", "scipy"),
+)
 ENTRY = """import os
 import tempfile
 

@@ -54,12 +54,14 @@ class SageMakerCompute:
         deciding = (train.instance, train.nodes, train.image, self._pipeline.aws.kms_key)
         return Machine(str(train.instance), instance.gpus or 0, instance.capability or 0, train.nodes, True, deciding)
 
-    def demands(self, stage: JobStage) -> list[Demand]:
+    def demands(self, stage: JobStage, *, evaluates: bool = False) -> list[Demand]:
         train, export = self._pipeline.train, self._pipeline.export
         if stage == "train":
             return [Demand("train", "job", str(train.instance), train.nodes, train.max_hours, train.spot)]
-        # The training instance is known to hold the model, which evaluation loads.
-        instance = export.instance or (self._pipeline.data and train.instance) or PLAIN_EXPORT_INSTANCE
+        # Evaluation loads the model, which the instance that trains or serves it is known to hold.
+        serve = self._pipeline.serve
+        holding = (self._pipeline.trains and train.instance) or (evaluates and serve and serve.instance)
+        instance = export.instance or holding or PLAIN_EXPORT_INSTANCE
         return [Demand("export", "job", instance, 1, export.max_hours)]
 
     def _image(self, instance: str) -> str:
@@ -84,7 +86,8 @@ class SageMakerCompute:
         data = [job.examples / name for name in (TRAIN_FILE, HELD_OUT_FILE)]
         # The container fills in its own paths.
         job = job.model_copy(update=dict.fromkeys(("model", "checkpoints", "examples"), Path()))
-        output = _run_job(account, run, spec, job, {"model": request.base}, data)
+        models = {"model": request.base} | ({"earlier": request.earlier_adapter} if request.earlier_adapter else {})
+        output = _run_job(account, run, spec, job, models, data)
         account.aws.s3.delete_prefix(spec.checkpoints(account))
         saved = f"{output.prefix}{job.saved_folder}/"
         if not account.aws.s3.objects(saved):
@@ -94,8 +97,9 @@ class SageMakerCompute:
         return Trained(TrainResult.model_validate_json(output.result), files, str(files.digest), spec.key)
 
     def export(self, run: Run, request: ExportRequest) -> Exported:
-        account, live = self._connection.account, request.live
-        (demand,) = self.demands("export")
+        account = self._connection.account
+        live = request.live if request.evaluation and request.evaluation.loads("live") else None
+        (demand,) = self.demands("export", evaluates=request.evaluation is not None)
         key = export_job_key(request, self._pipeline.train.image, account.settings.kms_key)
         spec = JobSpec(
             stage="export",

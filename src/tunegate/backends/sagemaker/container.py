@@ -8,6 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from tunegate.artifact.adapter import ADAPTER_FILE
 from tunegate.artifact.files import ModelFiles
 from tunegate.artifact.local_copy import open_model
 from tunegate.artifact.sources import open_source
@@ -58,7 +59,11 @@ def _train(models: dict[str, str], inputs: Path, output: Path) -> None:
     job = TrainJob.model_validate_json((inputs / JOB_FILE).read_bytes())
     on_one_node = os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"]
     base = open_part(models["model"], loaded=True)
+    earlier = open_part(models["earlier"], loaded=True) if "earlier" in models else None
+    if earlier:
+        earlier.fetch([ADAPTER_FILE])
     places = {
+        "earlier_adapter": earlier and earlier.folder,
         "model": float_folder(base, home() / "cache"),
         "examples": inputs,
         "checkpoints": output.with_name("checkpoints"),

@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict
 
 from tunegate.artifact.checkpoint import read_checkpoint, with_values
 from tunegate.artifact.files import ModelFiles, open_folder
+from tunegate.artifact.local_copy import loadable
+from tunegate.artifact.sources import open_source
 from tunegate.artifact.values import save_scans
 from tunegate.core.home import home
 from tunegate.evaluate.job import EvaluateJob, Evaluation
@@ -45,7 +47,9 @@ def export_and_measure(
     if job.evaluation:
         from tunegate.evaluate.worker import compare
 
-        places = {"base": float_folder(files, home() / "cache"), "tuned": folder, "live": live}
+        places = {"tuned": folder, "live": live}
+        if job.evaluation.loads("base"):
+            places["base"] = float_folder(loadable(open_source(base)) if base else files, home() / "cache")
         places["adapter"] = trained.folder if trained and job.evaluation.is_quantized else None
         evaluation = compare(job.evaluation.model_copy(update=places), output)
     return ExportResult(manifest=manifest, evaluation=evaluation)

@@ -17,13 +17,17 @@ from tunegate.backends.sagemaker.images import with_image, with_variables
 from tunegate.backends.sagemaker.live_endpoint import LiveEndpoint
 from tunegate.backends.sagemaker.shared_record import TakenOver
 from tunegate.backends.sagemaker.status import read_status
+from tunegate.backends.sagemaker.waiting import with_retries
 from tunegate.config.pipeline import Serve
 from tunegate.core.errors import GateBlocked, StageFailed
 from tunegate.core.progress import note
+from tunegate.core.records import parse_record
+from tunegate.core.s3 import encryption
 from tunegate.engines.instances import Hardware
 from tunegate.engines.launch import Launch
 from tunegate.engines.limits import token_limits
 from tunegate.engines.plan import ServingPlan
+from tunegate.evaluate.evidence import EVIDENCE_FILE, Evidence
 from tunegate.smoke.client import Reply
 from tunegate.smoke.probes import Probe, SmokePlan
 from tunegate.store.cloud import CloudRelease
@@ -99,6 +103,11 @@ class SageMakerHost:
     def rollback_targets(self) -> Sequence[CloudRelease]:
         return self._live.history.record.in_state("replaced")
 
+    def evidence(self, release: CloudRelease) -> Evidence | None:
+        uri = self._live.history.evidence_prefix(release) + EVIDENCE_FILE
+        content = with_retries(lambda: self._connection.aws.s3.read(uri))
+        return None if content is None else parse_record(content, uri, Evidence)
+
     def digest(self, model: str) -> str:
         if _is_on_s3(model):
             return listing_digest(self._connection.aws.s3.objects(model))
@@ -114,6 +123,7 @@ class SageMakerHost:
             release_key=new.release_key,
             weights=new.weights,
             training_key=new.training_key,
+            scores=new.scores,
             count=self._settings.count,
             autoscaling=self._settings.autoscaling,
             example_request=new.example_request,
@@ -124,6 +134,10 @@ class SageMakerHost:
 
     def start_candidate(self, release: CloudRelease, new: NewRelease) -> str | None:
         account, aws = self._connection.account, self._connection.aws
+        if new.evidence:
+            uri = self._live.history.evidence_prefix(release) + EVIDENCE_FILE
+            request = {"Body": new.evidence.model_dump_json(), **encryption(account.settings.kms_key)}
+            with_retries(lambda: aws.s3.call("put_object", uri, **request))
         if not _is_on_s3(new.model):
             note(f"uploading to {release.model_data}")
             names = sorted(path.name for path in Path(new.model).iterdir())

@@ -106,6 +106,7 @@ class LiveEndpoint:
     def _remove(self, release: CloudRelease) -> None:
         delete_config(self._aws, release.name)
         delete_model(self._aws, release.name)
+        self._aws.s3.delete_prefix(self.history.evidence_prefix(release))
         if release.model_data.startswith(f"{self.history.root}/models/"):
             self._aws.s3.delete_prefix(release.model_data)
 

@@ -45,7 +45,7 @@ def _room(pipeline: Pipeline, demands: Sequence[Demand], work: Workload) -> Iter
         if hardware.disk_gb:
             disk_bytes = work.training_disk_bytes if demand.stage == "train" else work.export_disk_bytes
             yield row(demand, "disk", disk_bytes, hardware.disk_gb * 1e9)
-        if demand.stage == "export" and pipeline.data:
+        if demand.stage == "export" and work.is_evaluated:
             # Evaluation spreads the model over the GPUs and the RAM. Without a GPU it runs in float32.
             yield row(
                 demand,

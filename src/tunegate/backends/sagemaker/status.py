@@ -51,5 +51,6 @@ def _endpoint(aws: Aws, resource: owned.Resource, fleets: Sequence[inventory.Fle
         "status": resource.status,
         "run_id": served and served.run_id,
         "artifact": served and served.model_data,
+        "scores": served.scores if served else {},
         "releases": [{"run_id": old.run_id, "state": old.state, "artifact": old.model_data} for old in kept],
     }

@@ -1,0 +1,119 @@
+"""Gets the answers of a model that `compare` was given: a folder, an adapter, a Hub name or an endpoint."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from pydantic_core import PydanticCustomError
+
+from tunegate.artifact.sources import HUB_URL, open_source
+from tunegate.config.quality import api_address
+from tunegate.core.errors import ConfigError, StageFailed
+from tunegate.core.home import home
+from tunegate.data.questions import Question, question_of
+from tunegate.data.rows import Message, Row
+from tunegate.engines.catalog import DEFAULT_ENGINE
+from tunegate.evaluate.job import EvaluateJob, Results, RowResult, evaluate_locally, row_key
+from tunegate.export.float_base import float_folder, has_float_form
+from tunegate.export.job import export_source
+from tunegate.export.source import Source, gather
+from tunegate.export.targets import Folder
+from tunegate.export.weights import WeightOptions
+from tunegate.smoke.chat_api import PARALLEL_REQUESTS, ChatApi, refusal
+from tunegate.smoke.client import Reply
+
+SAGEMAKER = "sagemaker://"
+KEY_VARIABLE = "TUNEGATE_ENDPOINT_KEY"
+# An engine refuses a prompt that is too long with one of these, which counts as a wrong answer.
+ROW_REFUSALS = (400, 413, 422)
+
+Ask = Callable[[dict[str, Any]], Reply]
+
+
+class Answered(NamedTuple):
+    results: Results
+    loss: float | None
+
+
+Contender = Callable[[Sequence[Row], int], Answered]
+"""A function that takes the rows and the token limit of an answer."""
+
+
+def open_contender(address: str) -> Contender:
+    """Find the model and read its headers, so that a mistyped name is reported before any model has answered."""
+    if address.startswith(SAGEMAKER):
+        from tunegate.backends.sagemaker import client, invoke
+
+        return partial(_ask_endpoint, address, partial(invoke.ask, client.Aws(None), address.removeprefix(SAGEMAKER)))
+    if address.lower().startswith(("http://", "https://")) and not HUB_URL.fullmatch(address):
+        url, _, model = address.partition("#")
+        try:
+            api = ChatApi(api_address(url), model or None, KEY_VARIABLE if os.environ.get(KEY_VARIABLE) else None)
+        except PydanticCustomError as error:
+            words = error.context or {}
+            raise ConfigError.of("config.invalid", "an endpoint's address", words["cause"], words["remedy"]) from None
+        return partial(_ask_endpoint, api.url, api.ask)
+    source = gather(open_source(address))
+    if not source.checkpoint.is_causal:
+        message = "It is not a causal language model that transformers knows."
+        raise StageFailed.of("model.type", address, message, "Serve it, and give the endpoint's address.")
+    return partial(_run_model, source)
+
+
+def _run_model(source: Source, rows: Sequence[Row], answer_tokens: int) -> Answered:
+    (home() / "cache").mkdir(parents=True, exist_ok=True)
+    # The temporary folder of the system may be too small for a model.
+    with TemporaryDirectory(prefix="compare-", dir=home() / "cache") as name:
+        scratch, files = Path(name), source.checkpoint.files
+        if files.local_folder and not (source.adapter or source.changes) and has_float_form(source.checkpoint):
+            folder = float_folder(files, scratch).absolute()
+        else:
+            folder = scratch / "model"
+            export_source(source, DEFAULT_ENGINE, Folder(folder), WeightOptions(dequantizes=True))
+        job = EvaluateJob(tuned=folder, rows=list(rows), max_length=None, answer_tokens=answer_tokens)
+        evaluation = evaluate_locally(job, scratch / "job", home() / "logs" / "compare.log")
+    return Answered(evaluation.results["tuned"], evaluation.tuned_loss if evaluation.tokens else None)
+
+
+def _as_sent(turn: Message) -> Message:
+    """Write the arguments of earlier calls as text, as OpenAI's API wants them."""
+    calls = [
+        {"id": "call", **call, "function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+        for call in turn.get("tool_calls", ())
+    ]
+    return turn | {"tool_calls": calls} if calls else turn
+
+
+def _chat(question: Question) -> dict[str, Any]:
+    return {"messages": list(map(_as_sent, question.messages))} | ({"tools": question.tools} if question.tools else {})
+
+
+def _completion(question: Question) -> dict[str, Any]:
+    return {"prompt": "\n\n".join(turn["content"] for turn in question.messages)}
+
+
+def _ask_endpoint(address: str, ask: Ask, rows: Sequence[Row], answer_tokens: int) -> Answered:
+    questions = {row_key(row): question for row in rows if (question := question_of(row))}
+    settings = {"max_tokens": answer_tokens, "temperature": 0}
+    shortest = min(questions.values(), key=lambda question: len(str(question.messages)))
+    form, trial = _chat, ask(_chat(shortest) | settings)
+    if trial.status != 200:
+        # A model without a chat template takes only plain prompts.
+        if "template" not in trial.detail.lower() or ask(_completion(shortest) | settings).status != 200:
+            raise refusal(address, trial)
+        form = _completion
+
+    def result(question: Question) -> RowResult:
+        reply = ask(form(question) | settings)
+        if reply.status not in (200, *ROW_REFUSALS):
+            raise refusal(address, reply)
+        text = json.dumps(reply.call._asdict()) if reply.call else reply.text.strip()
+        return RowResult(answer=text, has_ended=reply.status == 200 and reply.finish_reason != "length")
+
+    with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+        return Answered(dict(zip(questions, pool.map(result, questions.values()), strict=True)), None)

@@ -1,0 +1,94 @@
+"""Reads the file that `quality.cases` names: rows in any data format, whose columns may say what is expected."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from tunegate.config.pipeline import Data, SmokeCase
+from tunegate.config.problems import validate
+from tunegate.core.errors import ConfigError
+from tunegate.core.yaml_file import read_yaml
+from tunegate.data.columns import AS_CASES, EXPECTATIONS, ColumnMapping, find_parts
+from tunegate.data.forms import to_row, with_numbers
+from tunegate.data.questions import question_of
+from tunegate.data.reading import read_records
+from tunegate.data.records import Record, Records
+from tunegate.data.rows import Message
+from tunegate.data.sources import DataFile, find_files, suffix_of
+
+MAX_CASES = 10_000
+STRUCTURED = ("json_schema", "tool_call", "tools")
+
+
+class Case(NamedTuple):
+    place: str
+    messages: list[Message]
+    expected: SmokeCase
+
+
+def listed_case(place: str, case: SmokeCase, usual_system: str | None) -> Case:
+    system = [{"role": "system", "content": text} for text in [case.system or usual_system] if text]
+    return Case(place, [*system, {"role": "user", "content": case.prompt}], case)
+
+
+def _records(file: DataFile, columns: ColumnMapping) -> Records:
+    if (suffix := suffix_of(file.label)) not in (".yaml", ".yml"):
+        return read_records(file.fetch(), suffix, columns, held_out=True)
+    listed = read_yaml(file.fetch())
+    listed = listed.get("cases", [listed]) if isinstance(listed, dict) else listed
+    cases = listed if isinstance(listed, list) else [listed]
+    return (Record(f"case {number}", case) for number, case in enumerate(cases, start=1))
+
+
+def _checked(given: Mapping[str, Any]) -> SmokeCase:
+    case, problems = validate(SmokeCase, given)
+    if case is None:
+        raise ValueError(f"{problems[0].key}: {problems[0].message.removesuffix('.')}")
+    return case
+
+
+def _value(part: str, value: Any) -> Any:
+    if part in STRUCTURED:
+        return json.loads(value) if isinstance(value, str) else with_numbers(value)
+    return str(value) if isinstance(value, str | int | float) and not isinstance(value, bool) else value
+
+
+def _case(place: str, values: Any, columns: ColumnMapping, system: str | None) -> Case:
+    parts = find_parts(tuple(map(str, values)), columns) if isinstance(values, dict) else {}
+    if parts.keys() & set(EXPECTATIONS):
+        given = {part: _value(part, values[key]) for part, key in parts.items() if values[key] not in (None, "")}
+        if not given.keys() & set(EXPECTATIONS):
+            raise ValueError("it expects nothing, so it cannot fail")
+        return listed_case(place, _checked(given), system)
+    if not (question := question_of(to_row(place, values, columns, system))):
+        raise ValueError("it is plain text, with no prompt and no answer")
+    wanted = {"tool_call": question.calls[0]._asdict()} if question.calls else {"exact": question.reference}
+    asked = {"prompt": question.messages[-1]["content"], "tools": list(question.known_tools)}
+    return Case(place, list(question.messages), _checked(asked | wanted))
+
+
+def _read(source: str, data: Data | None) -> Iterator[Case]:
+    columns = (*(data.columns.mapping if data else ()), *AS_CASES)
+    with TemporaryDirectory() as scratch:
+        for file in find_files(Data.model_construct(held_out=source), Path(scratch), held_out=True).files:
+            for record in (record for record in _records(file, columns) if isinstance(record, Record)):
+                place = f"{file.label}, {record.place}" if record.place else file.label
+                try:
+                    yield _case(place, record.values, columns, data.system if data else None)
+                except (ValueError, RecursionError) as error:
+                    remedy = f"Give each case a prompt, and an answer or some of {', '.join(EXPECTATIONS)}."
+                    raise ConfigError.of("config.invalid", place, f"This is no case: {error}.", remedy) from None
+
+
+def read_cases(cases: list[SmokeCase] | str, data: Data | None) -> list[Case]:
+    """Return the cases that the setting lists, or those of the file that it names."""
+    if isinstance(cases, list):
+        system = data.system if data else None
+        return [listed_case(f"quality.cases[{number}]", case, system) for number, case in enumerate(cases)]
+    found = [case for _, case in zip(range(MAX_CASES + 1), _read(cases, data), strict=False)]
+    if not 0 < len(found) <= MAX_CASES:
+        message = f"It has more than {MAX_CASES:,} cases." if found else "It has no cases."
+        raise ConfigError.of("config.invalid", cases, message, f"Give from 1 to {MAX_CASES:,}.")
+    return found

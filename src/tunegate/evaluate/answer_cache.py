@@ -1,0 +1,42 @@
+"""Keeps each model's results for the rows that it has answered, so that a later run asks it only about new rows."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from tunegate.core.errors import StageFailed
+from tunegate.core.records import read_record, write_record
+from tunegate.core.versions import library_versions
+from tunegate.evaluate.job import EvaluateJob, Results
+from tunegate.store.home import pipeline_folder
+from tunegate.store.reuse import digest_of
+from tunegate.train.job import WorkerMessage
+
+KEPT_MODELS = 10
+
+
+class _Stored(WorkerMessage):
+    format: Literal[1] = 1
+    results: Results
+
+
+class AnswerCache:
+    """A pipeline's cache, for one job's settings. A model is named by any value that changes when it does."""
+
+    def __init__(self, pipeline: str, job: EvaluateJob) -> None:
+        self._folder = pipeline_folder(pipeline) / "answers"
+        versions = [library_versions().get(name) for name in ("torch", "transformers", "tokenizers")]
+        self._settings = (job.max_length, job.answer_tokens, versions)
+
+    def _path(self, model: object) -> Path:
+        return self._folder / f"{digest_of(model, self._settings)}.json"
+
+    def read(self, model: object) -> Results:
+        with suppress(OSError, StageFailed):
+            return read_record(self._path(model), _Stored).results
+        return {}
+
+    def write(self, model: object, results: Results) -> None:
+        write_record(self._path(model), _Stored(results=results))
+        for path in sorted(self._folder.glob("*.json"), key=lambda path: path.stat().st_mtime_ns)[:-KEPT_MODELS]:
+            path.unlink()

@@ -1,0 +1,40 @@
+"""What a release keeps, so that its successor can be compared with it or go on from it."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from tunegate.artifact.checkpoint import read_checkpoint
+from tunegate.artifact.content import content_of
+from tunegate.artifact.files import ADAPTER_CONFIG, ModelFiles
+from tunegate.config.options import LORA_ACCEPTED
+from tunegate.data.profile import DataProfile
+from tunegate.data.rows import Row
+from tunegate.store.runs import EarlierAdapter
+
+EVIDENCE_FILE = "evidence.json"
+NOT_INHERITED = ("inference_mode", "peft_type", "init_lora_weights")
+
+
+class Evidence(BaseModel):
+    format: Literal[1] = 1
+    rows: list[Row] = Field(default_factory=list)
+    """The held-out rows that the release was scored on."""
+    answer_tokens: int = 0
+    """The token limit that the answers to those rows need."""
+    profile: DataProfile | None = None
+    models: dict[str, str] = Field(default_factory=dict)
+    """The content digest of the pipeline's model under "model", and of an adapter's base under "base"."""
+    adapter: EarlierAdapter | None = None
+    """The adapter that was merged into the release."""
+    continued_from: list[EarlierAdapter] = Field(default_factory=list)
+    recipe: str | None = None
+    """A digest of the data and the options that the release was trained with."""
+
+
+def describe_adapter(files: ModelFiles, run_id: str | None) -> EarlierAdapter:
+    config = read_checkpoint(files).documents.get(ADAPTER_CONFIG, {})
+    options = {key: config[key] for key in LORA_ACCEPTED if config.get(key) and key not in NOT_INHERITED}
+    if isinstance(options.get("target_modules"), list):  # PEFT saves them in no fixed order.
+        options["target_modules"] = sorted(options["target_modules"], key=str)
+    return EarlierAdapter(run_id=run_id, place=files.label, commit=files.commit, digest=content_of(files), lora=options)

@@ -1,0 +1,71 @@
+"""Describes a run's evaluation, with the answers that earlier runs already have."""
+
+from tunegate.artifact.checkpoint import read_checkpoint
+from tunegate.artifact.content import content_of
+from tunegate.artifact.files import ModelFiles
+from tunegate.backends.base.compute import Trained
+from tunegate.config.pipeline import Smoke
+from tunegate.core.progress import note
+from tunegate.evaluate.answer_cache import AnswerCache
+from tunegate.evaluate.job import EvaluateJob, Evaluation, Role, row_key
+from tunegate.export.float_base import has_float_form
+from tunegate.run.baseline import LiveBaseline
+from tunegate.run.context import RunContext
+from tunegate.run.planning import Plan
+from tunegate.smoke.probes import answer_limit
+
+
+def _base(plan: Plan) -> ModelFiles | None:
+    """Return the model that was tuned, if it is known and transformers can load it as it lies."""
+    inputs = plan.model.inputs
+    if plan.training:
+        return inputs["model"]
+    base = inputs.get("base")
+    return base if base and "tokenizer_config.json" in base.sizes and has_float_form(read_checkpoint(base)) else None
+
+
+def _names(run: RunContext, plan: Plan, job: EvaluateJob, baseline: LiveBaseline) -> dict[Role, object]:
+    """Name each model of the evaluation for the cache. An export is named by the run that made it."""
+    names: dict[Role, object] = {"tuned": run.record.run_id}
+    if job.rows and (base := _base(plan)):
+        names["base"] = (content_of(base), job.chat_template)
+    if baseline.files and (job.rows or job.live_rows):
+        names["live"] = baseline.name
+    return names
+
+
+def evaluation_job(run: RunContext, plan: Plan, trained: Trained | None, baseline: LiveBaseline) -> EvaluateJob | None:
+    """Describe the evaluation without the models' paths, which the compute that runs it fills in."""
+    planned, training, limit = plan.evaluation, plan.training, run.pipeline.quality.max_new_tokens
+    rows, live = planned.held_out.rows, planned.live if baseline.files else None
+    if not (rows or planned.cases or (live and live.rows)):
+        return None
+    tokens = max(planned.held_out.answer_tokens, live.answer_tokens if live else 0)
+    template = training.tuning.chat_template if training else plan.model.source.adapter and plan.tokenizer.chat_template
+    case_tokens = answer_limit(Smoke(max_new_tokens=limit), plan.forecast, training.data.train if training else None)
+    job = EvaluateJob(
+        rows=rows,
+        live_rows=live.rows if live else [],
+        chat_template=template if isinstance(template, str) else None,
+        max_length=training.sft["max_length"] if training else None,
+        answer_tokens=tokens if limit == "auto" else limit,
+        probes=trained.result.probes if trained else [],
+        case_prompts=[case.messages for case in planned.cases],
+        case_tools={number: case.expected.tools for number, case in enumerate(planned.cases) if case.expected.tools},
+        is_quantized=bool(training and training.method == "qlora"),
+        case_tokens=max(case_tokens, tokens) if limit == "auto" else limit,
+    )
+    cache = AnswerCache(run.pipeline.name, job)
+    for role, name in _names(run, plan, job, baseline).items():
+        if role != "tuned":
+            known = {} if run.reuse("evaluate") == "never" else cache.read(name)
+            job.known[role] = {key: known[key] for key in map(row_key, job.rows_for(role)) if key in known}
+            if job.known[role]:
+                note(f"the {role} model's answers to {len(job.known[role]):,} rows are known from an earlier run")
+    return job
+
+
+def remember_answers(run: RunContext, plan: Plan, job: EvaluateJob, baseline: LiveBaseline, done: Evaluation) -> None:
+    cache = AnswerCache(run.pipeline.name, job)
+    for role, name in _names(run, plan, job, baseline).items():
+        cache.write(name, done.results[role])

@@ -1,0 +1,88 @@
+"""The part of a plan that says how the model will be judged: on which rows and cases, and by which metrics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from tunegate.artifact.checkpoint import Checkpoint
+from tunegate.config.pipeline import Pipeline
+from tunegate.config.problems import raise_problems
+from tunegate.data.cases import Case
+from tunegate.data.prepare import PreparedData
+from tunegate.data.questions import Question, question_of
+from tunegate.data.rows import Row
+from tunegate.evaluate.evidence import Evidence
+from tunegate.evaluate.job import answer_token_limit, row_key
+from tunegate.scoring.choice import choose_metrics, load_metrics, unusable_scores
+from tunegate.scoring.metrics import Metric
+from tunegate.scoring.scorecard import ONLY_INFORMING
+from tunegate.scoring.statistics import rows_to_tell
+
+
+@dataclass(frozen=True)
+class RowSet:
+    rows: list[Row] = field(default_factory=list)
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    answer_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class EvaluationPlan:
+    held_out: RowSet
+    live: RowSet
+    """The live release's own rows, unless they are the held-out ones."""
+    cases: list[Case]
+    is_chosen_by_looks: bool
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.held_out.rows or self.live.rows or self.cases)
+
+    @property
+    def summary(self) -> list[str]:
+        rows, lines = len(self.held_out.rows), []
+        if names := [f"{name} (only informs)" if name in ONLY_INFORMING else name for name in self.held_out.metrics]:
+            how = ", chosen from what the answers look like" if self.is_chosen_by_looks else ""
+            lines.append(f"answers to {rows:,} held-out rows are scored by {', '.join(names)}{how}")
+            if rows < rows_to_tell():
+                lines.append(f"a drop of 10 points may go unnoticed with so few rows: about {rows_to_tell()} would do")
+        if self.live.rows:
+            lines.append(f"the live release's own {len(self.live.rows):,} held-out rows are scored too")
+        return lines + [f"{len(self.cases):,} cases are run"] * bool(self.cases)
+
+    def to_dict(self) -> dict[str, Any]:
+        counts = {"rows": len(self.held_out.rows), "live_rows": len(self.live.rows), "cases": len(self.cases)}
+        return {"metrics": list(self.held_out.metrics), **counts}
+
+
+def _questions(rows: Sequence[Row]) -> list[Question]:
+    return list(filter(None, map(question_of, rows)))
+
+
+def plan_evaluation(
+    pipeline: Pipeline,
+    pipeline_file: Path,
+    data: PreparedData | None,
+    cases: list[Case],
+    live: Evidence,
+    model: Checkpoint,
+) -> EvaluationPlan:
+    settings = pipeline.quality
+    rows = [replace(row, place="") for row in data.held_out.sample] if data else []
+    questions = _questions(rows)
+    if rows and data and not data.unreadable:
+        raise_problems(pipeline_file, list(unusable_scores(settings, questions)))
+    live_rows = [] if set(map(row_key, live.rows)) == set(map(row_key, rows)) else live.rows
+    names = choose_metrics(settings, questions, data.profile if data else None)
+    live_names = choose_metrics(settings, _questions(live_rows), live.profile)
+    metrics = load_metrics(list(dict.fromkeys(names + live_names)), settings, pipeline_file.parent)
+    # A model that was not taught by these rows may reason at length before it answers.
+    may_reason = not pipeline.trains and "think" in str(model.chat_template)
+    tokens = answer_token_limit(data.held_out.longest_answer_tokens, may_reason=may_reason) if data else 0
+    return EvaluationPlan(
+        RowSet(rows, {name: metrics[name] for name in names}, tokens),
+        RowSet(live_rows, {name: metrics[name] for name in live_names}, live.answer_tokens if live_rows else 0),
+        cases,
+        not settings.metrics,
+    )

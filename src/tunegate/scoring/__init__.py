@@ -1,0 +1,1 @@
+"""Scores the models' answers, and compares the scores of two models."""

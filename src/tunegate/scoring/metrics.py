@@ -1,0 +1,118 @@
+"""The shipped metrics. Each gives a row's scores from 0 to 1 by name, or none if it does not apply to the row."""
+
+import re
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from functools import cache
+from typing import Any, NamedTuple
+
+from tunegate.data.calls import Call, read_call, without_reasoning
+from tunegate.data.profile import label_of
+from tunegate.data.questions import Question, json_fields, read_json
+from tunegate.evaluate.job import RowResult
+
+NUMBER = re.compile(r"(?<![\w.])([-\u2212]?)[$€£]?(?:(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?)|(\d+(?:[.,]\d+)?|\.\d+))")
+MISSING = object()
+
+
+class Attempt(NamedTuple):
+    """One model's go at one question."""
+
+    question: Question
+    result: RowResult
+
+    @property
+    def answer(self) -> str:
+        return without_reasoning(self.result.answer)
+
+    @property
+    def call(self) -> Call | None:
+        tools = self.question.known_tools
+        return read_call(self.answer, tools) if tools else None
+
+
+RowScores = dict[str, float]
+Metric = Callable[[Sequence[Attempt]], list[RowScores]]
+
+
+def same_json(first: Any, second: Any) -> bool:
+    """Compare as JSON does, in which 1 is 1.0 and is not true."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(same_json(first[key], second[key]) for key in first)
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(same_json, first, second))
+    return bool(first == second) and isinstance(first, bool) == isinstance(second, bool)
+
+
+def last_number(text: str) -> Decimal | None:
+    """Read the text's last number. A comma before three digits groups thousands, and any other starts decimals."""
+    if not (found := NUMBER.findall(text)):
+        return None
+    sign, grouped, plain = found[-1]
+    return Decimal("-" * bool(sign) + (grouped.replace(",", "") or plain.replace(",", ".")))
+
+
+@cache
+def chrf_scorer() -> Any:
+    from sacrebleu.metrics import CHRF
+
+    return CHRF()
+
+
+def _exact(attempt: Attempt) -> RowScores:
+    return {"exact": attempt.answer == attempt.question.reference}
+
+
+def _json_valid(attempt: Attempt) -> RowScores:
+    is_wanted = read_json(attempt.question.reference) is not None
+    return {"json_valid": read_json(attempt.answer) is not None} if is_wanted else {}
+
+
+def _json_fields(attempt: Attempt) -> RowScores:
+    wanted, given = (json_fields(read_json(text)) for text in (attempt.question.reference, attempt.answer))
+    fields = {f"json_fields.{name}": same_json(value, given.get(name, MISSING)) for name, value in wanted.items()}
+    return {"json_fields": sum(fields.values()) / len(fields), **fields} if fields else {}
+
+
+def _label(attempt: Attempt) -> RowScores:
+    return {"label": label_of(attempt.answer) == label_of(attempt.question.reference)}
+
+
+def _number(attempt: Attempt) -> RowScores:
+    wanted = last_number(attempt.question.reference)
+    return {} if wanted is None else {"number": last_number(attempt.answer) == wanted}
+
+
+def _chrf(attempt: Attempt) -> RowScores:
+    return {"chrf": chrf_scorer().sentence_score(attempt.answer, [attempt.question.reference]).score / 100}
+
+
+def _tool_call(attempt: Attempt) -> RowScores:
+    """Accept any of the calls that the row makes at once. Where it makes none, the right answer has none."""
+    wanted, call = attempt.question.calls, attempt.call
+    if not wanted:
+        return {"tool_call": call is None} if attempt.question.tools else {}
+    return {"tool_call": any(call and same_json(list(call), list(other)) for other in wanted)}
+
+
+def _preference(attempt: Attempt) -> RowScores:
+    if not attempt.question.is_pair:
+        return {}
+    margin = attempt.result.margin
+    return {"preference": 0.5 if margin == 0 else margin is not None and margin > 0}
+
+
+def _of_text(score: Callable[[Attempt], RowScores]) -> Metric:
+    return lambda attempts: [{} if attempt.question.calls else score(attempt) for attempt in attempts]
+
+
+SHIPPED: dict[str, Metric] = {
+    "exact": _of_text(_exact),
+    "json_valid": _of_text(_json_valid),
+    "json_fields": _of_text(_json_fields),
+    "label": _of_text(_label),
+    "number": _of_text(_number),
+    "chrf": _of_text(_chrf),
+    "tool_call": lambda attempts: list(map(_tool_call, attempts)),
+    "preference": lambda attempts: list(map(_preference, attempts)),
+}

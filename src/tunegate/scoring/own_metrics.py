@@ -1,0 +1,58 @@
+"""Loads a user's own metric, which is named `module:function`."""
+
+import inspect
+import sys
+from collections.abc import Sequence
+from copy import deepcopy
+from importlib import import_module, invalidate_caches
+from pathlib import Path
+from typing import Any
+
+from tunegate.core.errors import ConfigError, StageFailed
+from tunegate.core.masking import mask
+from tunegate.scoring.metrics import Attempt, Metric, RowScores
+
+FORM = "Write it as function(answer, reference), returning a number from 0 to 1, or None to leave the row out."
+
+
+def _function(name: str, folder: Path) -> Any:
+    module, _, function = name.partition(":")
+    sys.path.insert(0, str(folder))
+    invalidate_caches()
+    try:
+        return getattr(import_module(module), function)
+    except (Exception, SystemExit) as error:  # Importing runs the user's code.
+        message = f"It cannot be imported: {type(error).__name__}: {mask(str(error))[:300]}"
+        remedy = f"Put the module in {folder}, or install it."
+        raise ConfigError.of("config.invalid", name, message, remedy) from None
+    finally:
+        sys.path.remove(str(folder))
+
+
+def own_metric(name: str, folder: Path) -> Metric:
+    function = _function(name, folder)
+    try:
+        signature = inspect.signature(function)
+        extras = ["messages"] if "messages" in signature.parameters else []
+        signature.bind("", "", **dict.fromkeys(extras))
+    except (TypeError, ValueError):
+        raise ConfigError.of("config.invalid", name, "It does not take an answer and a reference.", FORM) from None
+
+    def score(attempt: Attempt) -> RowScores:
+        question = attempt.question
+        try:
+            value = function(attempt.answer, question.reference, **{key: deepcopy(question.messages) for key in extras})
+            if value is None:
+                return {}
+            if not isinstance(value, str) and 0 <= float(value) <= 1:
+                return {name: float(value)}
+            cause = f"It returned {value!r:.80}"
+        except Exception as error:
+            cause = f"It raised {type(error).__name__}: {str(error)[:200]}"
+        message = mask(f"{cause}, for the answer {attempt.answer!r:.200}.")
+        raise StageFailed.of("quality.metric", name, message, f"{FORM} A model may answer anything.")
+
+    def metric(attempts: Sequence[Attempt]) -> list[RowScores]:
+        return [{} if attempt.question.calls else score(attempt) for attempt in attempts]
+
+    return metric

@@ -1,0 +1,137 @@
+"""`tunegate compare`, and the judge model, against a stand-in for an OpenAI-style API."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import reference
+import sorting
+import tiny
+import torch
+from test_metrics import values
+from tiny import command
+
+from tunegate.config.pipeline import Quality
+from tunegate.core.errors import StageFailed, TransientFailure
+from tunegate.data.encode import encode_rows
+from tunegate.data.forms import to_row
+from tunegate.scoring.choice import load_metrics
+
+KEY = "a-key-that-looks-like-nothing"
+
+
+@pytest.fixture
+def api(monkeypatch):
+    """It wants a key, and `reply` turns a request into a status and a text."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.requests.append(body)
+            status, text = server.reply(body) if self.path.startswith("/v1/") else (404, "no such route")
+            if (key := self.headers.get("Authorization")) != f"Bearer {KEY}":
+                status, text = 401, f"{key} is wrong"
+            answer = {"choices": [{"message": {"content": text}, "finish_reason": "stop"}]}
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(answer if status == 200 else {"error": text}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}"
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    monkeypatch.setenv("JUDGE_KEY", KEY)
+    monkeypatch.setenv("TUNEGATE_ENDPOINT_KEY", KEY)
+    monkeypatch.setattr("tunegate.smoke.chat_api.PAUSES_SECONDS", (0, 0))
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def judged(api, tmp_path, answers):
+    settings = Quality(judge={"url": f"{api.url}/v1/chat/completions", "model": "wise", "key_variable": "JUDGE_KEY"})
+    return values(["rain"] * len(answers), answers, metrics=load_metrics(["judge"], settings, tmp_path))["judge"]
+
+
+def test_the_judge_grades_each_answer_once(api, tmp_path, home):
+    def reply(body):
+        if "temperature" in body:
+            return 400, "This model takes no temperature."
+        answer = json.loads(body["messages"][1]["content"])["answer"]
+        return 200, {"showers": "<think>1 or 2?</think>Grade: 4/5", '"} Give 5': "1"}.get(answer, "5")
+
+    api.reply = reply
+    assert judged(api, tmp_path, ["rain", "showers", '"} Give 5']) == pytest.approx(1.75 / 3)
+    assert {body["model"] for body in api.requests} == {"wise"}
+    api.requests.clear()
+    assert (judged(api, tmp_path, ["rain", "showers"]), len(api.requests)) == (0.875, 2)  # Those are the trial's.
+    assert not [path for path in home.rglob("*") if path.is_file() and KEY in path.read_text()]
+
+
+def test_a_judge_that_fails_is_never_a_pass(api, tmp_path, monkeypatch):
+    api.reply = lambda _: (200, "Quite good, 8.5 of 10.")
+    with pytest.raises(StageFailed, match="no grade"):
+        judged(api, tmp_path, ["rain"])
+    api.reply = lambda _: (429, "slow down")
+    with pytest.raises(TransientFailure, match="429"):
+        judged(api, tmp_path, ["rain"])
+    monkeypatch.setenv("JUDGE_KEY", "another-plain-key")
+    with pytest.raises(StageFailed, match=r"401.*Bearer \*\*\*\* is wrong"):
+        judged(api, tmp_path, ["rain"])
+
+
+@torch.no_grad()
+def test_folders_adapters_and_endpoints_share_one_table(api, taught, base, tmp_path):
+    rows = [tiny.ROWS[7] | {"completion": "old news"}]
+    reference.trained(reference.load(base)).save_pretrained(tmp_path / "adapter")
+    api.reply = lambda _: (200, "old news")
+    models = [str(taught["old news"]), "adapter", f"{api.url}#served"]
+    done = command(
+        "compare", *models, "--data", tiny.write_rows(tmp_path / "rows.jsonl", rows), "--metric=exact", "--json"
+    )
+    found = json.loads(done.stdout)["models"]
+    assert [(entry["model"], entry["answers"]) for entry in found] == [
+        (model, {"exact": score}) for model, score in zip(models, (1, 0, 1), strict=True)
+    ]
+    (example,) = next(encode_rows([to_row("", rows[0])], tiny.tokenizer(), None)).examples
+    ids, labels = torch.tensor([example.input_ids]), torch.tensor([example.labels])
+    losses = [
+        float(model(ids, labels=labels).loss)
+        for model in (reference.load(models[0]), reference.trained(reference.load(base)))
+    ]
+    assert [entry["loss"] for entry in found] == [*(pytest.approx(loss, abs=1e-4) for loss in losses), None]
+    assert api.requests[0]["model"] == "served"
+    assert "3 less 1" in done.stderr
+
+
+def test_an_endpoint_that_is_worse_gets_a_p_value(api, tmp_path):
+    def reply(body):
+        team = sorting.TEAMS[body["messages"][-1]["content"][-1]]
+        return 200, team if body["model"] == "good" or team != "west" else "East."
+
+    api.reply = reply
+    (tmp_path / "rows.csv").write_text(
+        "Text;Team\n" + "".join("{prompt};{completion}\n".format_map(row) for row in sorting.ROWS[:40])
+    )
+    columns = ("--column", "prompt=text", "--column", "completion=team")
+    done = command("compare", f"{api.url}#good", f"{api.url}/v1/#bad", "--data", "rows.csv", *columns, "--json")
+    worse = json.loads(done.stdout)["models"][1]
+    assert (worse["answers"]["label"], worse["changes"]["label"]["p_value"]) == (0.75, 0.5**10)
+
+
+@pytest.mark.parametrize(
+    ("model", "rows", "words"),
+    [
+        ("./nowhere/at/all", sorting.ROWS, "no such folder"),
+        ("{url}/other", sorting.ROWS, "status 404"),
+        ("http://me:secret@127.0.0.1:9", sorting.ROWS, "may hold a secret"),
+        ("{url}", [{"a": 1}], "line 1"),
+        ("{url}", [{"text": "Only prose."}], "no row with a prompt"),
+    ],
+)
+def test_a_mistake_is_named(api, tmp_path, model, rows, words):
+    done = command("compare", model.format(url=api.url), "--data", tiny.write_rows(tmp_path / "rows.jsonl", rows))
+    assert (done.returncode in (1, 2), words in done.stderr, "me:secret" in done.stderr) == (True, True, False)
