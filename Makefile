@@ -33,6 +33,7 @@ benchmark: install
 	$(BIN)/python benchmarks/demo.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/plan.py
+	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/check.py
 	$(BIN)/python benchmarks/export.py
 

@@ -1,4 +1,4 @@
-"""Measures the time and peak memory of the demo and of unchanged reruns, through `prefect deployment run`."""
+"""Measures the time and peak memory of the demo, of unchanged reruns and of a retrain with another seed."""
 
 import json
 import os
@@ -30,8 +30,8 @@ def resident_bytes(root: psutil.Process) -> int:
     return total
 
 
-def measure(label: str, up: psutil.Process, folder: Path) -> float:
-    command = [sys.executable, "-m", "prefect", "deployment", "run", "train-and-serve", "--watch"]
+def measure(label: str, up: psutil.Process, folder: Path, *options: str) -> float:
+    command = [sys.executable, "-m", "prefect", "deployment", "run", "train-and-serve", "--watch", *options]
     time.sleep(SETTLE_SECONDS)
     started, peak_bytes = time.monotonic(), 0
     with (folder / "watch.log").open("w") as log:
@@ -44,7 +44,7 @@ def measure(label: str, up: psutil.Process, folder: Path) -> float:
         sys.exit((folder / "watch.log").read_text())
     record = json.loads(max(folder.glob("home/pipelines/*/runs/*/run.json")).read_text())
     print(f"{label}: {seconds:.1f} s, peak {peak_bytes / 1e9:.1f} GB")
-    print(f"  stages: {record['stage_seconds']}\n  held-out loss: {record['metrics']}")
+    print(f"  stages: {record['stage_seconds']}\n  held-out rows: {record['metrics']}")
     return seconds
 
 
@@ -64,6 +64,7 @@ def main() -> None:
             labels = ["first run", *["rerun"] * RERUNS]
             first, *reruns = (measure(label, psutil.Process(up.pid), folder) for label in labels)
             print(f"median rerun: {median(reruns):.1f} s, {median(reruns) / first:.3f} of the first run")
+            measure("another seed", psutil.Process(up.pid), folder, "--param", 'overrides=["train.sft.seed=1"]')
         finally:
             up.terminate()
             up.wait()

@@ -17,6 +17,7 @@ KEPT_MODELS = 10
 
 class _Stored(WorkerMessage):
     format: Literal[1] = 1
+    max_length: int | None
     results: Results
 
 
@@ -26,17 +27,22 @@ class AnswerCache:
     def __init__(self, pipeline: str, job: EvaluateJob) -> None:
         self._folder = pipeline_folder(pipeline) / "answers"
         versions = [library_versions().get(name) for name in ("torch", "transformers", "tokenizers")]
-        self._settings = (job.max_length, job.answer_tokens, versions)
+        self._settings = (job.answer_tokens, versions)
+        self._max_length = job.max_length
 
     def _path(self, model: object) -> Path:
         return self._folder / f"{digest_of(model, self._settings)}.json"
 
     def read(self, model: object) -> Results:
         with suppress(OSError, StageFailed):
-            return read_record(self._path(model), _Stored).results
+            stored = read_record(self._path(model), _Stored)
+            if stored.max_length == self._max_length:
+                return stored.results
+            room = min(filter(None, (stored.max_length, self._max_length)))
+            return {key: result for key, result in stored.results.items() if result.row_tokens <= room}
         return {}
 
     def write(self, model: object, results: Results) -> None:
-        write_record(self._path(model), _Stored(results=results))
+        write_record(self._path(model), _Stored(max_length=self._max_length, results=results))
         for path in sorted(self._folder.glob("*.json"), key=lambda path: path.stat().st_mtime_ns)[:-KEPT_MODELS]:
             path.unlink()

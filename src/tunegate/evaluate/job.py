@@ -29,6 +29,7 @@ class RowResult(WorkerMessage):
     """The loss, summed over the tokens of the row's own answers."""
     tokens: int = 0
     is_untruncated: bool = False
+    row_tokens: int = 0
     margin: float | None = None
     """For a preference pair, the log-probability of the chosen answer less that of the rejected one."""
 

@@ -67,7 +67,13 @@ def _likelihood(model: Any, row: EncodedRow | ValueError) -> RowResult:
         return RowResult()
     loss = sum(_loss(model, example) for example in row.examples)
     margin = _loss(model, row.rejected) - loss if row.rejected else None
-    return RowResult(loss=loss, tokens=row.answer_tokens, is_untruncated=not row.cut_answer_tokens, margin=margin)
+    return RowResult(
+        loss=loss,
+        tokens=row.answer_tokens,
+        is_untruncated=not row.cut_answer_tokens,
+        row_tokens=row.full_tokens,
+        margin=margin,
+    )
 
 
 def _prompt(messages: Sequence[Message], tokenizer: Any, tools: Sequence[Any] | None) -> list[int]:

@@ -84,7 +84,7 @@ def p_values_of_harm(differences: Floats) -> list[float]:
     spread = np.sqrt((differing**2).sum(axis=0))
     drops = -differing / np.where(spread > 0, spread, 1)
     largest = np.concatenate([(signs @ drops).max(axis=1) for signs in _sign_patterns(len(differing))])
-    return [float((largest >= drop - 1e-9).mean()) if drop > 0 else 1.0 for drop in drops.sum(axis=0)]
+    return [float((largest >= drop - 1e-9).mean()) if drop > 1e-9 else 1.0 for drop in drops.sum(axis=0)]
 
 
 def p_value_of_higher_loss(differences: Sequence[float]) -> float:

@@ -48,8 +48,11 @@ def loads_on_first_rank(job: TrainJob) -> bool:
     """Return whether rank 0 alone can read the weights and send each other rank its shard.
 
     It cannot in QLoRA, because accelerate cannot send 4-bit weights. Nor can it for a model that keeps some modules in
-    float32, because the other ranks would expect tensors of another size.
+    float32, because the other ranks would expect tensors of another size. Nor for DPO from an earlier adapter, which
+    TRL copies on every rank to make the reference.
     """
+    if job.objective == "dpo" and job.earlier_adapter:
+        return False
     model_class = _model_class(job)
     float32_modules = (model_class._keep_in_fp32_modules, model_class._keep_in_fp32_modules_strict)
     return dist.get_world_size() > 1 and job.method != "qlora" and not any(float32_modules)
