@@ -191,7 +191,7 @@ def test_older_names_are_taken(load):  # founding case A
 
 
 def hardware_on_sagemaker(train):
-    pipeline = Pipeline.model_construct(name="bot", data=Data.model_construct(), train=train)
+    pipeline = Pipeline.model_construct(name="bot", data=Data.model_construct(train="rows"), train=train)
     return choose_hardware(train, Backends(pipeline).trainer.machine())
 
 

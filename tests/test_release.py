@@ -21,6 +21,7 @@ from tunegate.core import loopback
 from tunegate.core.errors import GateBlocked, StageFailed
 from tunegate.core.records import read_record, write_record
 from tunegate.core.shipped import CONFIGS
+from tunegate.evaluate.evidence import Evidence
 from tunegate.facts.quality import measure_quality
 from tunegate.gate.loading import load_gate
 from tunegate.gate.receipt import issue_receipt, require_receipt
@@ -92,7 +93,7 @@ def test_deploy_refuses_without_a_matching_receipt(exported, gate, rule, change)
     changed = {"plan": PLAN, "gate": gate} | (change(run) or {})
     plan = replace(make_plan(context.pipeline, path), serving=changed["plan"], gate=changed["gate"])
     with pytest.raises(GateBlocked) as refusal:
-        serve(context, plan, Approved(str(run.artifact), run.receipt, None, None, []))
+        serve(context, plan, Approved(str(run.artifact), run.receipt, None, None, [], {}, Evidence()))
     assert tiny.rules(refusal.value.report) == {rule}
     assert Releases.load("tiny").history == []
 
@@ -179,6 +180,7 @@ def test_two_runs_of_a_pipeline_do_not_overlap():
 STORED = {"run.json": RunRecord, "receipt.json": Receipt, "releases.json": Releases}
 STORED |= {
     "aws.json": UsedRegions,
+    "evidence.json": Evidence,
     "run-with-results.json": RunRecord,
     "lease.json": Lease,
     "sagemaker-releases.json": CloudReleases,

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -31,20 +32,19 @@ from tunegate.train.job import Answer, TrainedProbe
 from tunegate.train.settings import Hardware, Machine, lora_options, sft_options
 
 RELEASED_COMMIT = "141aeab"
-# That commit's own code gave these for the inputs of `all_keys`.
+# That commit's own code gave these for the inputs of `all_keys`, with nothing to evaluate.
 KEYS_OF_0_1_1 = {
     "train": "e5ac18a42f8dea",
     "export": "f92751f7c24be1",
-    "evaluate": "3f6e84a5017e51",
-    "export job": "6979ca567d057c",
+    "export job": "d12e2bd2a40862",
     "release": "46a1f02723789b",
 }
 # If one of these changes, every user repeats that stage. Change one only together with its number in REVISIONS.
 CURRENT_KEYS = {
     "train": "1274cc16aeccbf",
     "export": "83361c77e11cf0",
-    "evaluate": "bb68f6fa96ade4",
-    "export job": "5e23b198188a9e",
+    "evaluate": "a62c6255d58d31",
+    "export job": "bc7dff35f4d150",
     "release": "dbfc8f09ddbea3-96eeee366d24be",
 }
 SERVE = {"smoke": {"cases": [{"prompt": "hi"}]}, "autoscaling": {"max_count": 2}}
@@ -108,7 +108,11 @@ def test_a_rolled_back_release_is_known_through_any_upgrade(versions, monkeypatc
 
 def test_the_keys_are_pinned_and_include_those_of_0_1_1(versions):
     found = all_keys()
-    assert {stage: key.earlier for stage, key in found.items()} == {s: (key,) for s, key in KEYS_OF_0_1_1.items()}
+    # The evaluations of 0.1.1 have no answers to score, so they alone are repeated.
+    earlier = {stage: (key,) for stage, key in KEYS_OF_0_1_1.items()} | {"evaluate": (), "export job": ()}
+    assert {stage: key.earlier for stage, key in found.items()} == earlier
+    export_alone = keys.export_job_key(replace(all_inputs()[0], evaluation=None), None, None)
+    assert export_alone.earlier == (KEYS_OF_0_1_1["export job"],)
     assert {stage: key.current for stage, key in found.items()} == CURRENT_KEYS
 
 
@@ -186,20 +190,22 @@ def test_a_home_of_0_1_1_is_taken_over_without_training(run_released, base, tmp_
         assert tiny.run_stages(path).record.up_to_date_with == old["run_id"]
 
     moved = tiny.run_stages(path, "serve.instance=ml.g5.12xlarge")
-    assert (reused(moved), moved.record.endpoint.url) == (["train", "export", "evaluate"], url)
+    assert (reused(moved), moved.record.endpoint.url) == (["train", "export"], url)
     assert old["run_id"] in command("rollback").stdout
     assert command("down", "--yes").returncode == 0
     assert not loopback.is_answering(f"{url}/health")
 
 
 @pytest.mark.full
-def test_the_jobs_of_0_1_1_are_not_repeated(aws, run_released, base, tmp_path):
+def test_the_training_job_of_0_1_1_is_not_repeated(aws, run_released, base, tmp_path):
     path = tiny.write_pipeline(tmp_path, base, ranks=1, name="bot")
     settings = (*ON_AWS, "train.backend=sagemaker", "train.instance=ml.m5.xlarge")
     old = run_released(path, *settings)
     assert tiny.run_stages(path, *settings).record.up_to_date_with == old["run_id"]
     moved = tiny.run_stages(path, *settings, "serve.instance=ml.g5.2xlarge").record
-    assert (moved.jobs, job_names(aws), live_answer(aws)) == (old["jobs"], ["train-1", "export-1"], tiny.ANSWER)
+    assert (moved.jobs["train"], live_answer(aws)) == (old["jobs"]["train"], tiny.ANSWER)
+    # The export job also evaluates, and that of 0.1.1 generated no answers.
+    assert [name.partition("-")[0] for name in job_names(aws)] == ["train", "export", "export"]
 
 
 OWN_SUITE = """
