@@ -66,11 +66,12 @@ def test_the_base_served_by_mistake_is_blocked(pipeline, taught, monkeypatch):
 
 
 @full
-def test_a_worse_retrain_never_replaces_the_live_release(pipeline):
-    first = tiny.run_stages(pipeline).record
-    assert rules(blocked_by(pipeline, "train.sft.max_steps=10"), "error") == {"quality.beats-live"}
+def test_where_the_answers_cannot_tell_a_higher_loss_never_replaces_the_live_release(pipeline):
+    free_text = "quality.metrics=[chrf]"
+    first = tiny.run_stages(pipeline, free_text).record
+    assert rules(blocked_by(pipeline, free_text, "train.sft.max_steps=10"), "error") == {"quality.beats-live"}
     assert [release.run_id for release in Releases.load("tiny").in_state("live")] == [first.run_id]
-    better = tiny.run_stages(pipeline, "train.sft.max_steps=60").record
+    better = tiny.run_stages(pipeline, free_text, "train.sft.max_steps=60").record
     assert better.metrics.tuned_loss < better.metrics.live_loss == pytest.approx(first.metrics.tuned_loss)
 
 
