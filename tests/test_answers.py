@@ -15,9 +15,12 @@ from tunegate.core import progress
 from tunegate.core.errors import ConfigError
 from tunegate.data.encode import prompt_ids
 from tunegate.evaluate import generation
+from tunegate.evaluate.evidence import Evidence
 from tunegate.report.artifact import approval_markdown, run_markdown
 from tunegate.run.backends import load_pipeline
+from tunegate.run.evaluation_plan import plan_evaluation
 from tunegate.run.planning import make_plan
+from tunegate.run.up_to_date import inputs_key
 from tunegate.smoke.client import ask
 from tunegate.store.releases import Releases
 from tunegate.store.runs import stored_runs
@@ -70,7 +73,7 @@ def test_bad_data_and_a_worse_shipped_model_leave_the_live_release_alone(base, t
     path = sorting.write_pipeline(tmp_path, base)
     first = tiny.run_stages(path).record
     assert first.to_dict()["metrics"]["answers"]["label"] == {"base": 0, "tuned": 1, "live": None}
-    assert "scores: exact 100%, label 100%" in command("status").stdout
+    assert "scores: label 100%" in command("status").stdout
 
     for rows, rule in ((sorting.shuffled(), "data.answers-kept"), (sorting.without("west"), "data.labels-kept")):
         sorting.write_pipeline(tmp_path, base, rows)
@@ -82,7 +85,7 @@ def test_bad_data_and_a_worse_shipped_model_leave_the_live_release_alone(base, t
     report = blocked_by(path, *SHIPPED, listener=notes.append)
     assert rules(report, "error") == {"quality.answers-as-live", "quality.no-regression"}
     run = last_run()
-    assert run.record.metrics.answers["exact"] == {"base": None, "tuned": 0, "live": 1}
+    assert run.record.metrics.answers["label"] == {"base": None, "tuned": 0, "live": 1}
     known = f"the live model's answers to {first.scorecard.lines[0].rows} rows are known from an earlier run"
     assert progress.Note(known) in notes
     page = run.report.read_text()
@@ -129,7 +132,7 @@ def test_an_adapter_from_elsewhere_is_judged_with_its_base_and_its_cases(base, t
     (tmp_path / "cases.csv").write_text("Prompt;Contains\nunit 1 ###;north\nunit 1 %%%;north\n")
     settings = (f"model={adapter}", *SHIPPED, "quality.cases=cases.csv")
     assert "1 of 2 cases pass" in str(blocked_by(path, *settings).errors)
-    assert last_run().record.metrics.answers["exact"] == {"base": 0, "tuned": 1, "live": None}
+    assert last_run().record.metrics.answers["label"] == {"base": 0, "tuned": 1, "live": None}
     assert "1 of 2 cases pass" in str(blocked_by(path, *settings, "data=null").errors)
 
 
@@ -150,8 +153,8 @@ def test_on_sagemaker_the_export_job_answers_and_any_machine_finds_the_rows(aws,
 def test_the_plan_says_what_was_chosen(base, tmp_path):
     path = sorting.write_pipeline(tmp_path, base)
     plan = make_plan(load_pipeline(path), path)
-    assert plan.to_dict()["quality"]["metrics"] == ["exact", "label"]
-    assert "scored by exact, label, chosen from what the answers look like" in "\n".join(plan.summary)
+    assert plan.to_dict()["quality"]["metrics"] == ["label"]
+    assert "scored by label, chosen from what the answers look like" in "\n".join(plan.summary)
     assert "about 62 would do" in "\n".join(plan.summary)
 
 
@@ -177,3 +180,16 @@ def test_a_mistake_in_the_settings_is_found_by_the_plan(base, tmp_path, setting,
     path = sorting.write_pipeline(tmp_path, base)
     with pytest.raises(ConfigError, match=words):
         make_plan(load_pipeline(path, [setting]), path)
+
+
+def test_an_edited_metric_is_a_change_and_a_reasoning_live_model_keeps_its_room(base, tmp_path):
+    path = sorting.write_pipeline(tmp_path, base)
+    pipeline, keys = load_pipeline(path, ["quality.metrics=[my_checks:fine]"]), set()
+    for value in (0, 1):
+        (tmp_path / "my_checks.py").write_text(f"def fine(answer, reference): return {value}")
+        plan = make_plan(pipeline, path)
+        keys |= {plan.release_inputs.key(), inputs_key(pipeline, plan.model, tmp_path)}
+    assert len(keys) == 4
+    live = Evidence(rows=plan.evaluation.held_out.rows, answer_tokens=2048)
+    planned = plan_evaluation(pipeline, path, plan.data, [], live, plan.model.source.checkpoint)
+    assert (planned.live.rows, planned.live.answer_tokens) == ([], 2048)

@@ -58,6 +58,32 @@ def test_a_row_of_data_is_a_case_that_expects_its_answer(tmp_path):
     assert [turn["content"] for turn in read_cases(str(path), data)[0].messages] == ["Be brief.", "a", "b", "c"]
 
 
+QUESTION = {"role": "user", "content": "Which?"}
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"instruction": "Classify", "input": "my card"}, "Classify\n\nmy card"),
+        ({"messages": [QUESTION]}, "Which?"),
+        ({"messages": [QUESTION, {"role": "assistant", "content": "The card."}]}, "Which?"),
+        ({"conversations": [{"from": "human", "value": "Which?"}]}, "Which?"),
+        ({"text": "Which?"}, "Which?"),
+    ],
+)
+def test_an_expectation_goes_with_any_form_of_prompt(tmp_path, row, prompt):
+    path = tiny.write_rows(tmp_path / "cases.jsonl", [row | {"contains": "card"}])
+    data = Data(train=str(path), columns={"prompt": "text", "completion": "category"})
+    assert expectations(path, data) == [{"prompt": prompt, "contains": "card"}]
+
+
+@pytest.mark.parametrize(("rest", "words"), [("contains: a, patern: b", "pattern may be"), ("exact: 1.10", "quotes")])
+def test_yaml_loses_no_expectation_silently(tmp_path, rest, words):
+    (tmp_path / "cases.yaml").write_text(f"- {{prompt: Hi, {rest}}}")
+    with pytest.raises(ConfigError, match=words):
+        read_cases(str(tmp_path / "cases.yaml"), None)
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -106,7 +132,12 @@ def drift_facts(folder, rows=sorting.ROWS, live=sorting.ROWS, starts_from="base"
 
 
 MORE = [row | {"prompt": f"and {row['prompt']}"} for row in sorting.ROWS]
+DATED = [
+    row | {"completion": json.dumps({"day": f"2026-03-{1 + n // 10:02}", "team": "ab"[n % 2]})}
+    for n, row in enumerate(sorting.ROWS)
+]
 HARMLESS = {
+    "a window of days moved on": {"rows": DATED[10:], "live": DATED[:-10]},
     "sorted": {"rows": sorting.ROWS[::-1]},
     "grown": {"rows": sorting.ROWS + MORE},
     "a few corrected": {"rows": sorting.shuffled()[:8] + sorting.ROWS[8:]},

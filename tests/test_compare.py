@@ -4,19 +4,23 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
 import pytest
 import reference
 import sorting
 import tiny
 import torch
-from test_metrics import values
+from test_metrics import rows_of, values
 from tiny import command
 
+from tunegate.api.contenders import open_contenders
 from tunegate.config.pipeline import Quality
-from tunegate.core.errors import StageFailed, TransientFailure
+from tunegate.core.errors import ConfigError, StageFailed, TransientFailure
 from tunegate.data.encode import encode_rows
 from tunegate.data.forms import to_row
 from tunegate.scoring.choice import load_metrics
+from tunegate.scoring.judge_model import read_grade
+from tunegate.smoke.chat_api import ChatApi
 
 KEY = "a-key-that-looks-like-nothing"
 
@@ -135,3 +139,34 @@ def test_an_endpoint_that_is_worse_gets_a_p_value(api, tmp_path):
 def test_a_mistake_is_named(api, tmp_path, model, rows, words):
     done = command("compare", model.format(url=api.url), "--data", tiny.write_rows(tmp_path / "rows.jsonl", rows))
     assert (done.returncode in (1, 2), words in done.stderr, "me:secret" in done.stderr) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    ("reply", "grade"),
+    [
+        *[("4", 4), ("4.0", 4), ("0/5", 1), ("1.5/5", 1.5), ("**Grade (1-5):** 5", 5), ("3 out of 5", 3)],
+        *[("On a scale of 1 to 5, this is a 4", 4), ("It misses 2 facts. Grade: 4", 4), ("2\n\nIt has 3 errors.", 2)],
+        *[("Between 2 and 3", None), ("8", None), ("Good", None)],
+    ],
+)
+def test_a_grade_is_read_only_where_it_is_certain(reply, grade):
+    assert read_grade(reply) == grade
+
+
+def test_a_key_that_a_gateway_repeats_with_status_200_is_masked(api, monkeypatch):
+    answer = httpx.Response(200, json={"error": f"invalid key {KEY}"})
+    monkeypatch.setattr(httpx, "post", lambda *_, **__: answer)
+    assert ChatApi(api.url, None, "JUDGE_KEY").ask({}).detail == 'not a completion: {"error":"invalid key ****"}'
+
+
+def test_a_key_goes_to_one_server_alone(api, monkeypatch):
+    addresses = [api.url, api.url.replace("127.0.0.1", "localhost")]
+    with pytest.raises(ConfigError, match="several servers"):
+        open_contenders(addresses)
+    monkeypatch.delenv("TUNEGATE_ENDPOINT_KEY")
+    monkeypatch.setenv("TUNEGATE_ENDPOINT_KEY_2", KEY)
+    api.reply = lambda _: (200, "rain")
+    without_key, with_key = open_contenders(addresses)
+    assert [result.answer for result in with_key(rows_of(["rain"]), 9).results.values()] == ["rain"]
+    with pytest.raises(StageFailed, match="None is wrong"):
+        without_key(rows_of(["rain"]), 9)

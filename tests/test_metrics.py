@@ -75,7 +75,7 @@ def test_json_is_scored_field_by_field():
         f"<think>no</think>{wanted[0]}",
     ]
     assert values(wanted, answers, "exact", "json_valid", "json_fields") == pytest.approx(
-        {"exact": 0.2, "json_valid": 0.6, "json_fields": 0.5, "json_fields.a": 0.6, "json_fields.b.c": 0.4}
+        {"exact": 0.4, "json_valid": 0.6, "json_fields": 0.5, "json_fields.a": 0.6, "json_fields.b.c": 0.4}
     )
 
 
@@ -84,6 +84,8 @@ def test_json_is_scored_field_by_field():
     [
         *[("2 + 2 makes 4.", "4"), ("It costs $1,234.50", "1234.5"), ("-$5", "-5"), ("3,5 kg", "3.5")],
         *[("pages 10-12", "12"), ("#### \u221272", "-72"), ("about .5", "0.5"), ("H2O", None), ("1,2345", "1.2345")],
+        *[("1/2", "0.5"), ("-3/2", "-1.5"), ("1 000", "1000"), ("1,00,000", "100000"), ("0,125", "0.125")],
+        *[("1e-5", "0.00001"), ("1.234,56", "1234.56"), ("1.234.567", "1234567"), ("1.234", "1.234"), ("2 ear", "2")],
     ],
 )
 def test_the_last_number_is_the_answer(text, number):
@@ -111,10 +113,10 @@ def test_a_tool_call_needs_the_name_and_the_arguments():
 @pytest.mark.parametrize(
     ("references", "chosen"),
     [
-        (["card", "refund"] * 3, ["exact", "label"]),
+        (["card", "refund"] * 3, ["label"]),
         (['{"a": 1}', '{"a": 2}'], ["exact", "json_valid", "json_fields"]),
         (["[1]", "[2]"], ["exact", "json_valid"]),
-        (["12", "$1,300", "4.5%"], ["exact", "number"]),
+        (["12", "$1,300", "4.5%"], ["number"]),
         ([f"{'Add them up. ' * 30}\n#### {n}" for n in range(3)], ["number"]),
         (["Paris", "Rome", "Oslo"], ["exact", "chrf"]),
         ([f"{n} long words. " * 30 for n in "abc"], ["chrf"]),
@@ -240,3 +242,53 @@ def test_a_repeated_row_is_one_piece_of_evidence():
     rows = rows_of(["a"]) * 9
     models = {role: scored(None, [answer] * 9, "exact", rows=rows) for role, answer in (("live", "a"), ("tuned", "b"))}
     assert make_scorecard({"held_out": models}).lines[0].changes["live"].p_value == 0.5
+
+
+def with_higher_loss(gate, rows, live, tuned, on="held_out", **situation):
+    """Judge answers by the metrics that their references call for. The new model has five times the loss."""
+    names = choose_metrics(Quality(), list(map(question_of, rows)))
+    models = {role: scored(None, answers, *names, rows=rows) for role, answers in (("live", live), ("tuned", tuned))}
+    loss = LiveLoss(rows=len(rows), live_loss=1, tuned_loss=5, differences=[4] * len(rows))
+    losses = {"live" if on == "held_out" else "on_live_rows": loss}
+    evaluation = Evaluation(rows=len(rows), tokens=9, base_loss=9, tuned_loss=5, **losses)
+    facts = measure_quality(evaluation, Quality(), "run-1", make_scorecard({on: models}), [], Situation(**situation))
+    return {finding.rule.removeprefix("quality.") for finding in gate.judge(facts).errors}
+
+
+PROSE = [f"The parcel number {'x' * n} is on its way." for n in range(40)]
+REWORDED, JUNK = [f"Well. {text}" for text in PROSE], ["zzz"] * 40
+
+
+def test_right_form_does_not_vouch_for_free_text(gate):
+    def tickets(texts):
+        return [json.dumps({"team": "ab"[n % 2], "summary": text}) for n, text in enumerate(texts)]
+
+    assert with_higher_loss(gate, rows_of(tickets(PROSE)), tickets(REWORDED), tickets(JUNK)) == {"beats-live"}
+
+    call = {"name": "weather", "arguments": {"city": "Oslo"}}
+    answers = [{"content": "", "tool_calls": [call]}, *({"content": text} for text in PROSE)]
+    turns = ([{"role": "user", "content": f"q{n}"}, {"role": "assistant"} | a] for n, a in enumerate(answers))
+    rows, made = [to_row("", {"messages": each, "tools": [TOOL]}) for each in turns], json.dumps(call)
+    assert with_higher_loss(gate, rows, [made, *REWORDED], [made, *JUNK]) == {"beats-live"}
+
+
+def test_free_text_is_judged_by_its_loss_on_the_live_releases_rows_and_after_dpo(gate):
+    rows = rows_of(PROSE)
+    assert with_higher_loss(gate, rows, REWORDED, JUNK, "live", regression="block") == {"no-loss-regression"}
+    assert with_higher_loss(gate, rows, REWORDED, JUNK, "live", regression="warn") == set()
+    assert with_higher_loss(gate, rows, PROSE, PROSE, "live", regression="block") == set()
+    assert with_higher_loss(gate, rows, REWORDED, JUNK, objective="dpo") == {"beats-live"}
+
+
+@pytest.mark.parametrize(
+    ("references", "restyled"),
+    [
+        (['{"a": 1, "b": "x"}'], lambda text: text.replace(" ", "")),
+        (["[1, 2]"], lambda text: text.replace(" ", "")),
+        (["positive", "negative"], str.title),
+        (["1300", "12"], lambda text: f"{int(text):,}."),
+    ],
+)
+def test_the_same_answers_in_another_style_are_no_harm(gate, references, restyled):
+    wanted = references * 20
+    assert with_higher_loss(gate, rows_of(wanted), wanted, list(map(restyled, wanted))) == set()

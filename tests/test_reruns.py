@@ -273,7 +273,7 @@ def test_the_inputs_key_follows_every_file_that_a_plan_reads(s3, model, tmp_path
 
     def key():
         pipeline = load_pipeline(path, settings)
-        return inputs_key(pipeline, open_starting_model(pipeline))
+        return inputs_key(pipeline, open_starting_model(pipeline), Path())
 
     keys = [key()]
     assert key() == keys[0]

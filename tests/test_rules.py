@@ -181,6 +181,11 @@ def quality_facts(
     return measure_quality(evaluation, settings, "run-1", situation=Situation(objective))
 
 
+def live_rows_facts(folder):
+    loss = LiveLoss(rows=2, live_loss=1, tuned_loss=3, differences=[2, 2])
+    return measure_quality(Evaluation(rows=2, tokens=5, base_loss=2, tuned_loss=1, on_live_rows=loss), live="run-1")
+
+
 def score_facts(folder, rows=15, right=4, other="live", on="held_out", **settings):
     answers = {"tuned": ["a"] * right + ["b"] * (rows - right), other: ["a"] * rows}
     card = make_scorecard({on: {role: scored(["a"] * rows, texts, "exact") for role, texts in answers.items()}})
@@ -240,6 +245,7 @@ OTHER_FAULTS = [
     ("quality.answers-as-live", score_facts, {}, "11 rows got worse"),
     ("quality.answers-as-base", score_facts, {"other": "base"}, "its base 1"),
     ("quality.no-regression", score_facts, {"on": "live"}, "On the 15 rows"),
+    ("quality.no-loss-regression", live_rows_facts, {}, "the new model 3"),
     ("quality.enough-rows", score_facts, {"right": 14}, "About 62 rows"),
     ("data.fits-objective", data_facts, {"rows": sorting.PAIRS}, "160 rows are pairs"),
     ("data.answers-kept", drift_facts, {"rows": sorting.shuffled()}, "of the 160 prompts"),

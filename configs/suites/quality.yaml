@@ -116,6 +116,20 @@ expectations:
       message: "This live release has a loss of {live_loss} on {rows} held-out rows, and the new model has {tuned_loss}, so it is less sure of the right answers."
       remedy: The scores of the answers decide. If the rise surprises you, see what changed in the data or the options.
 
+- type: expect_column_values_to_be_between
+  kwargs:
+    column: loss_ratio
+    max_value: 1.01
+    row_condition: {type: comparison, column: {name: p_value}, operator: "<=", parameter: 0.05}
+  severity: critical
+  meta:
+    rule: quality.no-loss-regression
+    table: loss_on_live_rows
+    may_be_empty: true
+    warns_when: {regression: [warn, approval]}
+    message: "On the {rows} rows that this live release was judged by, it has a loss of {live_loss} and the new model {tuned_loss}. The answers cannot show which is better, so the loss decides."
+    remedy: See whether the new data has gone bad. If the change is meant, waive this rule, or pass --set quality.regression=warn for one run.
+
 - type: expect_column_pair_values_a_to_be_greater_than_b
   kwargs: {column_A: rate, column_B: required_rate, or_equal: true}
   severity: critical

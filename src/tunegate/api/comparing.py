@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tunegate.api.contenders import Answered, open_contender
+from tunegate.api.contenders import Answered, open_contenders
 from tunegate.config.compare_options import CompareOptions
 from tunegate.config.pipeline import Data, Quality
 from tunegate.config.problems import Problem, raise_problems
@@ -89,7 +89,7 @@ def compare(models: Sequence[str], options: CompareOptions) -> Comparison:
         problems.append(Problem("judge", "The metric judge needs a model to ask.", "Add --judge url=ADDRESS."))
     raise_problems("compare", problems)
     metrics = load_metrics(choose_metrics(settings, questions), settings, Path.cwd())
-    contenders = list(map(open_contender, models))
+    contenders = open_contenders(models)
     # The models' tokenizers differ, and none makes more tokens than a text has bytes.
     longest = max(len(f"{question.reference}{question.calls or ''}".encode()) for question in questions)
     limit = answer_token_limit(longest // 2) if options.max_new_tokens == "auto" else options.max_new_tokens

@@ -44,16 +44,33 @@ Contender = Callable[[Sequence[Row], int], Answered]
 """A function that takes the rows and the token limit of an answer."""
 
 
-def open_contender(address: str) -> Contender:
+def _is_endpoint(address: str) -> bool:
+    return address.lower().startswith(("http://", "https://")) and not HUB_URL.fullmatch(address)
+
+
+def open_contenders(addresses: Sequence[str]) -> list[Contender]:
+    """Open each model. A key goes only to the server that it is meant for."""
+    servers = {address.lower().partition("#")[0].split("/")[2] for address in filter(_is_endpoint, addresses)}
+    if len(servers) > 1 and os.environ.get(KEY_VARIABLE):
+        message = "It is set, and would be sent to several servers."
+        remedy = f"Unset it, and put the key of the second model, for example, in {KEY_VARIABLE}_2."
+        raise ConfigError.of("config.invalid", KEY_VARIABLE, message, remedy)
+    return [
+        _open(address, next(filter(os.environ.get, (f"{KEY_VARIABLE}_{number}", KEY_VARIABLE)), None))
+        for number, address in enumerate(addresses, start=1)
+    ]
+
+
+def _open(address: str, key_variable: str | None) -> Contender:
     """Find the model and read its headers, so that a mistyped name is reported before any model has answered."""
     if address.startswith(SAGEMAKER):
         from tunegate.backends.sagemaker import client, invoke
 
         return partial(_ask_endpoint, address, partial(invoke.ask, client.Aws(None), address.removeprefix(SAGEMAKER)))
-    if address.lower().startswith(("http://", "https://")) and not HUB_URL.fullmatch(address):
+    if _is_endpoint(address):
         url, _, model = address.partition("#")
         try:
-            api = ChatApi(api_address(url), model or None, KEY_VARIABLE if os.environ.get(KEY_VARIABLE) else None)
+            api = ChatApi(api_address(url), model or None, key_variable)
         except PydanticCustomError as error:
             words = error.context or {}
             raise ConfigError.of("config.invalid", "an endpoint's address", words["cause"], words["remedy"]) from None

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -10,15 +12,17 @@ from tunegate.config.pipeline import Data, SmokeCase
 from tunegate.config.problems import validate
 from tunegate.core.errors import ConfigError
 from tunegate.core.yaml_file import read_yaml
-from tunegate.data.columns import AS_CASES, EXPECTATIONS, ColumnMapping, find_parts
+from tunegate.data.columns import AS_CASES, COMPLETIONS, EXPECTATIONS, EXTRAS, ColumnMapping, find_parts, unused_keys
 from tunegate.data.forms import to_row, with_numbers
 from tunegate.data.questions import question_of
 from tunegate.data.reading import read_records
-from tunegate.data.records import Record, Records
+from tunegate.data.records import Record, Records, Unusable
 from tunegate.data.rows import Message
 from tunegate.data.sources import DataFile, find_files, suffix_of
 
 MAX_CASES = 10_000
+ANY_ANSWER = "any answer"
+TEXTS = ("exact", "contains", "pattern", *COMPLETIONS)
 STRUCTURED = ("json_schema", "tool_call", "tools")
 
 
@@ -39,7 +43,21 @@ def _records(file: DataFile, columns: ColumnMapping) -> Records:
     listed = read_yaml(file.fetch())
     listed = listed.get("cases", [listed]) if isinstance(listed, dict) else listed
     cases = listed if isinstance(listed, list) else [listed]
-    return (Record(f"case {number}", case) for number, case in enumerate(cases, start=1))
+    return (Record(f"case {number}", _as_typed(case, columns)) for number, case in enumerate(cases, start=1))
+
+
+def _as_typed(case: Any, columns: ColumnMapping) -> Any:
+    """Refuse what a YAML file loses silently: a misspelt key, and the zeros of a number."""
+    if not isinstance(case, dict):
+        return case
+    with suppress(ValueError):  # Reading the case reports this.
+        for key in unused_keys(tuple(map(str, case)), columns):
+            if near := get_close_matches(key.lower(), (*EXPECTATIONS, *EXTRAS), 1, 0.75):
+                return Unusable(f"it has the key {key}, where {near[0]} may be meant")
+    numbers = [key for key, value in case.items() if isinstance(value, int | float) and str(key).lower() in TEXTS]
+    return (
+        Unusable(f"YAML reads its {numbers[0]} as a number, which may change it: put it in quotes") if numbers else case
+    )
 
 
 def _checked(given: Mapping[str, Any]) -> SmokeCase:
@@ -55,13 +73,33 @@ def _value(part: str, value: Any) -> Any:
     return str(value) if isinstance(value, str | int | float) and not isinstance(value, bool) else value
 
 
+def _stated_case(place: str, parts: Mapping[str, Any], system: str | None) -> Case:
+    """Read a case that says what it expects. Its prompt is put together as that of a row of data is."""
+    given = {part: value for part, value in parts.items() if value not in (None, "")}
+    if "completion" in given:
+        given.setdefault("exact", given.pop("completion"))
+    expected = {part: _value(part, given.pop(part)) for part in (*EXPECTATIONS, "tools") if part in given}
+    if not expected.keys() & set(EXPECTATIONS):
+        raise ValueError("it expects nothing, so it cannot fail")
+    if "messages" in given:
+        turns = json.loads(given["messages"]) if isinstance(given["messages"], str) else given["messages"]
+        given["messages"] = _ending_in_answer(turns)
+    else:
+        given = {"instruction": _value("prompt", given.pop("prompt", None)), "output": ANY_ANSWER} | given
+    messages = list(to_row(place, given, (), system).messages[:-1])
+    return Case(place, messages, _checked({"prompt": messages[-1]["content"]} | expected))
+
+
+def _ending_in_answer(turns: Any) -> Any:
+    last = turns[-1] if isinstance(turns, list) and turns and isinstance(turns[-1], dict) else {}
+    is_open = str(last.get("role", last.get("from"))).lower() in ("user", "human", "tool")
+    return [*turns, {"role": "assistant", "content": ANY_ANSWER}] if is_open else turns
+
+
 def _case(place: str, values: Any, columns: ColumnMapping, system: str | None) -> Case:
     parts = find_parts(tuple(map(str, values)), columns) if isinstance(values, dict) else {}
     if parts.keys() & set(EXPECTATIONS):
-        given = {part: _value(part, values[key]) for part, key in parts.items() if values[key] not in (None, "")}
-        if not given.keys() & set(EXPECTATIONS):
-            raise ValueError("it expects nothing, so it cannot fail")
-        return listed_case(place, _checked(given), system)
+        return _stated_case(place, {part: values[key] for part, key in parts.items()}, system)
     if not (question := question_of(to_row(place, values, columns, system))):
         raise ValueError("it is plain text, with no prompt and no answer")
     wanted = {"tool_call": question.calls[0]._asdict()} if question.calls else {"exact": question.reference}

@@ -46,13 +46,13 @@ def unused_keys(keys: tuple[str, ...], columns: ColumnMapping) -> tuple[str, ...
 
 def _case_parts(keys: tuple[str, ...], columns: ColumnMapping) -> Mapping[str, str]:
     present = {normalize_name(key): key for key in keys}
-    if present.keys() & set(EXPECTATIONS) and (prompt := _one_of(PROMPTS, present)):
-        known = {name: present[name] for name in (*EXPECTATIONS, *EXTRAS) if name in present}
-        if answer := "exact" not in known and _one_of(COMPLETIONS, present):
-            known["exact"] = present[answer]
-        return known | {"prompt": present[prompt]}
     # The cases need not have the columns of the data.
-    return find_parts(keys, columns if all(normalize_name(column) in present for _, column in columns) else ())
+    fitting = tuple((part, column) for part, column in columns if normalize_name(column) in present)
+    if not (expected := {name: present[name] for name in EXPECTATIONS if name in present}):
+        return find_parts(keys, columns if fitting == columns else ())
+    has_answer = "completion" in dict(fitting) or _one_of(COMPLETIONS, present)
+    others = (*(key for key in keys if key not in expected.values()), *([] if has_answer else ["completion"]))
+    return {part: key for part, key in find_parts(others, fitting).items() if key in keys} | expected
 
 
 @lru_cache(maxsize=256)

@@ -131,6 +131,8 @@ class Evaluation(WorkerMessage):
     results: dict[str, Results] = Field(default_factory=dict)
     """The results of each model, by its role."""
     live: LiveLoss | None = None
+    on_live_rows: LiveLoss | None = None
+    """The same comparison, on the rows that the live release was scored on."""
     reproduction: Reproduction | None = None
     merge: Reproduction | None = None
     """A second comparison for QLoRA, with PEFT running the adapter on the unquantized base model.

@@ -194,6 +194,9 @@ def compare(job: EvaluateJob, _folder: Path) -> Evaluation:
     if job.live and job.loads("live"):
         results["live"] = _results(_load(job.live), load_tokenizer(job.live, str(job.live)), job, "live")
 
+    def on_live_rows(role: Role) -> list[RowResult]:
+        return [results[role][row_key(row)] for row in job.live_rows]
+
     keys = list(map(row_key, job.rows))
     held_out = {role: [by_key[key] for key in keys] for role, by_key in results.items()}
     tuned = held_out["tuned"]
@@ -207,6 +210,7 @@ def compare(job: EvaluateJob, _folder: Path) -> Evaluation:
         tuned_loss=_mean(tuned, tuned),
         results=results,
         live=_against_live(held_out["live"], tuned) if "live" in results and keys else None,
+        on_live_rows=_against_live(on_live_rows("live"), on_live_rows("tuned")) if job.live_rows else None,
         reproduction=reproduction,
         merge=merge,
         answers=answers,

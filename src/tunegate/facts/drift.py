@@ -1,5 +1,6 @@
 """Compares the training data with that of the live release."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,6 +9,8 @@ from tunegate.data.profile import DataProfile
 from tunegate.facts.tables import DataChange, LabelChange, LengthChange, PartShift, Table
 
 TABLES = ("data_change", "label_changes", "part_shifts", "length_changes")
+# Dates repeat as labels do, but old ones are meant to drop out.
+PASSING = re.compile(r"\d{4}-W?\d\d|\d\d?[./]\d\d?[./]\d\d|\b(19|20)\d\d\b|^null$")
 
 
 def data_change(new: DataProfile, live: DataProfile, release: str) -> DataChange:
@@ -25,7 +28,11 @@ def data_change(new: DataProfile, live: DataProfile, release: str) -> DataChange
 
 def _label_parts(new: DataProfile, live: DataProfile) -> Iterator[tuple[str, dict[str, int], dict[str, int]]]:
     for part, theirs in live.labels.items():
-        if len(theirs) <= sum(theirs.values()) / 4 and part not in new.free_parts:
+        if (
+            len(theirs) <= sum(theirs.values()) / 4
+            and part not in new.free_parts
+            and not all(map(PASSING.search, theirs))
+        ):
             yield part, new.labels.get(part, {}), theirs
 
 

@@ -24,7 +24,7 @@ from tunegate.facts.tables import (
     Table,
 )
 from tunegate.scoring.statistics import p_value_of_higher_loss
-from tunegate.store.scores import Scorecard
+from tunegate.store.scores import Scorecard, ScoreLine
 
 NO_DATA = "quality and identity (the pipeline has no data)"
 NOT_TRAINED = NotChecked("identity and the fall in loss (nothing was trained)")
@@ -45,6 +45,12 @@ def _against_live(live: LiveLoss | None, release: str) -> Table:
         return NotChecked("held-out loss against the live release (no row fits both models)")
     ratio, p_value = _ratio(live.tuned_loss, live.live_loss), p_value_of_higher_loss(live.differences)
     return [AgainstLive(release, live.rows, live.live_loss, live.tuned_loss, ratio, p_value)]
+
+
+def _loss_decides(lines: Sequence[ScoreLine], situation: Situation) -> bool:
+    # DPO often makes the chosen answers less likely too, so where there are pairs their loss says nothing against it.
+    has_preference = situation.objective == "dpo" and any(line.score == "preference" for line in lines)
+    return not has_preference and not answers_decide(lines)
 
 
 def _losses(evaluation: Evaluation) -> Table:
@@ -115,16 +121,17 @@ def measure_quality(
     results = [_case_result(case.expected, text) for case, text in answered]
     passed, count = sum(not result.mismatches for result in results), len(results)
     is_trained = situation.objective != "none"
+    on_live_rows = evaluation.on_live_rows if _loss_decides(card.of("live"), situation) else None
     measured: dict[str, Table] = {
         "losses": _losses(evaluation) if is_trained else NOT_TRAINED,
         "reproduced": _reproductions(evaluation) if is_trained else NOT_TRAINED,
         "margins": _margins(evaluation),
         "against_live": live if isinstance(live, NotChecked) else _against_live(evaluation.live, live),
+        "loss_on_live_rows": _against_live(on_live_rows, str(live)),
         "cases": results,
         "pass_rate": [PassRate("quality.cases", passed, count, passed / count, settings.pass_rate)] if count else [],
         "cut_answers": _cut_answers(evaluation),
         **measure_scores(card, settings.min),
     }
-    # DPO often makes the chosen answers less likely too, so their loss says nothing against it.
-    decided_by = "answers" if answers_decide(card) or situation.objective == "dpo" else "loss"
+    decided_by = "loss" if _loss_decides(card.of("held_out"), situation) else "answers"
     return Facts("quality", measured, {"decided_by": decided_by, **situation._asdict()})

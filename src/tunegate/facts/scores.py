@@ -36,9 +36,15 @@ def _power(lines: Sequence[ScoreLine]) -> list[Power]:
     ]
 
 
-def answers_decide(card: Scorecard) -> bool:
+def answers_decide(lines: Sequence[ScoreLine]) -> bool:
     """Say whether the answers can tell if the new model is worse than the live one. If not, the loss has to."""
-    compared = [line for line in card.of("held_out") if "live" in line.changes]
+    rows = {line.score: line.rows for line in lines}
+    text_rows = max((count for score, count in rows.items() if score != "tool_call"), default=0)
+    # Valid JSON, or rightly calling no tool, says nothing of what a text says.
+    of_form = ("json_valid", "tool_call") if text_rows > rows.get("tool_call", 0) / 4 else ("json_valid",)
+    compared = [line for line in lines if "live" in line.changes and line.score not in of_form]
+    if any(line.rows >= text_rows / 2 and _is_free_field(line) for line in compared):
+        compared = [line for line in compared if not line.score.startswith(("exact", "json_fields"))]
 
     def can_tell(line: ScoreLine) -> bool:
         live = line.figures["live"].value
@@ -47,6 +53,11 @@ def answers_decide(card: Scorecard) -> bool:
 
     is_flawless = bool(compared) and all(line.figures["tuned"].value == 1 for line in compared)
     return is_flawless or any(map(can_tell, compared))
+
+
+def _is_free_field(line: ScoreLine) -> bool:
+    """Say whether this is a JSON field that neither model gets word for word, such as a summary."""
+    return line.score.startswith("json_fields.") and all(figure.value < 0.1 for figure in line.figures.values())
 
 
 def measure_scores(card: Scorecard, floors: Mapping[str, float]) -> dict[str, Table]:

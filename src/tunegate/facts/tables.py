@@ -629,6 +629,7 @@ SCHEMAS = {
         {
             "losses": HeldOutLoss,
             "against_live": AgainstLive,
+            "loss_on_live_rows": AgainstLive,
             "cases": CaseResult,
             "pass_rate": PassRate,
             "reproduced": Reproduced,

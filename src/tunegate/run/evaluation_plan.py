@@ -16,6 +16,7 @@ from tunegate.evaluate.evidence import Evidence
 from tunegate.evaluate.job import answer_token_limit, row_key
 from tunegate.scoring.choice import choose_metrics, load_metrics, unusable_scores
 from tunegate.scoring.metrics import Metric
+from tunegate.scoring.own_metrics import source_digests
 from tunegate.scoring.scorecard import ONLY_INFORMING
 from tunegate.scoring.statistics import rows_to_tell
 
@@ -34,6 +35,7 @@ class EvaluationPlan:
     """The live release's own rows, unless they are the held-out ones."""
     cases: list[Case]
     is_chosen_by_looks: bool
+    metric_sources: list[str]
 
     @property
     def has_work(self) -> bool:
@@ -82,7 +84,9 @@ def plan_evaluation(
     tokens = answer_token_limit(data.held_out.longest_answer_tokens, may_reason=may_reason) if data else 0
     return EvaluationPlan(
         RowSet(rows, {name: metrics[name] for name in names}, tokens),
-        RowSet(live_rows, {name: metrics[name] for name in live_names}, live.answer_tokens if live_rows else 0),
+        # The live model keeps its token limit even on the same rows, because it may reason where the new one does not.
+        RowSet(live_rows, {name: metrics[name] for name in live_names}, live.answer_tokens),
         cases,
         not settings.metrics,
+        source_digests(settings, pipeline_file.parent),
     )

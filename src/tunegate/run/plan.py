@@ -34,13 +34,13 @@ def plan(run: RunContext) -> Plan | None:
         model = open_starting_model(pipeline)
         record.model_commit = model.source.checkpoint.files.commit
         record.versions = library_versions()
-        record.inputs_key = inputs_key(pipeline, model)
+        record.inputs_key = inputs_key(pipeline, model, run.pipeline_file.parent)
         if is_unchanged(run):
             return None
 
         planned = make_plan(pipeline, run.pipeline_file, backends, model, run.examples)
         note(*planned.summary)
-        if inputs_key(pipeline, model) != record.inputs_key:
+        if inputs_key(pipeline, model, run.pipeline_file.parent) != record.inputs_key:
             record.inputs_key = None  # A file changed while it was read, so it is not known which version was planned.
         # A run with nothing to do spends nothing, so it is not held up by a quota or a budget.
         if not any(report.errors for gate, report in planned.reports.items() if gate not in planned.spending.reports):

@@ -96,6 +96,7 @@ class Plan:
         judged = [self.data.digest] if self.data and not training else []
         if isinstance(self.pipeline.quality.cases, str):
             judged.append(digest_of([(c.messages, c.expected.model_dump(mode="json")) for c in self.evaluation.cases]))
+        judged += self.evaluation.metric_sources
         return ReleaseInputs(self.pipeline, list(models.values()), training, self.serving, judged)
 
     @property

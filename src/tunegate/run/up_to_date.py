@@ -23,6 +23,7 @@ from tunegate.run.context import RunContext
 from tunegate.run.planning import Plan
 from tunegate.run.smoke_plan import plan_smoke_test
 from tunegate.run.starting_model import StartingModel
+from tunegate.scoring.own_metrics import source_digests
 from tunegate.store.home import this_machine
 from tunegate.store.reuse import digest_of
 from tunegate.store.runs import stored_record
@@ -31,7 +32,7 @@ from tunegate.store.runs import stored_record
 PLANNED_FIELDS = ("data_digest", "data_commits", "training_key", "training_gib", "continued_from", "release_key")
 
 
-def inputs_key(pipeline: Pipeline, model: StartingModel) -> str | None:
+def inputs_key(pipeline: Pipeline, model: StartingModel, folder: Path) -> str | None:
     """Return a digest of everything that a plan reads, or None if some of it cannot be read. The plan says why."""
     data = pipeline.data
     try:
@@ -40,6 +41,7 @@ def inputs_key(pipeline: Pipeline, model: StartingModel) -> str | None:
             files.append(file_versions(Data.model_construct(held_out=cases)))
         if (adapter := pipeline.train.continue_from) not in (None, LIVE):
             files.append(content_of(open_model(str(adapter), None, loaded=False)))
+        files += source_digests(pipeline.quality, folder)
         suites = own_suites(pipeline)
     except TransientFailure:
         raise

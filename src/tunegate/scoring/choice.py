@@ -16,6 +16,8 @@ from tunegate.scoring.own_metrics import own_metric
 
 # Nobody writes a longer answer word for word as the reference does.
 EXACT_CHARACTERS = 200
+# A longer number is an amount, even if it repeats.
+CLASS_DIGITS = 3
 # GSM8K and its kin end a worked answer with #### and the result.
 NUMERIC = re.compile(rf"(?s:.*####\s*)?{NUMBER.pattern}\s?[%€]?\.?")
 
@@ -39,19 +41,17 @@ def _by_looks(questions: Sequence[Question], profile: DataProfile | None) -> Ite
         yield "tool_call"
     if not references:
         return
-    if (is_json := share(lambda text: read_json(text) is not None) >= 0.5) or share(
-        lambda text: len(text) <= EXACT_CHARACTERS
-    ) >= 0.8:
-        yield "exact"
-    if is_json:
-        yield "json_valid"
-        yield from ["json_fields"] * bool(share(lambda text: json_fields(read_json(text))))
-    elif share(lambda text: len(text) <= LABEL_CHARACTERS) >= 0.8 and _are_labels(references, profile):
-        yield "label"
-    elif share(NUMERIC.fullmatch) < 0.8:
-        yield "chrf"
-    if not is_json and share(NUMERIC.fullmatch) >= 0.8:
-        yield "number"
+    if share(lambda text: read_json(text) is not None) >= 0.5:
+        yield from ("exact", "json_valid", *["json_fields"] * bool(share(lambda text: json_fields(read_json(text)))))
+        return
+    is_number = share(NUMERIC.fullmatch) >= 0.8
+    longest = CLASS_DIGITS if is_number else LABEL_CHARACTERS
+    is_label = share(lambda text: len(text) <= longest) >= 0.8 and _are_labels(references, profile)
+    # These two forgive a capital or a comma, which `exact` would count as harm.
+    if is_label or is_number:
+        yield from ["label"] * is_label + ["number"] * is_number
+    else:
+        yield from ["exact"] * (share(lambda text: len(text) <= EXACT_CHARACTERS) >= 0.8) + ["chrf"]
 
 
 def choose_metrics(settings: Quality, questions: Sequence[Question], profile: DataProfile | None = None) -> list[str]:

@@ -11,7 +11,13 @@ from tunegate.data.profile import label_of
 from tunegate.data.questions import Question, json_fields, read_json
 from tunegate.evaluate.job import RowResult
 
-NUMBER = re.compile(r"(?<![\w.])([-\u2212]?)[$€£]?(?:(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?)|(\d+(?:[.,]\d+)?|\.\d+))")
+NUMBER = re.compile(
+    r"(?<![\w.])(?P<sign>[-\u2212]?)[$€£]?(?:"
+    r"(?P<by_commas>[1-9]\d{0,2}(?:,\d\d(?=,))*(?:,\d{3})+(?!\d)(?:\.\d+)?)"
+    r"|(?P<by_others>[1-9]\d{0,2}(?:(?:\.\d{3})+(?=,\d)|(?:\.\d{3}){2,}|(?:[ \u00a0\u202f]\d{3})+)(?!\d)(?:[.,]\d+)?)"
+    r"|(?P<plain>\d+(?:[.,]\d+)?|\.\d+))(?:[eE](?P<power>[-+]?\d{1,3})(?!\d))?(?:/(?P<divisor>[1-9]\d*))?"
+)
+GROUPING = re.compile(r"[ \u00a0\u202f]|\.(?=\d{3}(?!\d))")
 MISSING = object()
 
 
@@ -45,11 +51,13 @@ def same_json(first: Any, second: Any) -> bool:
 
 
 def last_number(text: str) -> Decimal | None:
-    """Read the text's last number. A comma before three digits groups thousands, and any other starts decimals."""
-    if not (found := NUMBER.findall(text)):
+    """Read the text's last number or fraction. A comma before three digits groups thousands, unless after a zero."""
+    if not (found := list(NUMBER.finditer(text))):
         return None
-    sign, grouped, plain = found[-1]
-    return Decimal("-" * bool(sign) + (grouped.replace(",", "") or plain.replace(",", ".")))
+    sign, by_commas, by_others, plain, power, divisor = found[-1].groups("")
+    digits = by_commas.replace(",", "") or (GROUPING.sub("", by_others) or plain).replace(",", ".")
+    number = Decimal(f"{'-' * bool(sign)}{digits}e{power or 0}")
+    return number / Decimal(divisor) if divisor else number
 
 
 @cache
@@ -60,7 +68,9 @@ def chrf_scorer() -> Any:
 
 
 def _exact(attempt: Attempt) -> RowScores:
-    return {"exact": attempt.answer == attempt.question.reference}
+    answer, reference = attempt.answer, attempt.question.reference
+    wanted = read_json(reference)
+    return {"exact": answer == reference if wanted is None else same_json(wanted, read_json(answer))}
 
 
 def _json_valid(attempt: Attempt) -> RowScores:

@@ -8,6 +8,9 @@ from importlib import import_module, invalidate_caches
 from pathlib import Path
 from typing import Any
 
+from tunegate.artifact.digest import file_digest
+from tunegate.config.pipeline import Quality
+from tunegate.config.quality import metric_of
 from tunegate.core.errors import ConfigError, StageFailed
 from tunegate.core.masking import mask
 from tunegate.scoring.metrics import Attempt, Metric, RowScores
@@ -27,6 +30,14 @@ def _function(name: str, folder: Path) -> Any:
         raise ConfigError.of("config.invalid", name, message, remedy) from None
     finally:
         sys.path.remove(str(folder))
+
+
+def source_digests(settings: Quality, folder: Path) -> list[str]:
+    """Return a digest of each metric's module beside the pipeline file, so that an edit counts as a change."""
+    modules = (name.partition(":")[0] for name in (*settings.metrics, *map(metric_of, settings.min)) if ":" in name)
+    places = (folder.joinpath(*module.split(".")) for module in modules)
+    paths = (path for place in places for path in (place.with_suffix(".py"), place / "__init__.py"))
+    return [file_digest(path) for path in paths if path.is_file()]
 
 
 def own_metric(name: str, folder: Path) -> Metric:

@@ -45,10 +45,12 @@ class ChatApi:
             )
         except httpx.HTTPError as error:
             return Reply(0, type(error).__name__), True
-        # Some servers repeat a key that they refuse.
-        text = response.text.replace(key, MASK) if key and response.status_code != 200 else response.text
+        if response.status_code == 200 and (reply := read_completion(response.content)).status == 200:
+            return reply, False
+        # Some servers repeat a key that they refuse, and some gateways do so with status 200.
+        text = response.text.replace(key, MASK) if key else response.text
         if response.status_code == 200:
-            return read_completion(response.content), False
+            return Reply(0, f"not a completion: {mask(text)[:300]}"), False
         return Reply(response.status_code, mask(text)[:300]), response.status_code in BUSY_STATUSES
 
     def ask(self, body: dict[str, Any]) -> Reply:
