@@ -96,6 +96,12 @@ def test_a_suite_that_is_added_with_the_upgrade_is_a_change(versions):
     assert not all_inputs(gate={"suites": ["mine.yaml"]})[1].made(KEYS_OF_0_1_1["release"], {})
 
 
+def test_a_section_with_only_bookkeeping_settings_changes_no_release(versions):
+    assert (
+        all_keys(serve={"keep": 4}, aws={"max_cost_usd": 9})["release"].current == all_keys(serve={})["release"].current
+    )
+
+
 def test_a_rolled_back_release_is_known_through_any_upgrade(versions, monkeypatch):
     _, release = all_inputs()
     stored = release.key()

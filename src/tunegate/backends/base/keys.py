@@ -159,6 +159,8 @@ class ReleaseInputs:
             },
             exclude_defaults=True,
         )
+        # A section that sets only excluded keys is the same as none.
+        settings = {name: section for name, section in settings.items() if section != {}}
         training = self.training
         given = (_contents(self.models), training and _training_inputs(training), settings, own_suites(self.pipeline))
         given += tuple(self.judged_rows)  # type: ignore[assignment]
