@@ -172,9 +172,10 @@ def test_jobs_are_repeated_when_asked_or_when_their_output_has_changed(aws, pipe
 
 @full
 def test_on_sagemaker_a_worse_retrain_is_found_in_the_export_job(aws, pipeline):
-    tiny.run_stages(pipeline, *ON_AWS)
+    by_loss = (*ON_AWS, "quality.metrics=[chrf]")
+    tiny.run_stages(pipeline, *by_loss)
     with pytest.raises(TunegateError, match=r"quality\.beats-live"):
-        tiny.run_stages(pipeline, *ON_AWS, "train.sft.max_steps=10", "export.backend=sagemaker")
+        tiny.run_stages(pipeline, *by_loss, "train.sft.max_steps=10", "export.backend=sagemaker")
     assert (job_names(aws), live_answer(aws)) == (["export-1"], tiny.ANSWER)
 
 
