@@ -4,11 +4,14 @@ import json
 import os
 import shutil
 import socket
+import sys
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 import tiny
+from test_flow import wait_for
 from tiny import PLAN, judge_folder
 
 from tunegate.artifact.digest import folder_digest
@@ -17,7 +20,7 @@ from tunegate.backends.base.host import NewRelease
 from tunegate.backends.local import engine as local
 from tunegate.backends.local.host import LocalHost
 from tunegate.config.pipeline import GateSettings, Serve, Smoke, Waiver
-from tunegate.core import loopback
+from tunegate.core import loopback, processes
 from tunegate.core.errors import GateBlocked, StageFailed
 from tunegate.core.records import read_record, write_record
 from tunegate.core.shipped import CONFIGS
@@ -198,3 +201,18 @@ def test_format_1_opens_whole_and_a_later_one_is_refused(tmp_path, name, record_
     (tmp_path / name).write_text("{")
     with pytest.raises(StageFailed, match="damaged"):
         read_record(tmp_path / name, record_type)
+
+
+def test_stopping_a_worker_spares_the_endpoint_of_a_run_that_is_still_exiting(home):
+    script = (
+        "import sys, time, pathlib; from tunegate.core import processes\n"
+        "logs = [pathlib.Path(name, 'log').absolute() for name in ('serve', 'train')]\n"
+        "print(*(processes.start(['sleep', '60'], log, {}).pid for log in logs)); time.sleep(60)"
+    )
+    log = home / "worker" / "log"
+    worker = processes.start([sys.executable, "-c", script], log, {})
+    endpoint, job = map(
+        psutil.Process, map(int, wait_for(lambda: log.read_text().endswith("\n") and log.read_text().split()))
+    )
+    processes.stop(worker.pid, spared_folder="serve")
+    assert (processes._is_alive(endpoint), processes._is_alive(job)) == (True, False)

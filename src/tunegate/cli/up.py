@@ -55,7 +55,8 @@ def serve_deployment(pipeline_file: Path, schedule: Schedule | None, port: int, 
             owner = home() / "logs" / f"up-{os.getpid()}"
             stack.callback(processes.stop_orphans, owner, ())
             worker = processes.start(command, logs["worker"], env | {processes.OWNER_VARIABLE: str(owner / "worker")})
-            stack.callback(processes.stop, worker.pid)
+            # Until a finished run's process has exited, its endpoint is still among the worker's descendants.
+            stack.callback(processes.stop, worker.pid, spared_folder="serve")
 
         output.say(f"Prefect is up at {address}, with {FLOW}/{DEPLOYMENT} for {pipeline_file}", style="bold")
         if schedule:

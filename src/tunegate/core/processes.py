@@ -52,11 +52,22 @@ def run_watched(command: Sequence[str], log: Path, env: Mapping[str, str], watch
             stop(child.pid)
 
 
-def stop(pid: int, grace_seconds: float = 15) -> None:
-    """Terminate a process and its descendants, and kill those that outlast the grace period. It may be gone already."""
+def _started_in(process: psutil.Process) -> str:
+    try:
+        return process.environ().get(OWNER_VARIABLE, "")
+    except psutil.Error:
+        return ""
+
+
+def stop(pid: int, grace_seconds: float = 15, spared_folder: str | None = None) -> None:
+    """Terminate a process and its descendants, and kill those that outlast the grace period. It may be gone already.
+
+    The descendants whose log is in a folder with the name `spared_folder` keep running.
+    """
     try:
         parent = psutil.Process(pid)
-        family = [parent, *parent.children(recursive=True)]
+        children = parent.children(recursive=True)
+        family = [parent, *(child for child in children if Path(_started_in(child)).name != spared_folder)]
     except psutil.NoSuchProcess:
         return
     for send in (psutil.Process.terminate, psutil.Process.kill):
@@ -76,7 +87,7 @@ def stop_orphans(folder: Path, spared: Collection[int]) -> int:
     orphans = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            is_ours = process.environ().get(OWNER_VARIABLE, "").startswith(f"{folder}{os.sep}")
+            is_ours = _started_in(process).startswith(f"{folder}{os.sep}")
             if is_ours and not any(relative.pid in spared for relative in (process, *process.parents())):
                 orphans.append(process.pid)
     for pid in orphans:
