@@ -9,6 +9,8 @@ from pathlib import Path
 
 from prefect.plugins import HookContext, register_hook
 
+from tunegate.core.switches import bypass_proxy_for_loopback
+
 FLOW = "train-and-serve"
 DEPLOYMENT = "default"
 
@@ -38,6 +40,7 @@ class Shorthand:
     @register_hook
     def setup_environment(self, *, ctx: HookContext) -> None:
         sys.argv[:] = complete(sys.argv)
+        bypass_proxy_for_loopback()
 
 
 plugin = Shorthand()

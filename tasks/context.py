@@ -24,7 +24,7 @@ from tunegate.store.runs import Run, stored_runs
 from tunegate.tasks.approval import ask_for_approval
 from tunegate.tasks.events import forward
 from tunegate.tasks.notifications import load_blocks
-from tunegate.tasks.publishing import hide_tracebacks
+from tunegate.tasks.publishing import tidy_logs
 
 has_ui: ContextVar[bool] = ContextVar("has_ui", default=True)
 """Whether someone could answer a paused run. A temporary server has no UI."""
@@ -43,7 +43,7 @@ def _name_and_notified(path: Path) -> tuple[str, list[str]] | None:
 @contextmanager
 def pipeline_run(config: str, overrides: Sequence[str], start_from: Start, *, force: bool) -> Iterator[RunContext]:
     disable_telemetry()
-    hide_tracebacks()
+    tidy_logs()
     path = find_pipeline_file(Path(config))
     try:
         pipeline = load_pipeline(path, overrides)

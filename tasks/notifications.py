@@ -10,7 +10,7 @@ from prefect.logging import get_logger
 from prefect.runtime import flow_run
 
 from tunegate.core.errors import ConfigError
-from tunegate.core.masking import mask
+from tunegate.core.masking import mask, printable
 from tunegate.report.scores import score_text
 from tunegate.report.summary import summary_lines, verdict
 from tunegate.store.runs import RunRecord
@@ -37,9 +37,8 @@ def notify(names: Sequence[str], record: RunRecord) -> None:
     for name in names:
         try:
             (block,) = load_blocks([name])
-            block.notify(
-                "\n".join([subject, *map(mask, score_text(record.scorecard)), *summary_lines(record), *link]), subject
-            )
+            lines = [subject, *map(mask, score_text(record.scorecard)), *summary_lines(record), *link]
+            block.notify(printable("\n".join(lines)), subject)
         # Each service fails in its own way, and its message may hold the webhook's secret address.
         except Exception as error:
             logger = get_run_logger() if FlowRunContext.get() else get_logger()

@@ -12,7 +12,7 @@ from tunegate.core.errors import GateBlocked, TunegateError
 from tunegate.core.findings import Report
 from tunegate.gate.markdown import report_markdown
 from tunegate.report.model_artifact import check_markdown, export_markdown
-from tunegate.tasks.publishing import hide_tracebacks, log_warnings, publish
+from tunegate.tasks.publishing import log_warnings, publish, tidy_logs
 from tunegate.tasks.retries import RETRY_DELAYS_SECONDS, is_transient
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def _as_task(call: Callable[Options, Result], key: str, finish: Callable[[str, R
 
     @wraps(call)
     def run(*arguments: Options.args, **options: Options.kwargs) -> Result:
-        hide_tracebacks()
+        tidy_logs()
         try:
             result = call(*arguments, **options)
         except TunegateError as error:

@@ -1,8 +1,10 @@
 """Writes to Prefect's log and artifacts."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from weakref import WeakSet
 
 from httpx import HTTPError
 from prefect import get_run_logger
@@ -11,6 +13,11 @@ from prefect.exceptions import PrefectException
 
 from tunegate.core.errors import TunegateError
 from tunegate.core.findings import Report
+from tunegate.core.masking import printable
+
+OWN_FAILURE = re.compile(r": error [\w.-]+ \(")
+
+_logged: WeakSet[TunegateError] = WeakSet()
 
 
 @contextmanager
@@ -34,15 +41,20 @@ def log_warnings(report: Report) -> None:
             get_run_logger().warning("%s", finding)
 
 
-def hide_tracebacks() -> None:
-    """Log tunegate's own failures without a traceback, as their findings already give the cause and the fix."""
-    for logger in ("prefect.flow_runs", "prefect.task_runs"):
-        logging.getLogger(logger).addFilter(_without_traceback)
+def tidy_logs() -> None:
+    """Keep control characters out of the log, and give each failure of tunegate's own once, with no traceback."""
+    for logger in ("prefect.flow_runs", "prefect.task_runs", "prefect.engine"):
+        logging.getLogger(logger).addFilter(_tidied)
 
 
-def _without_traceback(record: logging.LogRecord) -> bool:
+def _tidied(record: logging.LogRecord) -> bool:
+    text = record.getMessage()
     if record.exc_info and isinstance(error := record.exc_info[1], TunegateError):
-        record.msg = "%s"
-        record.args = (error,)
-        record.exc_info = None
+        if error in _logged:
+            return False
+        _logged.add(error)
+        text, record.exc_info = str(error), None
+    elif text.startswith("Finished in state") and OWN_FAILURE.search(text):
+        text = text.partition("(")[0]  # The state's message would repeat the findings.
+    record.msg, record.args = "%s", (printable(text),)
     return True

@@ -417,6 +417,19 @@ expectations:
   kwargs:
     column_A: engine_reads
     column_B: intended
+    row_condition: {type: comparison, column: {name: kind}, operator: "==", parameter: template_cost}
+  severity: critical
+  meta:
+    rule: hygiene.template-cost
+    table: settings
+    may_be_empty: true
+    message: "The chat template was stopped on a short conversation: {engine_reads}. Each request would cost the server that much."
+    remedy: Use the base model's own template.
+
+- type: expect_column_pair_values_to_be_equal
+  kwargs:
+    column_A: engine_reads
+    column_B: intended
     row_condition: {type: comparison, column: {name: kind}, operator: "==", parameter: doubled_bos}
   severity: critical
   meta:

@@ -6,12 +6,20 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
 
+from jinja2 import Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tunegate.artifact import template
-from tunegate.artifact.rendering import default_template
+from tunegate.artifact.rendering import (
+    CONVERSATIONS,
+    TOO_MUCH_TEXT,
+    Conversation,
+    default_template,
+    messages_of,
+    within_limit,
+)
+from tunegate.core.bounded import LimitExceeded, bounded, bounded_map
 
-MOST_STEPS = 100_000
 QUESTION = {"role": "user", "content": "Will it rain in Oslo this week?"}
 ARGUMENTS = {"city": "Oslo", "days": 7}
 TOOL: dict[str, Any] = {
@@ -52,21 +60,40 @@ def _refuse(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-class _Renderer(ImmutableSandboxedEnvironment):
-    """Renders as transformers does, and so as vLLM does, but gives up on a template that works too long."""
+@lru_cache(maxsize=4)
+def _compiled(text: str) -> Template:
+    """Compile as transformers does, and so as vLLM does. This already computes, so it belongs in `bounded`."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, ensure_ascii=False, **more: json.dumps(
+        value, ensure_ascii=ensure_ascii, **more
+    )
+    environment.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime, "bos_token": "", "eos_token": ""}
+    return environment.from_string(template.as_trained(text))
 
-    def __init__(self) -> None:
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-        self.filters["tojson"] = lambda value, ensure_ascii=False, **more: json.dumps(
-            value, ensure_ascii=ensure_ascii, **more
-        )
-        self.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime, "bos_token": "", "eos_token": ""}
-        self._steps = 0
 
-    def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
-        result = super().call(context, function, *arguments, **options)
-        self._steps += len(result) if isinstance(result, range) else 1
-        return result if self._steps <= MOST_STEPS else _refuse("it takes too many steps")
+def _attempt(text: str, **values: Any) -> tuple[str, str]:
+    """Return the rendered text and the cause of a failure, of which one is empty."""
+    try:
+        return within_limit(_compiled(text).render(**values)), ""
+    except MemoryError:
+        raise
+    except Exception as error:  # A template can raise anything.
+        return "", str(error).partition("\n")[0][:200]
+
+
+@lru_cache(maxsize=16)
+def broken_limit(text: str) -> str | None:
+    """Say which limit on time, memory or output a template breaks on plain conversations, if it breaks any."""
+
+    def failure(roles: Conversation) -> str:
+        return _attempt(text, messages=messages_of(roles), add_generation_prompt=roles[-1] == "user")[1]
+
+    try:
+        return TOO_MUCH_TEXT if TOO_MUCH_TEXT in bounded_map(failure, CONVERSATIONS) else None
+    except LimitExceeded as error:
+        return str(error)
 
 
 def chat_format(chat_template: Any) -> ChatFormat:
@@ -78,15 +105,19 @@ def chat_format(chat_template: Any) -> ChatFormat:
 
 @lru_cache(maxsize=16)
 def _chat_format(text: str) -> ChatFormat:
+    try:
+        return bounded(lambda: _sampled(text))
+    except LimitExceeded as error:
+        return ChatFormat("", "", "", "", can_think=False, failure=str(error))
+
+
+def _sampled(text: str) -> ChatFormat:
     failures = []
 
     def rendered(*answers: Mapping[str, Any]) -> str:
-        try:
-            compiled = _Renderer().from_string(template.as_trained(text))
-            return compiled.render(messages=[QUESTION, *answers], tools=[TOOL], add_generation_prompt=not answers)
-        except Exception as error:  # A template can raise anything.
-            failures.append(str(error).partition("\n")[0][:200])
-            return ""
+        whole, failure = _attempt(text, messages=[QUESTION, *answers], tools=[TOOL], add_generation_prompt=not answers)
+        failures.append(failure)
+        return whole
 
     def after_question(whole: str) -> str:
         return whole.rpartition(QUESTION["content"])[2]
@@ -104,5 +135,5 @@ def _chat_format(text: str) -> ChatFormat:
         opening=after_question(prompt),
         answer=after_question(rendered({"role": "assistant", "content": "Yes."})),
         can_think="enable_thinking" in text,
-        failure="" if prompt or not failures else failures[0],
+        failure=failures[0],
     )

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
 from tunegate.artifact import meta_model, mistral_format
+from tunegate.artifact.config_values import check_values
 from tunegate.artifact.documents import check_usual_keys, parse_object, size_limit
 from tunegate.artifact.files import (
     ADAPTER_CONFIG,
@@ -328,10 +329,13 @@ def expected_layout(checkpoint: Checkpoint) -> Layout | None:
     if not checkpoint.is_generative:
         return None
     if layout := layout_from_files(checkpoint.config, checkpoint.tensors):
+        check_values(checkpoint.config, layout)
         return layout
     if not checkpoint.model_type or not meta_model.has_transformers():
         return None
     layout = meta_model.layout_from_transformers(checkpoint.config)
+    if layout:
+        check_values(checkpoint.config, layout)
     if layout and layout.is_partial and checkpoint.tensors:
         # Models that also see have been published under names that no release of transformers saves.
         ending = layout.bare(layout.embedding)

@@ -124,7 +124,14 @@ def too_many_files(place: str) -> StorageProblem:
 def open_folder(folder: Path) -> ModelFiles:
     """List a folder's files. Links to files are followed, because the Hub's cache consists of them."""
     sizes: dict[str, int] = {}
+    paths: dict[str, Path] = {}
     storage_problems: list[StorageProblem] = []
+
+    def path_of(name: str) -> Path:
+        return paths.get(name) or folder / name
+
+    def opener(name: str) -> BinaryIO:
+        return path_of(name).open("rb")
 
     def refused(error: OSError) -> None:
         storage_problems.append(StorageProblem(str(error.filename), "unreadable", str(error.strerror).lower()))
@@ -132,22 +139,23 @@ def open_folder(folder: Path) -> ModelFiles:
     for parent, subfolders, names in os.walk(folder, onerror=refused):
         subfolders[:] = sorted(name for name in subfolders if name not in (".git", ".cache"))
         if len(sizes) + len(names) > MAX_FILES:
-            return ModelFiles(str(folder), {}, _opener(folder), folder, storage_problems=[too_many_files(str(folder))])
+            return ModelFiles(str(folder), {}, opener, folder, storage_problems=[too_many_files(str(folder))])
         for path in (Path(parent, name) for name in sorted(names)):
-            name = path.relative_to(folder).as_posix()
+            name = shown_name(path.relative_to(folder).as_posix())
             if path.is_file():
-                sizes[name] = path.stat().st_size
+                sizes[name], paths[name] = path.stat().st_size, path
             elif path.is_symlink():
-                storage_problems.append(StorageProblem(name, "broken-link", str(path.readlink())))
+                storage_problems.append(StorageProblem(name, "broken-link", shown_name(str(path.readlink()))))
 
     def read_at(name: str, offset: int, buffer: memoryview) -> None:
-        read_local(folder / name, offset, buffer)
+        read_local(path_of(name), offset, buffer)
 
-    return ModelFiles(str(folder), sizes, _opener(folder), folder, read_at=read_at, storage_problems=storage_problems)
+    return ModelFiles(str(folder), sizes, opener, folder, read_at=read_at, storage_problems=storage_problems)
 
 
-def _opener(folder: Path) -> Callable[[str], BinaryIO]:
-    return lambda name: (folder / name).open("rb")
+def shown_name(name: str) -> str:
+    """Write out the bytes of a file name that are not UTF-8, which no report or record could hold."""
+    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def with_files_of(

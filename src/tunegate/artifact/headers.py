@@ -57,10 +57,13 @@ def read_header(file: str, stream: BinaryIO) -> Header:
     if len(text) < length:
         raise ValueError("it ends inside its header")
     try:
-        entries = {name: entry for name, entry in json.loads(text.decode()).items() if name != "__metadata__"}
+        entries = json.loads(text.decode())
+        metadata = entries.pop("__metadata__", None)
         tensors = [_tensor(name, file, entry, 8 + length) for name, entry in entries.items()]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise ValueError("its header is not a list of tensors with known dtypes, shapes and offsets") from None
+    if metadata is not None and not (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())):
+        raise ValueError("its header's __metadata__ has a value that is not text, which safetensors refuses")
 
     position = 8 + length
     for tensor in sorted(tensors, key=lambda tensor: (tensor.offset_bytes, tensor.size_bytes)):

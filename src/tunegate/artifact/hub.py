@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from huggingface_hub import HfFileSystem, get_hf_file_metadata, hf_hub_url, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub import HfApi, HfFileSystem, get_hf_file_metadata, hf_hub_url, snapshot_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
 
 from tunegate.artifact.files import ModelFiles, file_kind, inspect_content, is_searched, open_folder
 from tunegate.artifact.ranges import read_local
@@ -17,13 +17,28 @@ from tunegate.core.errors import StageFailed, TransientFailure
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.md", "*.tiktoken", "*.py", "LICEN[CS]E", "NOTICE"]
 
 
+def _refusal_behind(error: BaseException | None) -> HfHubHTTPError | None:
+    """Return the Hub's own answer, which its library wraps in errors that speak of the network."""
+    while error and not isinstance(error, HfHubHTTPError):
+        error = error.__cause__
+    return error
+
+
 @contextmanager
 def explained(name: str, kind: str = "model") -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        refusal = error if isinstance(error, HfHubHTTPError) else error.__cause__
-        status = refusal.response.status_code if isinstance(refusal, HfHubHTTPError) else None
+        refusal = _refusal_behind(error)
+        status = refusal.response.status_code if refusal else None
+        if isinstance(refusal, GatedRepoError):
+            remedy = "Accept its terms on the Hub, and set HF_TOKEN to a token of that account."
+            raise StageFailed.of("model.not-found", name, f"The {kind} is gated, and needs a token.", remedy) from None
+        if status == 429:
+            remedy = "Wait a few minutes and try again. With a token in HF_TOKEN, the Hub allows more requests."
+            raise TransientFailure.of(
+                "model.download", name, "The Hub's rate limit is reached (429).", remedy
+            ) from None
         if status in (401, 403, 404) or isinstance(error, HFValidationError):
             raise StageFailed.of(
                 "model.not-found",
@@ -63,6 +78,8 @@ def open_hub(name: str, revision: str | None) -> ModelFiles:
     root = f"{name}@{folder.name}"
     try:
         with explained(name):
+            if "/" not in name:  # The Hub redirects a name such as gpt2 to its owner's, and only that can be listed.
+                root = f"{HfApi().model_info(name).id}@{folder.name}"
             entries = [entry for entry in hub.ls(root, detail=True) if isinstance(entry, dict)]
     except TransientFailure:
         if not any(file_kind(file) == "weights" for file in cached.sizes):

@@ -1,4 +1,4 @@
-"""Renders a chat template with minijinja, the renderer of TGI, and with a limit on the work that it may do."""
+"""Renders a chat template with minijinja, the renderer of TGI, and with limits on the work that it may do."""
 
 import json
 import time
@@ -6,7 +6,12 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NoReturn
 
+from tunegate.core.bounded import bounded
+
 MOST_INSTRUCTIONS = 1_000_000
+MOST_OWN_CHARACTERS = 100_000
+"""A template may write this much besides the conversation."""
+TOO_MUCH_TEXT = f"it writes more than {MOST_OWN_CHARACTERS:,} characters of its own"
 ANSWER = "An answer"
 REFUSAL = "the template refuses this conversation"
 
@@ -56,10 +61,20 @@ def render(template: str, roles: Conversation, bos_token: str | None = "<s>", eo
         "add_generation_prompt": roles[-1] == "user",
         "tools": None,
     }
-    try:
-        return str(environment.render_str(source, "the template", **values))
-    except (minijinja.TemplateError, TypeError) as error:  # A wrong call of our own functions is a TypeError.
-        raise ValueError(str(error).partition("\n")[0]) from None
+
+    def rendered() -> str:
+        try:
+            return within_limit(environment.render_str(source, "the template", **values))
+        except (minijinja.TemplateError, TypeError) as error:  # A wrong call of our own functions is a TypeError.
+            raise ValueError(str(error).partition("\n")[0]) from None
+
+    return bounded(rendered)
+
+
+def within_limit(sample: str) -> str:
+    if len(sample) > MOST_OWN_CHARACTERS:
+        raise ValueError(TOO_MUCH_TEXT)
+    return sample
 
 
 @lru_cache(maxsize=64)

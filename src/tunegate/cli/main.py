@@ -18,7 +18,7 @@ from tunegate.config.pipeline import Start
 from tunegate.config.problems import validate_options
 from tunegate.core.progress import listening
 from tunegate.core.startup import collect_garbage_rarely, without_garbage_collection
-from tunegate.core.switches import disable_telemetry
+from tunegate.core.switches import bypass_proxy_for_loopback, disable_telemetry
 from tunegate.engines.catalog import DEFAULT_ENGINE, load_engine
 from tunegate.engines.pasted import named_engine, parse_env
 
@@ -303,6 +303,7 @@ def down(
 
 def main() -> None:
     disable_telemetry()
+    bypass_proxy_for_loopback()
     # Unwinding as for Ctrl-C is what stops the child processes.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) != signal.SIG_IGN:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -17,17 +16,16 @@ from rich.text import Text
 from tunegate.core.errors import StageFailed, TunegateError, unexpected
 from tunegate.core.findings import Finding
 from tunegate.core.home import home
-from tunegate.core.masking import mask
+from tunegate.core.masking import mask, printable
 from tunegate.core.progress import Event, Note
 
 NOISY_COMMANDS = ("check", "compare", "export", "plan", "run", "up")
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
 
 
 def plain(value: object, style: str = "") -> Text:
     """Return the text with markup and terminal control characters made harmless."""
-    return Text(CONTROL_CHARACTERS.sub("\ufffd", str(value)), style=style)
+    return Text(printable(str(value)), style=style)
 
 
 class Output:
@@ -106,7 +104,7 @@ def command_output(command: str, *, as_json: bool = False) -> Iterator[Output]:
             remedy = "Check the path, its permissions and the free disk space."
             failure = StageFailed.of("system.file", error.filename or command, f"{error.strerror or error}.", remedy)
         except Exception as error:
-            print(mask(traceback.format_exc()), file=sys.stderr)
+            print(printable(mask(traceback.format_exc())), file=sys.stderr)
             failure = unexpected(error, output.log or "the output")
         for finding in failure.report.findings:
             output.finding(finding, output.errors)

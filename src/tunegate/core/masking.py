@@ -1,4 +1,4 @@
-"""Recognises secrets in text, so that they can be reported without being repeated."""
+"""Makes text safe to show: secrets are reported without being repeated, and nothing in it can steer a terminal."""
 
 import re
 
@@ -15,6 +15,7 @@ SECRET = re.compile(_SECRET, re.ASCII)
 SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|API[_-]KEY|ACCESS_KEY|CREDENTIALS)$", re.IGNORECASE)
 URL_PASSWORD = re.compile(r"(?<=://)[^/\s:@]{1,200}:[^/\s@]{1,200}(?=@)")
 MASK = "****"
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def _masked(match: re.Match[str]) -> str:
@@ -28,3 +29,7 @@ def find_secrets(text: str) -> list[str]:
 
 def mask(text: str) -> str:
     return URL_PASSWORD.sub(MASK, SECRET.sub(_masked, text))
+
+
+def printable(text: str) -> str:
+    return CONTROL_CHARACTERS.sub("\ufffd", text)

@@ -1,4 +1,4 @@
-"""Environment variables that turn off the telemetry of libraries. Child processes inherit them."""
+"""Environment variables that keep libraries from calling out needlessly. Child processes inherit them."""
 
 import os
 
@@ -18,3 +18,11 @@ NO_TELEMETRY = {
 def disable_telemetry() -> None:
     """Turn telemetry off. Call this before importing Prefect or a Hugging Face library, which read it on import."""
     os.environ.update(NO_TELEMETRY)
+
+
+def bypass_proxy_for_loopback() -> None:
+    """A proxy cannot reach this machine's own servers, and Prefect's client and torch would send it their calls."""
+    if any(name.lower() in ("http_proxy", "all_proxy") for name in os.environ):
+        listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
+        hosts = dict.fromkeys(filter(None, [*listed.split(","), "127.0.0.1", "localhost"]))
+        os.environ["NO_PROXY"] = os.environ["no_proxy"] = "*" if "*" in hosts else ",".join(hosts)

@@ -1,14 +1,17 @@
 """Reads YAML 1.2, in which `2e-4` is a number and `no` is a string. A repeated key is an error."""
 
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from tunegate.core.errors import ConfigError
+from tunegate.core.pasting import starts_with_fence
 
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 100_000
 MAX_DEPTH = 50
+NO_BREAK_SPACE_AS_SYNTAX = re.compile(r"^[ -]*([\w.]+:)?\u00a0", re.MULTILINE)
 
 
 @cache
@@ -24,6 +27,8 @@ def _constructor() -> Any:
 
 
 def read_yaml(path: Path) -> Any:
+    if path.is_fifo():  # Opening one waits for a writer, and a run reads its files more than once.
+        raise ConfigError.of("config.file", path, "It is a pipe, not a file.", "Save its content in a file.")
     try:
         with path.open("rb") as stream:
             content = stream.read(MAX_FILE_BYTES + 1)
@@ -31,6 +36,8 @@ def read_yaml(path: Path) -> Any:
         raise ConfigError.of("config.file", path, f"Cannot read it: {error.strerror}.", "Check the path.") from None
     if len(content) > MAX_FILE_BYTES:
         raise ConfigError.of("config.file", path, "It is larger than 1 MiB.", "Name a YAML settings file.")
+    if starts_with_fence(content.decode(errors="replace")):
+        raise ConfigError.of("config.syntax", path, "It starts with a Markdown code fence.", "Remove the ``` lines.")
     return parse_yaml(content, str(path))
 
 
@@ -42,8 +49,15 @@ def parse_yaml(content: bytes | str, source: str) -> Any:
     parser = YAML(typ="safe", pure=True)
     parser.Constructor = _constructor()
     try:
-        document = parser.load(content)
+        node = parser.compose(content)
+        _check_size(node, source)
+        if line := _line_with_no_break_space(node):
+            raise _no_break_space(f"{source}, line {line}")
+        return None if node is None else parser.constructor.construct_document(node)
     except MarkedYAMLError as error:
+        text = content if isinstance(content, str) else content.decode(errors="replace")
+        if mark := NO_BREAK_SPACE_AS_SYNTAX.search(text):
+            raise _no_break_space(f"{source}, line {text.count(chr(10), 0, mark.end()) + 1}") from None
         place = f"{source}, line {error.problem_mark.line + 1}" if error.problem_mark else source
         # The parser quotes both values of a repeated key, and a value may be a secret.
         cause = str(error.problem).split(" with value")[0]
@@ -54,17 +68,38 @@ def parse_yaml(content: bytes | str, source: str) -> Any:
         raise ConfigError.of("config.syntax", source, f"Not YAML text: {cause}.", "Save it as UTF-8.") from None
     except RecursionError:
         raise _too_large(source) from None
-    # Aliases can make a small file stand for a huge or endless document.
-    pending = [(document, 0)]
-    for _ in range(MAX_VALUES):
+
+
+def _children(node: Any) -> list[Any]:
+    """Return the values in a node of the parser's tree."""
+    if node is None or node.id == "scalar":
+        return []
+    return list(node.value) if node.id == "sequence" else [part for pair in node.value for part in pair]
+
+
+def _check_size(root: Any, source: str) -> None:
+    """Count before any value is built, as aliases and merge keys can make a few lines stand for an endless document."""
+    pending = [(root, 0)]
+    for _ in range(2 * MAX_VALUES):  # Keys are nodes too.
         if not pending:
-            return document
-        value, depth = pending.pop()
-        if depth > MAX_DEPTH:
+            return
+        node, depth = pending.pop()
+        if depth > MAX_DEPTH or len(pending) > 2 * MAX_VALUES:
             break
-        if isinstance(value, dict | list):
-            pending += [(child, depth + 1) for child in (value.values() if isinstance(value, dict) else value)]
+        pending += [(child, depth + 1) for child in _children(node)]
     raise _too_large(source)
+
+
+def _line_with_no_break_space(node: Any) -> int | None:
+    """Find one that stands for an indent, or for the space after a key. In a quoted text or a prompt it is meant."""
+    if node is not None and node.id == "scalar" and not node.style and NO_BREAK_SPACE_AS_SYNTAX.match(node.value):
+        return int(node.start_mark.line) + 1
+    return next(filter(None, map(_line_with_no_break_space, _children(node))), None)
+
+
+def _no_break_space(place: str) -> ConfigError:
+    message = "It has a no-break space (U+00A0), which looks like a space and is none to YAML."
+    return ConfigError.of("config.syntax", place, message, "Replace it. Text that is copied from a web page has them.")
 
 
 def _too_large(source: str) -> ConfigError:

@@ -3,7 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
-from tunegate.data.encode import EncodedRow, render, special_tokens
+from tunegate.data.chat_texts import render
+from tunegate.data.encode import EncodedRow, special_tokens
 
 SAMPLE_CONVERSATION = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 

@@ -3,21 +3,27 @@
 Planning, training and evaluation all use this module, so the data gate judges exactly what is trained.
 """
 
-import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
+from tunegate.artifact.chat_format import broken_limit
+from tunegate.core.bounded import CPU_SECONDS, LimitExceeded, bounded_map
 from tunegate.core.errors import StageFailed
-from tunegate.data.rows import REASONING_KEYS, Message, Row, reasoning_of
+from tunegate.data.chat_texts import ChatTexts, chat_texts, render
+from tunegate.data.rows import Message, Row
 
 IGNORED = -100
-ANSWER_MARK = "tunegate-answer-mark"
-OPEN_TAG = re.compile(r"(<\w+>)\s*\Z")
 # Templates add at most a line break or two after the token that ends a turn.
 END_OF_TURN_TOKENS = 3
+# This is about a million tokens. The tokenizer takes some 200 bytes of memory for each character that it is given.
+MAX_ROW_CHARACTERS = 4_000_000
+TOKENIZED_CHARACTERS = 1 << 20
+SECONDS_PER_TURN = 0.05
+AS_RENDERED = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,17 +66,16 @@ def load_tokenizer(folder: Path, label: str, chat_template: str | None = None) -
         remedy = "Restore the tokenizer's files. One that needs the model's own code is not run."
         raise StageFailed.of("model.tokenizer", label, message, remedy) from None
     tokenizer.chat_template = chat_template or tokenizer.chat_template
+    templates = tokenizer.chat_template
+    for text in templates.values() if isinstance(templates, dict) else [templates]:
+        if text and (cause := broken_limit(text)):
+            raise template_stopped(label, cause)
     return tokenizer
 
 
-def render(turns: Sequence[Message], tokenizer: Any, *, prompting: bool, tools: Sequence[Any] | None = None) -> str:
-    """Apply the chat template. With `prompting`, the text ends with the opening of the assistant's turn."""
-    # Each template has its own name for a turn's reasoning.
-    turns = [dict.fromkeys(REASONING_KEYS, text) | turn if (text := reasoning_of(turn)) else turn for turn in turns]
-    try:
-        return str(tokenizer.apply_chat_template(turns, tools or None, tokenize=False, add_generation_prompt=prompting))
-    except Exception as error:  # A template can raise anything.
-        raise ValueError(f"the model's chat template refuses it ({error})") from None
+def template_stopped(place: str, cause: object) -> StageFailed:
+    remedy = "Use the base model's own template, or set data.chat_template to a sound one."
+    return StageFailed.of("model.template", place, f"The chat template was stopped: {cause}.", remedy)
 
 
 def prompt_ids(turns: Sequence[Message], tokenizer: Any, tools: Sequence[Any] | None = None) -> list[int]:
@@ -82,10 +87,15 @@ def prompt_ids(turns: Sequence[Message], tokenizer: Any, tools: Sequence[Any] | 
     return list(tokenizer("\n\n".join(turn["content"] for turn in turns))["input_ids"])
 
 
-def encode_rows(rows: Sequence[Row], tokenizer: Any, max_length: int | None) -> Iterator[EncodedRow | ValueError]:
-    """Yield, for each row in order, its token ids or the error that says why it cannot be encoded."""
-    rejected = _encode(list(filter(None, (row.rejected_row for row in rows))), tokenizer, max_length)
-    for row, encoded in zip(rows, _encode(rows, tokenizer, max_length), strict=True):
+def encode_rows(
+    rows: Sequence[Row], tokenizer: Any, max_length: int | None, *, are_new: bool = False
+) -> Iterator[EncodedRow | ValueError]:
+    """Yield, for each row in order, its token ids or the error that says why it cannot be encoded.
+
+    If the rows `are_new` to the template, it renders them with limits on its time and memory.
+    """
+    rejected = _encode(list(filter(None, (row.rejected_row for row in rows))), tokenizer, max_length, are_new)
+    for row, encoded in zip(rows, _encode(rows, tokenizer, max_length, are_new), strict=True):
         other = next(rejected) if row.rejected else None
         if isinstance(other, EncodedRow) and isinstance(encoded, EncodedRow):
             full_tokens = max(encoded.full_tokens, other.full_tokens)
@@ -95,37 +105,51 @@ def encode_rows(rows: Sequence[Row], tokenizer: Any, max_length: int | None) -> 
             yield other if isinstance(other, ValueError) else encoded
 
 
-def _encode(rows: Sequence[Row], tokenizer: Any, max_length: int | None) -> Iterator[EncodedRow | ValueError]:
-    texts: list[list[str] | ValueError] = []
-    for row in rows:
+def _rendered(rows: Sequence[Row], tokenizer: Any, are_new: bool) -> list[ChatTexts | ValueError]:
+    def texts_of(row: Row) -> ChatTexts | ValueError:
+        if row.characters > MAX_ROW_CHARACTERS:
+            return ValueError(f"it has {row.characters:,} characters, and a row may have {MAX_ROW_CHARACTERS:,}")
         try:
-            texts.append(_chat_texts(row, tokenizer) if tokenizer.chat_template and not row.is_text else [])
+            return chat_texts(row, tokenizer) if tokenizer.chat_template and not row.is_text else ChatTexts([])
         except ValueError as error:
-            texts.append(error)
-    # Tokenizing all the texts in one call is several times as fast as one call for each.
-    flat = [text for row_texts in texts if isinstance(row_texts, list) for text in row_texts]
-    options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-    ids = iter(tokenizer(flat, **options)["input_ids"] if flat else ())
-    for row, row_texts in zip(rows, texts, strict=True):
-        if isinstance(row_texts, ValueError):
-            yield row_texts
+            return error
+
+    if not (are_new and rows and tokenizer.chat_template):
+        return list(map(texts_of, rows))
+    try:
+        return bounded_map(texts_of, rows, CPU_SECONDS + SECONDS_PER_TURN * max(len(row.messages) for row in rows))
+    except LimitExceeded as error:
+        raise template_stopped(rows[error.position].place, error) from None
+
+
+def _token_ids(texts: Sequence[str], tokenizer: Any) -> Iterator[list[int]]:
+    """Tokenize many texts in each call, which is several times as fast as one call for each."""
+    ends = accumulate(map(len, texts))
+    for _, batch in groupby(texts, lambda _: next(ends) // TOKENIZED_CHARACTERS):
+        yield from tokenizer(list(batch), **AS_RENDERED)["input_ids"]
+
+
+def _encode(
+    rows: Sequence[Row], tokenizer: Any, max_length: int | None, are_new: bool
+) -> Iterator[EncodedRow | ValueError]:
+    rendered = _rendered(rows, tokenizer, are_new)
+    pairs = (found for found in rendered if isinstance(found, ChatTexts) and not found.spans)
+    ids = _token_ids([text for found in pairs for text in found.texts], tokenizer)
+    for row, found in zip(rows, rendered, strict=True):
+        if isinstance(found, ValueError):
+            yield found
             continue
         try:
-            whole = _chat_examples([next(ids) for _ in row_texts]) if row_texts else [_plain_example(row, tokenizer)]
+            if found.spans:
+                whole = [_located_example(found, tokenizer)]
+            else:
+                whole = _chat_examples([next(ids) for _ in found.texts]) or [_plain_example(row, tokenizer)]
         except ValueError as error:
             yield error
             continue
         kept = [Example(example.input_ids[:max_length], example.labels[:max_length]) for example in whole]
         cut = sum(full.trained_tokens - part.trained_tokens for full, part in zip(whole, kept, strict=True))
-        yield EncodedRow(
-            row, kept, max(len(example.input_ids) for example in whole), cut, _drops_reasoning(row, row_texts)
-        )
-
-
-def _drops_reasoning(row: Row, texts: Sequence[str]) -> bool:
-    """Return whether the reasoning of a trained turn is missing from the texts that `_chat_texts` rendered."""
-    reasonings = (reasoning_of(row.messages[turn]).strip() for turn in reversed(row.trained_turns))
-    return any(reasoning not in answered for reasoning, answered in zip(reasonings, texts[1::2] or [""], strict=False))
+        yield EncodedRow(row, kept, max(len(example.input_ids) for example in whole), cut, found.drops_reasoning(row))
 
 
 def _plain_example(row: Row, tokenizer: Any) -> Example:
@@ -151,26 +175,8 @@ def _plain_example(row: Row, tokenizer: Any) -> Example:
     return Example(ids + stop, labels + stop)
 
 
-def _chat_texts(row: Row, tokenizer: Any) -> list[str]:
-    """Render two texts for each trained answer, last answer first: its prompt, and its prompt with the answer.
-
-    The difference between the two locates the answer, so the template needs no generation markers.
-    """
-    texts = [text for turn in reversed(row.trained_turns) for text in _prompt_and_answered(row, turn, tokenizer)]
-    if row.uses_tools:
-        rendered = "".join(texts)
-        calls = [call for turn in row.trained_turns for call in row.messages[turn].get("tool_calls", [])]
-        answers = "".join(whole[len(prompt) :] for prompt, whole in zip(texts[::2], texts[1::2], strict=True))
-        for entries, place in ((calls, answers), (row.tools or [], rendered)):
-            if lost := [name for entry in entries if (name := entry["function"]["name"]) not in place]:
-                raise ValueError(
-                    f"the chat template leaves out the tool {lost[0]}: set data.chat_template to one that renders tools"
-                )
-    return texts
-
-
 def _chat_examples(texts: list[list[int]]) -> list[Example]:
-    """Build examples from the token ids of the texts that `_chat_texts` rendered.
+    """Build examples from the token ids of the texts that `chat_texts` rendered.
 
     A conversation usually gives one example. Some templates rewrite earlier answers, for instance to drop their
     reasoning. Such an answer becomes an example of its own, in the form in which the model would have written it.
@@ -188,34 +194,14 @@ def _chat_examples(texts: list[list[int]]) -> list[Example]:
     return examples
 
 
-def _prompt_and_answered(row: Row, turn: int, tokenizer: Any) -> tuple[str, str]:
-    """Return the prompt of this turn as a server renders it, and that same prompt followed by the answer."""
-    before = row.messages[:turn]
-    answer = row.messages[turn]
-    prompt = render(before, tokenizer, prompting=True, tools=row.tools)
-    whole = render([*before, answer], tokenizer, prompting=False, tools=row.tools)
-    if whole.startswith(prompt):
-        return prompt, whole
-    # Mistral's template drops the system message once the answer is there, and DeepSeek's drops an opening <think>.
-    marked = render(
-        [*before, {"role": "assistant", "content": ANSWER_MARK}], tokenizer, prompting=False, tools=row.tools
-    )
-    opening, found, end_of_turn = marked.rpartition(ANSWER_MARK)
-    if not found:
-        raise ValueError("the model's chat template leaves its answer out")
-    if "tool_calls" in answer:
-        if not whole.startswith(opening.rstrip()):
-            raise ValueError("the model's chat template renders its prompt differently once a tool is called")
-        gap, content, end_of_turn = "", whole[len(opening.rstrip()) :].lstrip(), ""
-    else:
-        gap = "" if prompt[-1:].isspace() else opening[len(opening.rstrip()) :]
-        content = answer["content"]
-    if opened := OPEN_TAG.search(prompt):
-        content = content.removeprefix(opened[1]).lstrip()
-        # If the tag were left open, the whole answer would count as reasoning.
-        if "think" in opened[1] and (closing := opened[1].replace("<", "</")) not in content:
-            content = f"{reasoning_of(answer)}\n{closing}\n\n{content}"
-    return prompt, prompt + gap + content + end_of_turn
+def _located_example(found: ChatTexts, tokenizer: Any) -> Example:
+    encoding = tokenizer(found.texts[0], return_offsets_mapping=True, **AS_RENDERED)
+    ids, (starts, ends) = encoding["input_ids"], zip(*encoding["offset_mapping"], strict=True)
+    labels = [IGNORED] * len(ids)
+    for start, end in found.spans:
+        first, last = max(1, bisect_right(ends, start)), bisect_left(starts, end)
+        labels[first:last] = ids[first:last]
+    return Example(ids, labels)
 
 
 def special_tokens(tokenizer: Any) -> dict[int, str]:

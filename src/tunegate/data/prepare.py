@@ -176,7 +176,7 @@ class _DataPass:
         characters = 0
         for row in self._rows(held_out=held_out):
             batch.append(row)
-            characters += sum(len(turn["content"]) for turn in row.messages) * len(row.messages)
+            characters += row.characters * len(row.messages)
             if len(batch) == BATCH_ROWS or characters > BATCH_CHARACTERS:
                 yield batch
                 batch = []
@@ -186,7 +186,9 @@ class _DataPass:
     def _encoded(self, batch: list[Row]) -> Iterator[EncodedRow]:
         found = self._found
         tokenizer = self._encoding.tokenizer
-        for row, encoded in zip(batch, encode_rows(batch, tokenizer, self._encoding.max_length), strict=True):
+        for row, encoded in zip(
+            batch, encode_rows(batch, tokenizer, self._encoding.max_length, are_new=True), strict=True
+        ):
             found.forms[row.form] += 1
             if row.disorder:
                 found.disordered.append(Unreadable(row.place, row.disorder))

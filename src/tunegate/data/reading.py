@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from tunegate.core.pasting import starts_with_fence
 from tunegate.data.columns import ColumnMapping, find_parts, unused_keys
 from tunegate.data.forms import to_row
 from tunegate.data.json_files import read_json
 from tunegate.data.marks import unwanted_mark
 from tunegate.data.measurements import LeftOut, Unreadable
 from tunegate.data.parquet_files import read_parquet
-from tunegate.data.records import Record, Records, Skipped, Unusable
+from tunegate.data.records import Record, Records, Skipped, Unusable, open_text
 from tunegate.data.rows import Row
 from tunegate.data.separated_files import read_separated
 from tunegate.data.sources import SUFFIXES, suffix_of
@@ -27,6 +28,8 @@ def read_records(path: Path, suffix: str, columns: ColumnMapping, *, held_out: b
             yield from read_parquet(path, columns)
         elif suffix in (".xlsx", ".xlsm"):
             yield from read_workbook(path, columns, held_out=held_out)
+        elif _is_fenced(path):
+            yield Record("", Unusable("it was copied with its Markdown code fence: remove the ``` lines"))
         elif suffix in (".csv", ".tsv") or (suffix == ".txt" and not _starts_as_json(path)):
             yield from read_separated(path, columns)
         else:
@@ -34,6 +37,11 @@ def read_records(path: Path, suffix: str, columns: ColumnMapping, *, held_out: b
     except Exception as error:  # Each library raises its own errors for a damaged file.
         cause = getattr(error, "strerror", None) or " ".join(str(error).split())[:200]
         yield Record("", Unusable(f"it cannot be read as {suffix or 'JSON'} ({cause})"))
+
+
+def _is_fenced(path: Path) -> bool:
+    with open_text(path) as stream:
+        return starts_with_fence(stream.read(100))
 
 
 def _starts_as_json(path: Path) -> bool:

@@ -37,6 +37,13 @@ class Row:
         return self.form == "plain text"
 
     @property
+    def characters(self) -> int:
+        return sum(
+            len(turn["content"]) + len(reasoning_of(turn)) + len(str(turn.get("tool_calls", "")))
+            for turn in self.messages
+        )
+
+    @property
     def needs_template(self) -> bool:
         return self.form in ("chat messages", "ShareGPT") or len(self.messages) > 2 or self.uses_tools
 

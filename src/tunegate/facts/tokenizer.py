@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 import xxhash
 
 from tunegate.artifact import template
+from tunegate.artifact.chat_format import broken_limit
 from tunegate.artifact.checkpoint import TEMPLATE_JSON, TOKENIZER, TOKENIZER_CONFIG
 from tunegate.artifact.own_code import code_files
+from tunegate.artifact.rendering import default_template
 from tunegate.engines import prompts, tokenizer_classes
 from tunegate.engines.launch import Launch
 from tunegate.engines.readings import Setting
@@ -88,6 +90,9 @@ def _template(launch: Launch) -> Iterator[Setting]:
     if not meant or (supported is not None and not supported):
         if not checkpoint.geometry.encoder_decoder and checkpoint.tokenizer_config:
             yield Setting("chat_template", "chat", "chat", "no chat route" if meant else "no template")
+        return
+    if cause := broken_limit(default_template(meant) or ""):
+        yield Setting("chat_template", "template_cost", "a prompt", cause)
         return
     intended = _template_name(meant, template.as_trained, "not valid Jinja")
     if supported is None:  # The engine lets transformers render the template.

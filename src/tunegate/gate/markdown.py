@@ -4,12 +4,13 @@ import html
 import re
 
 from tunegate.core.findings import Report
+from tunegate.core.masking import printable
 
 
 def as_text(value: str) -> str:
     # An underscore inside a word, as in tensor names, is not markup. A colon before // would make a link.
     markup = r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)"
-    line = " ".join(value.replace("\0", "\ufffd").split())  # PostgreSQL cannot store a NUL character.
+    line = printable(" ".join(value.split()))  # This also removes NUL, which PostgreSQL cannot store.
     return re.sub(markup, r"\\\g<0>", html.escape(line, quote=False))
 
 

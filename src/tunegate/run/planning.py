@@ -17,11 +17,13 @@ from tunegate.backends.base.keys import ReleaseInputs, training_key
 from tunegate.backends.base.spending import Workload
 from tunegate.config.pipeline import Pipeline, Serve
 from tunegate.config.problems import Problem, raise_problems
+from tunegate.core.bounded import LimitExceeded, bounded_map
 from tunegate.core.errors import StageFailed
 from tunegate.core.findings import Report
 from tunegate.data.calls import schemas_of
 from tunegate.data.cases import Case, listed_case, read_cases
-from tunegate.data.encode import load_tokenizer, render
+from tunegate.data.chat_texts import render
+from tunegate.data.encode import load_tokenizer, template_stopped
 from tunegate.data.prepare import Encoding, PreparedData, prepare_data
 from tunegate.engines.candidates import with_shards
 from tunegate.engines.catalog import load_engine
@@ -313,13 +315,23 @@ def _check_cases(pipeline: Pipeline, judged: Sequence[Case], tokenizer: Any, pip
     smoke = enumerate(pipeline.serve.smoke.cases if pipeline.serve else [])
     others = [listed_case(f"serve.smoke.cases[{number}]", case, pipeline.system) for number, case in smoke]
     others += [listed_case("data.system", GREETING, pipeline.system)] if pipeline.system else []
-    problems = []
-    for number, (place, messages, case) in enumerate([*judged, *others]):
+    cases, problems = [*judged, *others], []
+
+    def prompt_of(given: Case) -> str | ValueError:
+        _, messages, case = given
         try:
-            text = render(messages, tokenizer, prompting=True, tools=case.tools) if tokenizer.chat_template else ""
+            return render(messages, tokenizer, prompting=True, tools=case.tools) if tokenizer.chat_template else ""
         except ValueError as error:
+            return error
+
+    try:
+        texts = bounded_map(prompt_of, cases)
+    except LimitExceeded as error:
+        raise template_stopped(cases[error.position][0], error) from None
+    for number, ((place, _, case), text) in enumerate(zip(cases, texts, strict=True)):
+        if isinstance(text, ValueError):
             remedy = "If the template takes no system message, move that text into the prompt."
-            problems.append(Problem(place, f"It cannot be sent: {error}.", remedy))
+            problems.append(Problem(place, f"It cannot be sent: {text}.", remedy))
             continue
         # The engine's own rules judge the tools of a smoke case, as TGI needs no template for them.
         if number < len(judged) and not all(name in text for name in schemas_of(case.tools)):

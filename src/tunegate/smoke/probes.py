@@ -9,7 +9,7 @@ from tunegate.artifact import chat_format
 from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.config.pipeline import Smoke, SmokeCase
 from tunegate.data.cases import listed_case
-from tunegate.data.encode import render
+from tunegate.data.chat_texts import render
 from tunegate.data.rows import Message, Row
 from tunegate.data.split import Split
 from tunegate.evaluate.job import ProbeAnswers

@@ -1,0 +1,77 @@
+"""Runs work on a stranger's input in a forked process, with limits on its time and memory.
+
+A limit within this process would not do: one multiplication in a template can run for hours without returning to
+Python, and Rust ends the whole process when it runs out of memory.
+"""
+
+import os
+import pickle
+import resource
+import signal
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import BinaryIO, NoReturn, TypeVar
+
+import psutil
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+CPU_SECONDS = 3
+MEMORY_BYTES = 512 << 20
+
+
+class LimitExceeded(ValueError):
+    def __init__(self, cause: str, position: int) -> None:
+        super().__init__(cause)
+        self.position = position
+
+
+def bounded(work: Callable[[], Result]) -> Result:
+    return bounded_map(lambda _: work(), [None])[0]
+
+
+def bounded_map(work: Callable[[Item], Result], items: Iterable[Item], seconds: float = CPU_SECONDS) -> list[Result]:
+    """Apply `work` to each item, within `seconds` of CPU time for each. What `work` raises is raised here."""
+    items, results = list(items), []
+    reading, writing = os.pipe()
+    with os.fdopen(reading, "rb") as answers:
+        with os.fdopen(writing, "wb") as pipe:
+            if (child := os.fork()) == 0:
+                _answer(work, items, seconds, pipe)
+        try:
+            with suppress(EOFError, pickle.UnpicklingError):
+                for _ in items:
+                    # The child is a copy of this process, so no stranger wrote what is unpickled.
+                    has_failed, result = pickle.load(answers)
+                    if has_failed:
+                        raise result
+                    results.append(result)
+        finally:
+            os.kill(child, signal.SIGKILL)
+            ending = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if len(results) == len(items):
+        return results
+    limit = f"{seconds:.0f} seconds" if ending == -signal.SIGPROF else f"{MEMORY_BYTES >> 20} MB of memory"
+    raise LimitExceeded(f"it takes more than {limit}", len(results))
+
+
+def _answer(work: Callable[[Item], object], items: list[Item], seconds: float, pipe: BinaryIO) -> NoReturn:
+    try:
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Rust writes its last words there.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with suppress(ValueError):  # The user has set a lower limit already.
+            resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY_BYTES,) * 2)
+        for item in items:
+            signal.setitimer(signal.ITIMER_PROF, seconds)
+            try:
+                answer = (False, work(item))
+            except MemoryError:
+                break
+            except Exception as error:
+                answer = (True, error)
+            pickle.dump(answer, pipe)
+            pipe.flush()
+    finally:
+        os._exit(0)
