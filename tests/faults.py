@@ -428,6 +428,7 @@ TESTED_ELSEWHERE |= {
     # tests/test_tgi_gaps.py
     *("shards.sliding-window", "shards.model-max-length", "shards.unchunked-prefill", "integrity.flat-parameter"),
     *("hygiene.prefix-space", "hygiene.doubled-bos", "hygiene.template-rendering"),
+    "hygiene.template-cost",  # tests/test_bad_inputs.py
 }
 
 # What must not block

@@ -15,8 +15,11 @@ def commit_of(revision):
 
 
 @contextmanager
-def serving(repository, revisions, token=None):
-    """With a token, the repository is gated: anyone may list its files, but not fetch them."""
+def serving(repository, revisions, token=None, old_name=None, refusal=None):
+    """With a token, the repository is gated: anyone may list its files, but not fetch them.
+
+    An old name redirects to the repository. A refusal is the status of every answer.
+    """
     commits = {name: commit_of(name) for name in revisions}
     commits |= {commit: commit for commit in commits.values()}
     folders = {commits[name]: folder for name, folder in revisions.items()}
@@ -33,6 +36,10 @@ def serving(repository, revisions, token=None):
             self.end_headers()
 
         def do_GET(self):
+            if refusal:
+                return self.reply(refusal, Retry_After=0)
+            if old_name and (old := re.fullmatch(rf"(/api/models)?/{old_name}([/?].*)?", self.path)):
+                return self.reply(307, Location=f"{old[1] or ''}/{repository}{old[2] or ''}")
             if self.path.endswith("/auth-check"):  # as some mirrors answer
                 return self.reply(403)
             route = rf"(/api/models|/api/datasets|/datasets)?/{repository}(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"

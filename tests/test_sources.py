@@ -146,6 +146,17 @@ def test_a_hub_model_by_revision_and_by_ranges(tmp_path, damaged):
     )
 
 
+def test_the_hubs_old_names_and_refusals(tmp_path, exported):
+    def found(name, **options):
+        with hub_server.serving("acme/model", {"main": exported}, **options) as (url, _):
+            report = hub_check(url, tmp_path / str(len(list(tmp_path.iterdir()))), name, "--quick")
+        return " ".join(finding["message"] for finding in report["findings"] if finding["severity"] == "error")
+
+    assert found("acme/model", token="secret") == "The model is gated, and needs a token."
+    assert found("model", old_name="model") == ""
+    assert found("acme/model", refusal=429) == "The Hub's rate limit is reached (429)."
+
+
 @pytest.mark.parametrize("address", ["./gone", "out/model.tar.gz", "https://x.test/m?Signature=abc", "a/b/c", "", "\0"])
 def test_an_address_that_names_nothing_is_wrong_usage(address):
     with pytest.raises(TunegateError, match="Name a folder") as refusal:

@@ -18,6 +18,7 @@ from tunegate.artifact.files import (
     file_kind,
     inspect_content,
     is_searched,
+    shown_name,
     too_many_files,
 )
 from tunegate.artifact.headers import MAX_HEADER_BYTES, read_header
@@ -103,6 +104,7 @@ class _Reader:
         self.kept[name] = content
 
     def _member(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
+        member.name, member.linkname = shown_name(member.name), shown_name(member.linkname)
         name = posixpath.normpath(member.name)
         if member.name.startswith("/") or ".." in member.name.split("/"):
             self.storage_problems.append(StorageProblem(member.name, "escaping-path", ""))

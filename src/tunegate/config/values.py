@@ -81,8 +81,10 @@ def data_source(value: object, info: ValidationInfo) -> str:
     if not (named and named[1]):
         if _is_address(text):
             return s3_uri(text)
-        if (path := _local_path(text, info)).exists():
+        if (path := _local_path(text, info)).is_file() or path.is_dir():
             return str(path)
+        if path.exists():
+            raise refusal(f"{path} is a pipe or a device, and data is read more than once.", "Save it in a file.")
         # Otherwise a misspelt path would be looked for on the Hub.
         if not named or named[3] or path.parent.is_dir() or re.fullmatch(r"\.[a-z]{2,7}", path.suffix.lower()):
             remedy = "Give a file or folder relative to the pipeline file, an s3:// address, or a Hub dataset."

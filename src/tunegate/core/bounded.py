@@ -4,6 +4,7 @@ A limit within this process would not do: one multiplication in a template can r
 Python, and Rust ends the whole process when it runs out of memory.
 """
 
+import faulthandler
 import os
 import pickle
 import resource
@@ -60,6 +61,7 @@ def _answer(work: Callable[[Item], object], items: list[Item], seconds: float, p
     try:
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Rust writes its last words there.
+        faulthandler.disable()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with suppress(ValueError):  # The user has set a lower limit already.
             resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY_BYTES,) * 2)
