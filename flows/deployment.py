@@ -1,6 +1,8 @@
 """Registers the flow's deployment on a Prefect server."""
 
 from pathlib import Path
+from typing import cast
+from uuid import UUID
 
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
@@ -29,14 +31,15 @@ def read_pipeline(config: str | None = None) -> dict[str, object]:
     return {"config": str(path), "active": bool(schedule), **(schedule or Schedule(cron="@weekly")).model_dump()}
 
 
-def register(pipeline_file: Path, schedule: Schedule | None) -> None:
+def register(pipeline_file: Path, schedule: Schedule | None) -> bool:
+    """Create or update the deployment. Return whether its schedule is on, as a pause in the UI outlasts an update."""
     # Prefect's own command for this makes the server fetch worker metadata from the internet.
     pool = WorkPoolCreate(
         name=WORK_POOL, type="process", base_job_template=ProcessWorker.get_default_base_job_template()
     )
     with get_client(sync_client=True) as client:
         client.create_work_pool(pool, overwrite=True)
-    RunnerDeployment.from_flow(
+    identifier = RunnerDeployment.from_flow(
         train_and_serve,
         name=DEPLOYMENT,
         parameters={"config": str(pipeline_file), "overrides": []},
@@ -44,3 +47,6 @@ def register(pipeline_file: Path, schedule: Schedule | None) -> None:
         work_pool_name=WORK_POOL,
         entrypoint_type=EntrypointType.MODULE_PATH,
     ).apply()
+    with get_client(sync_client=True) as client:
+        deployment = client.read_deployment(cast(UUID, identifier))
+    return not deployment.paused and any(each.active for each in deployment.schedules)

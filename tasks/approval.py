@@ -8,21 +8,27 @@ from prefect.input import RunInput
 from pydantic import Field
 
 from tunegate.core.errors import GateBlocked
-from tunegate.report.artifact import approval_markdown
+from tunegate.report.artifact import approval_markdown, run_markdown
+from tunegate.report.summary import verdict
 from tunegate.store.runs import Run
 from tunegate.tasks.notifications import notify
+from tunegate.tasks.publishing import publish
 
 POLL_SECONDS = 3
 
 
 class Approval(RunInput):
-    approve: bool = Field(default=False, description="Release this model. Otherwise the live one stays.")
+    # Listing the values makes Prefect's form show a choice. It would otherwise show a switch, which starts as off.
+    approve: bool = Field(
+        title="Decision", json_schema_extra={"enum": [True, False], "x-enum-varnames": ["Release it", "Turn it down"]}
+    )
     reason: str = Field(default="", description="Kept in the run's record.")
 
 
 def ask_for_approval(notified: Sequence[str], run: Run, hours: float) -> None:
     record = run.record
     form = Approval.with_initial_data(description=approval_markdown(record))
+    publish("report", run_markdown(record), verdict(record))
     notify(notified, record)
     try:
         # The pause has the run's own key, because a Retry would otherwise find the earlier answer.

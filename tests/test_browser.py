@@ -32,7 +32,9 @@ def test_the_report_loads_nothing_and_runs_nothing(page):
     assert (requests, page.title()) == ([run.report.as_uri()], "bot: Blocked at evaluate")
     expect(page.locator("#answers td")).to_have_text([HOSTILE] * 3)
     expect(page.locator("#loss polyline")).to_be_visible()
-    assert page.evaluate("document.documentElement.scrollWidth") <= 1280
+    for width in (1280, 390):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
 def test_a_custom_run_from_the_form_fails_and_is_retried_without_retraining(server, page, home):  # noqa: F811
@@ -56,14 +58,23 @@ def test_a_custom_run_from_the_form_fails_and_is_retried_without_retraining(serv
         page.get_by_role("button", name="Open menu").first.click()
         page.get_by_role("menuitem", name=action).click()
 
+    def decide(decision):
+        page.get_by_role("dialog").get_by_role("button", name="Select").click()
+        page.get_by_role("option", name=decision).click()
+        page.get_by_role("button", name="Resume").click()
+
+    page.set_viewport_size({"width": 1280, "height": 720})
     choose("Resume", "PAUSED")
+    expect(page.get_by_role("dialog").get_by_text("Decision", exact=True)).to_be_in_viewport()
     page.get_by_role("textbox", name="Reason").fill("Not on a Friday")
     page.get_by_role("button", name="Resume").click()
+    expect(page.get_by_text("required").first).to_be_visible()
+    assert server.latest_run()["state_type"] == "PAUSED"
+    decide("Turn it down")
     choose("Retry", "FAILED")
     page.get_by_role("button", name="Retry").click()
     choose("Resume", "PAUSED")
-    page.get_by_role("switch", name="Approve").click()
-    page.get_by_role("button", name="Resume").click()
+    decide("Release it")
     wait_for(lambda: server.latest_run()["state_type"] == "COMPLETED")
 
     failed, retried = records(home)
@@ -75,3 +86,5 @@ def test_a_custom_run_from_the_form_fails_and_is_retried_without_retraining(serv
     expect(page.locator("#stages")).to_contain_text(f"reused from {failed['run_id']}")
     expect(page.locator("#memory")).to_contain_text("A10G")
     expect(page.locator("#answers")).to_contain_text("all systems go")
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390

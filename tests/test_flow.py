@@ -74,7 +74,7 @@ def test_run_trains_on_two_ranks_and_leaves_only_the_endpoint(base, home, tmp_pa
 
     (left,) = leftovers(home)
     assert f"serve {result['artifact']} --host=127.0.0.1" in left
-    assert f"tiny: live at {result['endpoint']['url']}" in command("status").stdout
+    assert re.search(rf"tiny: live at {result['endpoint']['url']}.*\n  it gave one token in", command("status").stdout)
     assert command("down", stdin=subprocess.DEVNULL).returncode == 2
     assert command("down", input="n\n").returncode == 1
     assert "tunegate down tiny" in done.stderr

@@ -252,3 +252,14 @@ def test_the_workers_policy_covers_every_call_in_the_source():
     assert {action for action in actions if not policy.allows("worker", action, keys=keys)} == set()
     assert not policy.allows("worker", "sagemaker:DeleteEndpoint")
     assert not policy.allows("role", "s3:PutObject", f"arn:aws:s3:::{BUCKET}/tunegate/bot/releases.json")
+
+
+@pytest.mark.parametrize(("instance", "words"), [("ml.p3.2xlarge", "does not run on"), ("ml.c5.large", "not for jobs")])
+def test_an_instance_that_runs_no_job_is_refused(plan, instance, words):
+    with pytest.raises(ConfigError, match=words):
+        plan(f"export.instance={instance}")
+
+
+def test_a_job_longer_than_the_accounts_limit_is_blocked(plan):
+    (error,) = plan("train.max_hours=121").report.errors
+    assert "may run for 432,000 seconds" in error.message

@@ -167,19 +167,36 @@ def test_a_throttled_log_does_not_stop_the_job(aws, pipeline, monkeypatch):
 
 
 @full
-@pytest.mark.parametrize("action", ["CreateTrainingJob", "DescribeTrainingJob"])
-def test_lasting_throttling_leaves_no_job(aws, pipeline, live, monkeypatch, action):
+def test_lasting_throttling_at_the_start_leaves_no_job(aws, pipeline, live, monkeypatch):
+    monkeypatch.setattr("tunegate.backends.sagemaker.waiting.OUTAGE_SECONDS", 0)
+
+    def throttle(event):
+        if noted("uploading")(event):
+            aws.faults["sagemaker:CreateTrainingJob"].extend(["throttled"] * 99)
+
+    with pytest.raises(TunegateError, match="throttling"):
+        tiny.run_stages(pipeline, listener=throttle)
+    assert_only_the_old_release(aws)
+
+
+def test_a_job_outlasts_lost_contact_and_not_a_lack_of_capacity(aws, pipeline, monkeypatch):
     monkeypatch.setattr("tunegate.backends.sagemaker.waiting.OUTAGE_SECONDS", 0)
     aws.faults["job"].append("never starts")
 
     def throttle(event):
-        if noted("started job" if action == "DescribeTrainingJob" else "uploading")(event):
-            aws.faults[f"sagemaker:{action}"].extend(["throttled"] * 99)
+        if noted("started job")(event):
+            aws.faults["sagemaker:DescribeTrainingJob"].extend(["throttled"] * 99)
 
-    with pytest.raises(TunegateError, match="throttling"):
+    with pytest.raises(TunegateError, match="left running"):
         tiny.run_stages(pipeline, listener=throttle)
-    wait_for(lambda: len(aws.billing()) == 1, 10)
-    assert_only_the_old_release(aws)
+    aws.faults["sagemaker:DescribeTrainingJob"].clear()
+    (job,) = aws.things["training-job"].values()
+    assert job.status == "InProgress"
+
+    monkeypatch.setattr(jobs, "CAPACITY_SECONDS", 0)
+    with pytest.raises(TunegateError, match="no capacity in two hours"):
+        tiny.run_stages(pipeline)
+    assert (job.status, job_names(aws)) == ("Stopped", ["train-1"])
 
 
 @full

@@ -319,7 +319,8 @@ def test_each_version_gets_its_image_variables_and_request_form(aws, ship, engin
     assert form in aws.requests("sagemaker:InvokeEndpoint")[0]["Body"]
     (container,) = (model["PrimaryContainer"] for model in aws.things["model"].values())
     judged = json.loads(run.stored.receipt.read_text())["plan"]
-    assert (container["Image"], container["Environment"]) == (judged["image"], judged["env"])
+    added = {"HF_ENABLE_LMCACHE": "0", "STANDARD_AUTO_INSTALL_REQ": "false"} if "vllm:" in judged["engine"] else {}
+    assert (container["Image"], container["Environment"]) == (judged["image"], judged["env"] | added)
     assert image in judged["image"]
 
 

@@ -48,6 +48,10 @@ expectations:
     may_be_empty: true
     message: "The quota in {region} is {limit}. With {in_use} in use, this run needs {needed} more. An update starts a second fleet beside the live one."
     remedy: Ask for more in Service Quotas, under Amazon SageMaker, or name another instance type.
+    wordings:
+    - when: {quota: Longest run time for a training job}
+      message: "A job in {region} may run for {limit} seconds, and this one may take {needed}."
+      remedy: Lower max_hours, or ask AWS Support for more.
 
 - type: expect_column_values_to_be_between
   kwargs: {column: used_share, max_value: 1}

@@ -279,6 +279,10 @@ expectations:
     applies_when: {source: [folder, archive, s3]}
     message: The engine never runs or installs this file.
     remedy: Remove it, so that nobody relies on it.
+    wordings:
+    - when: {file: [model.py, requirements.txt]}
+      message: AWS's vLLM images load a model.py and install a requirements.txt, which can change what was judged. Other engines ignore them.
+      remedy: Remove it, unless it is meant for that image.
 
 - type: expect_column_values_to_not_be_in_set
   kwargs: {column: kind, value_set: [checkpoint, pickle, adapter, skipped-weights, gguf]}

@@ -25,6 +25,10 @@ def has_local_disk(instance):
     return instance.startswith(("ml.g", "ml.p4", "ml.p5"))
 
 
+LONGEST_RUN = "Longest run time for a training job"
+JOB_INSTANCES = "Maximum number of instances per training job"
+
+
 def paged(key, items, request):
     start = int(request.get("NextToken", 0))
     return {key: items[start : start + PAGE], **({"NextToken": str(start + PAGE)} if items[start + PAGE :] else {})}
@@ -35,6 +39,7 @@ class SageMaker:
         self.things = {kind: {} for kind in STEMS}
         self.tags = {}
         self.quotas = {f"{instance} for {use} usage": 4 for instance in PRICES for use in USES}
+        self.quotas |= {LONGEST_RUN: 432_000, JOB_INSTANCES: 20}
 
     def variant(self, config):
         return self.things["endpoint-config"][config]["ProductionVariants"][0]
@@ -132,6 +137,8 @@ class SageMaker:
 
         def make():
             self._require_quota(*self._job_fleet(request))
+            self._require_quota(LONGEST_RUN, stopping["MaxRuntimeInSeconds"])
+            self._require_quota(JOB_INSTANCES, resources["InstanceCount"])
             return Job(self, request)
 
         return self._create("training-job", request, make)

@@ -10,6 +10,7 @@ from filelock import FileLock
 from tunegate.artifact.files import ModelFiles, file_kind, open_folder
 from tunegate.artifact.hub import open_hub
 from tunegate.artifact.sources import open_source
+from tunegate.core.caches import mark_used
 from tunegate.core.home import home
 
 SMALL_KINDS = ("config", "vocabulary", "settings", "index")
@@ -34,7 +35,7 @@ def open_model(source: str, revision: str | None, *, loaded: bool) -> ModelFiles
 
 
 def _with_copy(files: ModelFiles, *, loaded: bool) -> ModelFiles:
-    folder = home() / "cache" / str(files.digest).rpartition(":")[2]
+    folder = mark_used(home() / "cache" / str(files.digest).rpartition(":")[2])
     download(files, [name for name in files.sizes if file_kind(name) in SMALL_KINDS], folder)
 
     def fetch(names: Sequence[str]) -> None:

@@ -55,6 +55,8 @@ def _say(
 ) -> None:
     for place, endpoint in endpoints:
         output.say(f"{endpoint['name']}: {endpoint['state']} {place}, from run {endpoint['run_id'] or 'unknown'}")
+        if (seconds := endpoint.get("answer_seconds")) is not None:
+            output.say(f"  it gave one token in {seconds:.2f} s")
         if scores := endpoint.get("scores"):
             output.say(f"  scores: {', '.join(f'{name} {percent(value)}' for name, value in scores.items())}")
         if earlier := [kept["run_id"] for kept in endpoint.get("releases", []) if kept["state"] == "replaced"]:

@@ -49,7 +49,7 @@ def serve_deployment(pipeline_file: Path, schedule: Schedule | None, port: int, 
             stack.callback(processes.stop, server.pid)
             loopback.wait_until_answering(server, f"{api}/health", logs["server"], START_TIMEOUT_SECONDS)
             stack.enter_context(temporary_settings({PREFECT_API_URL: api}))
-            register(pipeline_file, schedule)
+            is_scheduled = register(pipeline_file, schedule)
             command = [*PREFECT, "worker", "start", f"--pool={WORK_POOL}", "--limit=1", "--install-policy=never"]
             # A run that the worker starts just as it is stopped is no longer among its children.
             owner = home() / "logs" / f"up-{os.getpid()}"
@@ -59,7 +59,9 @@ def serve_deployment(pipeline_file: Path, schedule: Schedule | None, port: int, 
             stack.callback(processes.stop, worker.pid, spared_folder="serve")
 
         output.say(f"Prefect is up at {address}, with {FLOW}/{DEPLOYMENT} for {pipeline_file}", style="bold")
-        if schedule:
+        if schedule and not is_scheduled:
+            output.say("Its schedule is paused, so nothing runs by itself. Turn it on again in the UI.", style="yellow")
+        elif schedule:
             output.say(f"It runs by itself at {schedule.cron!r} ({schedule.timezone}), for as long as this is up.")
         output.say("Start a run from its UI, or from another terminal in this folder:")
         if local_port(settings.api.url or "") != port:

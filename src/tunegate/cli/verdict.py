@@ -7,7 +7,7 @@ from rich import box
 from rich.table import Table
 
 from tunegate.cli.output import Output
-from tunegate.core.findings import Alternative, MemoryEstimate, Report
+from tunegate.core.findings import MemoryEstimate, Report
 
 
 def show_report(output: Output, report: Report, hardware: Mapping[str, str] | None = None) -> None:
@@ -19,7 +19,7 @@ def show_report(output: Output, report: Report, hardware: Mapping[str, str] | No
     if report.alternatives:
         output.say("These settings pass:", style="bold")
     for alternative in report.alternatives:
-        output.say(f"  {_as_options(alternative, hardware or {})}")
+        output.say(f"  {alternative.as_options(hardware)}")
     if report.launch and not report.errors:
         variables = [f"{name}={shlex.quote(value)}" for name, value in report.launch.env.items()]
         output.say(f"Container variables: {' '.join(variables)}", style="dim")
@@ -36,14 +36,6 @@ def show_report(output: Output, report: Report, hardware: Mapping[str, str] | No
         output.say("Passed. The engine itself was asked.", style="bold green")
     else:
         output.say("Passed.", style="bold green")
-
-
-def _as_options(alternative: Alternative, hardware: Mapping[str, str]) -> str:
-    options = alternative.model_dump(include={"engine", "instance", "shards", "quantize"}, exclude_none=True)
-    options |= {} if alternative.instance else hardware
-    words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
-    words += [word for name, value in alternative.env.items() for word in ("--env", f"{name}={value}")]
-    return ("after an export: " if alternative.needs_export else "") + shlex.join(words)
 
 
 def _memory_table(memory: MemoryEstimate) -> Table:

@@ -1,10 +1,14 @@
 """Findings, and the report in which a gate returns them."""
 
+import shlex
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 Severity = Literal["error", "warning", "info"]
+WAIVED = "(Waived: "
+"""The message of a finding that a waiver let through ends in this and the reason."""
 
 
 class Finding(BaseModel):
@@ -31,6 +35,14 @@ class Alternative(BaseModel):
     quantize: str | None = None
     env: dict[str, str] = {}
     needs_export: bool = False
+
+    def as_options(self, hardware: Mapping[str, str] | None = None) -> str:
+        """Write the settings as options of `check`. `hardware` describes a machine that is no instance type."""
+        options = self.model_dump(include={"engine", "instance", "shards", "quantize"}, exclude_none=True)
+        options |= {} if self.instance else hardware or {}
+        words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
+        words += [word for name, value in self.env.items() for word in ("--env", f"{name}={value}")]
+        return ("after an export: " if self.needs_export else "") + shlex.join(words)
 
 
 class MemoryEstimate(BaseModel):

@@ -44,6 +44,8 @@ class Traits:
     runs_on_cpu: bool = False
     runs_code_folder: bool = False
     """Whether the container runs the Python files in the model's `code/` folder."""
+    sagemaker_defaults: tuple[tuple[str, str], ...] = ()
+    """These variables turn off what AWS's image adds to the engine that was judged."""
     downloads_named_model: bool = False
     """Whether a Hub name in the model variable stands for the model that is being checked."""
     serves_chat: bool = True

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import get_args
 
 from tunegate.config.pipeline import Waiver
-from tunegate.core.findings import Finding, Report, Severity
+from tunegate.core.findings import WAIVED, Finding, Report, Severity
 from tunegate.core.masking import mask
 from tunegate.facts.tables import SCHEMAS, Facts, NotChecked
 from tunegate.gate.expectations import Evaluator
@@ -156,7 +156,7 @@ class Gate:
         for waiver in self.waivers:
             if waiver.rule == rule.name:
                 severity = "info" if rule.severity == "info" else "warning"
-                return [annotated(finding, f"(Waived: {waiver.reason})", severity) for finding in findings]
+                return [annotated(finding, f"{WAIVED}{waiver.reason})", severity) for finding in findings]
         return findings
 
 

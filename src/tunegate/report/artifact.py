@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
+from tunegate.core.findings import WAIVED
 from tunegate.core.masking import mask
 from tunegate.gate.markdown import as_text
 from tunegate.report.scores import LEGEND, score_tables
@@ -47,11 +48,9 @@ def _lineage(record: RunRecord) -> list[tuple[str, object]]:
     return [entry for entry in entries if entry[1]]
 
 
-def _heading(record: RunRecord, warnings: Sequence[str] = ()) -> list[str]:
+def _scores(record: RunRecord) -> list[str]:
     tables = score_tables(record.scorecard)
-    scores = [block for table in tables for block in (f"**{table.title}**", *_table(table.headings, table.rows))]
-    title = f"# {as_text(record.name)}: {verdict(record)}"
-    return [title, *scores, *[LEGEND] * bool(tables), *warnings, *map(as_text, summary_lines(record))]
+    return [block for table in tables for block in (f"**{table.title}**", *_table(table.headings, table.rows))]
 
 
 def _answers(record: RunRecord) -> list[str]:
@@ -62,13 +61,15 @@ def _answers(record: RunRecord) -> list[str]:
 
 
 def approval_markdown(record: RunRecord) -> str:
-    """Show every warning, because the approver decides about the waived failures and the changes in the data too."""
-    warnings = [
-        f"**Warning:** {as_text(f'{finding.rule} ({finding.subject}): {finding.message} {finding.remedy}')}"
-        for finding in record.report.findings
-        if finding.severity == "warning"
+    """Give the scores, each waived failure and each warning. It is brief, because the decision comes below it."""
+    warnings = [finding for finding in record.report.findings if finding.severity == "warning"]
+    lines = [
+        f"- **{'Waived' if WAIVED in finding.message else 'Warning'}:** "
+        + as_text(mask(f"{finding.rule} ({finding.subject}): {finding.message}"))
+        for finding in sorted(warnings, key=lambda finding: WAIVED not in finding.message)
     ]
-    return "\n\n".join([*_heading(record, warnings), *_answers(record)]) + "\n"
+    pointer = "The answers, and the fix for each warning, are in this run's report, under Artifacts."
+    return "\n\n".join(filter(None, [*_scores(record), "\n".join(lines), pointer])) + "\n"
 
 
 def run_markdown(record: RunRecord) -> str:
@@ -80,10 +81,15 @@ def run_markdown(record: RunRecord) -> str:
     ]
     memory = [(m.device, round(m.required_gib, 2), round(m.available_gib, 2)) for m in [record.report.memory] if m]
     blocks = [
-        *_heading(record),
+        f"# {as_text(record.name)}: {verdict(record)}",
+        *_scores(record),
+        *[LEGEND] * bool(record.scorecard),
+        *map(as_text, summary_lines(record)),
+        *_table(("Settings that pass",), ([other.as_options()] for other in record.report.alternatives)),
         *_table(("Stage", "Seconds", "Reused from"), stages),
         *_loss_sparkline(record.losses),
         *_table(("Gate", "Verdict", "Findings"), gates),
+        *_table(("Not checked",), ([item] for item in record.report.not_checked)),
         *_table(("Estimated memory for each", "GiB needed", "GiB available"), memory),
         *_answers(record),
         *_table(("Lineage", ""), _lineage(record)),

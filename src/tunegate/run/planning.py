@@ -287,7 +287,8 @@ def _workload(
     trained_bytes = checkpoint_bytes = 0
     if pipeline.trains and pipeline.train.method == "full":
         trained_bytes = model_bytes
-        checkpoint_bytes = CHECKPOINT_BYTES_PER_PARAMETER * sum(base.parameter_counts) // pipeline.train.nodes
+        # Each node writes only its share, but a job that resumes gets all the checkpoints on every node.
+        checkpoint_bytes = CHECKPOINT_BYTES_PER_PARAMETER * sum(base.parameter_counts)
     return Workload(
         models=[model.files, base.files],
         model_bytes=model_bytes,

@@ -3,6 +3,7 @@
 import shutil
 
 from tunegate.backends.base.host import live_release
+from tunegate.core.caches import KEPT_DAYS, prune_caches
 from tunegate.core.progress import note
 from tunegate.run.context import RunContext
 from tunegate.store.home import pipeline_folder
@@ -15,6 +16,8 @@ def _released_runs(run: RunContext) -> set[str]:
 
 
 def prune(run: RunContext) -> None:
+    if stale := prune_caches():
+        note(f"removed {stale} cached things that had not been used for {KEPT_DAYS} days")
     if (count := run.pipeline.keep_runs) is None:
         return
     backends = run.backends

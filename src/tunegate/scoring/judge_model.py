@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from tunegate.config.quality import Judge
+from tunegate.core.caches import mark_used
 from tunegate.core.errors import StageFailed
 from tunegate.core.home import home
 from tunegate.core.masking import mask
@@ -69,7 +70,7 @@ class JudgeModel:
         # A grade costs money, and asking again could change it.
         path = home() / "cache" / "grades" / digest_of(self._api.url, self._api.model, messages)
         with suppress(OSError, ValueError):
-            return {"judge": float(path.read_bytes())}
+            return {"judge": float(mark_used(path).read_bytes())}
         score = (self._ask(messages) - 1) / 4
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -128,6 +128,10 @@ class RunRecord(BaseModel):
         gates = [report for gate, report in self.gates.items() if gate != "base-model" or "artifact" not in self.gates]
         return sum(gates, Report()) + (self.failure or Report())
 
+    def was_blocked_before(self, later: "RunRecord") -> bool:
+        """Say whether a gate blocked this run, and `later` is no Retry of it, which wants the same model again."""
+        return self.state == "blocked" and not (later.flow_run_id and later.flow_run_id == self.flow_run_id)
+
     def reused_from(self, stage: str) -> str | None:
         result = self.results.get(stage)
         return result.made_by if result and result.made_by != self.run_id else None

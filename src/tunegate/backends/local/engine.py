@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import httpx
 import psutil
 
 from tunegate.backends.local import vllm_server
@@ -13,6 +14,9 @@ from tunegate.core.startup import module_command
 from tunegate.store.releases import Release, Releases, ReleaseState
 
 START_TIMEOUT_SECONDS = 1800  # vLLM compiles a large model for many minutes.
+PATIENCE_SECONDS = 15
+# Every model takes this request, with a chat template or without, and one token costs no time.
+ONE_TOKEN = {"prompt": "Hello", "max_tokens": 1, "temperature": 0}
 
 
 def url(release: Release) -> str:
@@ -67,6 +71,15 @@ def is_running(release: Release) -> bool:
         return release.pid is not None and str(release.artifact) in psutil.Process(release.pid).cmdline()
     except psutil.Error:
         return False
+
+
+def answer_seconds(release: Release) -> float | None:
+    """Return how long the server takes to generate one token, or None if it does not within PATIENCE_SECONDS."""
+    try:
+        reply = httpx.post(f"{url(release)}/v1/completions", json=ONE_TOKEN, timeout=PATIENCE_SECONDS, trust_env=False)
+    except httpx.TransportError:
+        return None
+    return round(reply.elapsed.total_seconds(), 3) if reply.is_success else None
 
 
 def stop_engine(release: Release) -> None:

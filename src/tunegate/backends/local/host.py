@@ -30,9 +30,6 @@ from tunegate.smoke.probes import Probe, SmokePlan
 from tunegate.store.releases import Release, Releases
 from tunegate.store.runs import Endpoint, stored_runs
 
-# Every model takes this request, with a chat template or without, and one token costs no time.
-ONE_TOKEN: Body = {"prompt": "Hello", "max_tokens": 1, "temperature": 0}
-
 
 class LocalHost:
     """Implements `Host` with one server for each release: `transformers serve`, or vLLM."""
@@ -97,7 +94,7 @@ class LocalHost:
         return Endpoint(name=self.name, url=url, example_request=client.curl_command(url, example))
 
     def answers(self, release: Release) -> bool:
-        return engine.is_running(release) and client.ask(engine.url(release), ONE_TOKEN).status == 200
+        return engine.is_running(release) and client.ask(engine.url(release), engine.ONE_TOKEN).status == 200
 
     def require_answer(self, release: Release) -> None:
         if not self.answers(release):
@@ -213,8 +210,17 @@ class LocalHost:
     def status(self) -> Status:
         status = Status()
         for release in self._stored.in_state("live", "candidate"):
-            state, url = release.state if engine.is_running(release) else "exited", engine.url(release)
-            details = {"name": self.name, "state": state, "url": url, "scores": release.scores}
+            url = engine.url(release)
+            state: str = release.state if engine.is_running(release) else "exited"
+            seconds = engine.answer_seconds(release) if state == "live" else None
+            state = "unresponsive" if state == "live" and seconds is None else state
+            details = {
+                "name": self.name,
+                "state": state,
+                "url": url,
+                "scores": release.scores,
+                "answer_seconds": seconds,
+            }
             status.endpoints.append((f"at {url}", details | {"run_id": release.run_id, "artifact": release.model}))
         for run in islice(stored_runs(self.name), RECENT_RUNS):
             record = run.record.model_copy(update={"state": "interrupted"}) if run.was_killed else run.record

@@ -42,7 +42,10 @@ def reuse(store: RunStore, run: Run, stage: Stage, key: Key, policy: Reuse) -> M
     if policy == "never":
         return None
     shutil.rmtree(stage_folder(run, stage), ignore_errors=True)  # Prefect may be retrying an attempt that left files.
-    for earlier in store.runs(mentioning=key.accepted):
+    runs = list(store.runs(mentioning=key.accepted))
+    if policy == "may":  # A repeated training that was blocked must not take the place of the one that passed.
+        runs.sort(key=lambda earlier: earlier.record.was_blocked_before(run.record))
+    for earlier in runs:
         result = earlier.record.results.get(stage)
         if not result or result.key not in key.accepted or earlier.folder == run.folder:
             continue

@@ -23,6 +23,7 @@ from tunegate.backends.sagemaker.connection import Connection
 from tunegate.backends.sagemaker.container import CHANNEL, CONTAINER_FILE, ContainerJob
 from tunegate.backends.sagemaker.export_job import EXPORT_FOLDER, SCANS_FILE, ExportJob, ExportResult
 from tunegate.backends.sagemaker.images import training_image
+from tunegate.backends.sagemaker.job_instances import why_unfit
 from tunegate.backends.sagemaker.job_request import JobSpec
 from tunegate.config.options import trackers
 from tunegate.config.pipeline import Pipeline
@@ -61,6 +62,8 @@ class SageMakerCompute:
         # Evaluation loads the model, which the instance that trains or serves it is known to hold.
         serve = self._pipeline.serve
         holding = (self._pipeline.trains and train.instance) or (evaluates and serve and serve.instance)
+        if holding and why_unfit(holding, train.image):
+            holding = None
         instance = export.instance or holding or PLAIN_EXPORT_INSTANCE
         return [Demand("export", "job", instance, 1, export.max_hours)]
 

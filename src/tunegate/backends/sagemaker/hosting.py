@@ -5,6 +5,7 @@ from typing import Any
 
 from tunegate.backends.sagemaker.account import Account
 from tunegate.config.pipeline import Serve
+from tunegate.engines.families import family_of
 from tunegate.store.cloud import CloudRelease
 
 VARIANT = "AllTraffic"
@@ -24,11 +25,12 @@ def start_seconds(size_bytes: int, *, quantizes: bool) -> tuple[int, int]:
 
 def model_request(account: Account, release: CloudRelease) -> dict[str, Any]:
     plan = release.receipt.plan
+    env = dict(family_of(plan.engine).traits.sagemaker_defaults) | plan.env
     source = {"S3Uri": release.model_data, "S3DataType": "S3Prefix", "CompressionType": "None"}
     return {
         "ModelName": release.name,
         "ExecutionRoleArn": account.role,
-        "PrimaryContainer": {"Image": plan.image, "Environment": plan.env, "ModelDataSource": {"S3DataSource": source}},
+        "PrimaryContainer": {"Image": plan.image, "Environment": env, "ModelDataSource": {"S3DataSource": source}},
         "Tags": account.tags,
         **account.vpc,
     }

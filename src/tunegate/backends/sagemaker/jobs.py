@@ -1,6 +1,8 @@
 """Runs a SageMaker training job from start to end. The same inputs never have two jobs under way."""
 
 import itertools
+import time
+from asyncio import CancelledError
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from typing import Any
 from tunegate.backends.sagemaker import waiting
 from tunegate.backends.sagemaker.account import ROOT_TAG, Account, tags_of
 from tunegate.backends.sagemaker.client import Aws, Refused
-from tunegate.backends.sagemaker.job_request import JobSpec, job_request
+from tunegate.backends.sagemaker.job_request import CAPACITY_SECONDS, JobSpec, job_request
 from tunegate.backends.sagemaker.logs import JobLog
 from tunegate.backends.sagemaker.owned import BILLING, NAME_CHARACTERS, tagged_resources
 from tunegate.core import progress
@@ -19,13 +21,14 @@ from tunegate.core.errors import StageFailed, TransientFailure, TunegateError
 from tunegate.core.signatures import MAX_SEARCHED_CHARACTERS, explain_failure
 from tunegate.core.workers import LOG_FILE, RESULT_FILE
 from tunegate.store.reuse import Key, nothing_to_reuse
-from tunegate.store.runs import Run
+from tunegate.store.runs import Run, stored_runs
 from tunegate.train.job import LOSS_MARK
 from tunegate.train.launch import forward_losses
 
 CLOCK_SLACK = timedelta(minutes=1)
 STOP_SECONDS = 600
 LINES_PER_RECORD = 100
+LOST_CONTACT = ("aws.unavailable", "aws.throttled", "aws.credentials")
 ENDINGS = {
     "MaxRuntimeExceeded": ("It reached its longest runtime.", "Raise {stage}.max_hours, and run it again."),
     "MaxWaitTimeExceeded": ("SageMaker had no spot capacity in time.", "Run it again, or turn train.spot off."),
@@ -70,9 +73,15 @@ def key_in_use(account: Account, stage: str, key: Key) -> str:
     return next(used, key.current)
 
 
-def _choose_name(account: Account, spec: JobSpec) -> str:
-    """Return the name of the newest attempt that is under way or has a result, or else a name for a new attempt."""
+def _choose_name(account: Account, spec: JobSpec, run: Run) -> str:
+    """Return the name of the newest attempt that is under way or has a result, or else a name for a new attempt.
+
+    An attempt whose result was only ever blocked does not take the place of an earlier one.
+    """
     usable = None
+    records = [old.record for old in stored_runs(run.record.name, mentioning=[spec.key]) if spec.reuse == "may"]
+    blocked = {old.jobs.get(spec.stage) for old in records if old.was_blocked_before(run.record)}
+    blocked -= {old.jobs.get(spec.stage) for old in records if not old.was_blocked_before(run.record)}
     for attempt in itertools.count(1):
         name = _job_name(account, spec.stage, spec.key, attempt)
         if (job := describe(account.aws, name)) is None:
@@ -80,7 +89,7 @@ def _choose_name(account: Account, spec: JobSpec) -> str:
         is_ours = tags_of(account.aws, job["TrainingJobArn"]).get(ROOT_TAG) == account.root
         is_running = job["TrainingJobStatus"] == "InProgress"
         if is_ours and (is_running or (spec.reuse != "never" and _is_untouched(account.aws, job))):
-            usable = name
+            usable = usable if usable and name in blocked else name
     if usable is None and spec.reuse == "must":
         raise nothing_to_reuse(spec.stage)
     return usable or name
@@ -92,7 +101,7 @@ def run_job(account: Account, spec: JobSpec, run: Run, write_inputs: Callable[[]
     `write_inputs` is called only for a new job. It returns the spec with its channels, and the job's own folder.
     """
     aws, jobs = account.aws, run.record.jobs
-    name = jobs[spec.stage] = jobs.get(spec.stage) or _choose_name(account, spec)
+    name = jobs[spec.stage] = jobs.get(spec.stage) or _choose_name(account, spec, run)
     run.save()
     job = describe(aws, name)
     if job and (output := _output(aws, job)):
@@ -104,20 +113,36 @@ def run_job(account: Account, spec: JobSpec, run: Run, write_inputs: Callable[[]
         spec, folder = write_inputs()
         request = job_request(account, spec, name, folder)
     log = run.folder / spec.stage / LOG_FILE
+    is_started = False
     try:
         if request:
             waiting.with_retries(lambda: _create(aws, request))
+        is_started = True
         progress.note(f"{'started' if request else 'attached to'} job {name} on {spec.nodes} x {spec.instance}")
         job = _follow(aws, name, log)
-    except BaseException:
+    except BaseException as error:
+        if is_started and _has_lost_contact(error):
+            left = f"Job {name} was left running, and may be billing."
+            remedy = "Run it again, which attaches to the job. `tunegate down` stops it."
+            progress.note(f"{left} {remedy}")
+            if isinstance(error, TunegateError):
+                error.report += StageFailed.of("aws.job-left", name, left, remedy).report
+            raise
         try:
             stop(aws, name)
-        except TunegateError as error:
-            progress.note(f"job {name} may still be billing, and `tunegate down` stops it: {error}")
+        except TunegateError as second:
+            progress.note(f"job {name} may still be billing, and `tunegate down` stops it: {second}")
         raise
     if output := waiting.with_retries(lambda: _output(aws, job)):
         return output
     raise _failure(spec.stage, job, log)
+
+
+def _has_lost_contact(error: BaseException) -> bool:
+    """Say whether only this machine is in trouble. Prefect cancels a flow so when it cannot reach its server."""
+    if isinstance(error, TunegateError):
+        return any(finding.rule in LOST_CONTACT for finding in error.report.errors)
+    return isinstance(error, CancelledError)
 
 
 def _create(aws: Aws, request: dict[str, Any]) -> None:
@@ -165,6 +190,7 @@ def _follow(aws: Aws, name: str, log: Path) -> Any:
     remote, last_status, is_over = JobLog(aws, name), None, False
     log.parent.mkdir(parents=True, exist_ok=True)
     log.write_bytes(b"")
+    deadline = time.monotonic() + CAPACITY_SECONDS
 
     def ended() -> Any:
         nonlocal last_status, is_over
@@ -175,6 +201,13 @@ def _follow(aws: Aws, name: str, log: Path) -> Any:
         if job["SecondaryStatus"] != last_status:
             last_status = job["SecondaryStatus"]
             progress.note(f"job: {last_status}")
+        # SageMaker's own limit on waiting does nothing for CPU types. A spot job has a longer one, which works.
+        if (
+            last_status in ("Starting", "Pending")
+            and not job.get("EnableManagedSpotTraining")
+            and time.monotonic() > deadline
+        ):
+            stop(aws, name)
         # CloudWatch can lag, so a failed job's log is read once more.
         was_over, is_over = is_over, job["TrainingJobStatus"] not in BILLING
         return job if is_over and (was_over or job["TrainingJobStatus"] != "Failed") else None

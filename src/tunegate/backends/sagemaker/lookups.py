@@ -1,6 +1,7 @@
 """Looks up the account before anything is spent. What the caller may not read is listed as not checked."""
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -129,6 +130,8 @@ class Lookups:
         limits = {quota["QuotaName"]: int(quota["Value"]) for quota in listed or []}
         holders = cache(lambda kind: self.attempt(f"what other {kind}s use of the quota", lambda: self._holders(kind)))
         for demand in demands if listed is not None else []:
+            if demand.kind == "job":
+                yield from self._job_limits(demand, limits, holders("job") or [])
             if _quota_name(demand) not in limits:
                 self.not_checked.append(f"the quota {_quota_name(demand)!r} (AWS lists none)")
                 continue
@@ -145,6 +148,18 @@ class Lookups:
                 needed,
                 limits[_quota_name(demand)] - in_use - needed,
             )
+
+    def _job_limits(self, job: Demand, limits: dict[str, int], others: list[inventory.Fleet]) -> Iterator[Quota]:
+        """Measure a job against the quotas that hold for every instance type. AWS counts a run time in seconds."""
+        kind = "spot training" if job.spot else "training"
+        in_use = sum(fleet.count for fleet in others if fleet.spot == job.spot)
+        for name, used, needed in (
+            ("Longest run time for a training job", 0, math.ceil(job.hours * 3600)),
+            (f"Maximum number of instances per {kind} job", 0, job.count),
+            (f"Number of instances across all {kind} jobs", in_use, job.count),
+        ):
+            if name in limits:
+                yield Quota(name, limits[name], used, needed, limits[name] - used - needed)
 
     def _holders(self, kind: str) -> list[inventory.Fleet]:
         """List the instances in use, without this pipeline's jobs and candidates, which a run reuses or removes."""

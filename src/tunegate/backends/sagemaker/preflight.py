@@ -8,6 +8,7 @@ from tunegate.backends.base.spending import Demand, Price, Workload
 from tunegate.backends.sagemaker import hosting
 from tunegate.backends.sagemaker.account import Account
 from tunegate.backends.sagemaker.images import training_image
+from tunegate.backends.sagemaker.job_instances import require_fit
 from tunegate.backends.sagemaker.lookups import Lookups
 from tunegate.config.pipeline import Pipeline
 from tunegate.engines.instances import GIB, instances
@@ -95,6 +96,8 @@ def measure_aws(
     if account is None:
         return Facts("aws", tables, {"region": ""}), None
     jobs = [demand for demand in demands if demand.kind == "job"]
+    for job in jobs:
+        require_fit(job, pipeline.train.image)
     for job in [] if pipeline.train.image else jobs:
         training_image(account.aws.region, job.instance)  # This raises if the region has no image for the job.
     lookups = Lookups(account)

@@ -33,6 +33,8 @@ class Vllm(PlainSettings):
         versions_offered=2,
         load_time_quantizations=("fp8",),
         can_be_asked=True,
+        # LMCache would take half of the RAM for each shard. A requirements.txt could replace the judged libraries.
+        sagemaker_defaults=(("HF_ENABLE_LMCACHE", "0"), ("STANDARD_AUTO_INSTALL_REQ", "false")),
     )
 
     def pasted_variables(self, engine: Engine, words: Sequence[str]) -> tuple[list[tuple[str, str]], Sequence[str]]:

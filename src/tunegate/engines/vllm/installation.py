@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tunegate.core import processes
+from tunegate.core.caches import mark_used
 from tunegate.core.home import home
 from tunegate.core.masking import mask
 from tunegate.core.progress import note
@@ -44,7 +45,7 @@ def interpreter_for(version: str, transformers: str) -> Path:
 def _installed_interpreter(version: str, transformers: str) -> Path:
     """Return the Python of the environment for this vLLM and this transformers, which is installed on first use."""
     folder = home() / "engines" / f"vllm-{version}-transformers-{transformers}"
-    python = folder / "bin" / "python"
+    python = mark_used(folder) / "bin" / "python"
     if python.exists():
         return python
     try:

@@ -1,0 +1,73 @@
+"""What unattended runs rely on: a true status, results that passed, a brief approval and caches that do not grow."""
+
+import os
+import socket
+from pathlib import Path
+
+import pytest
+from tiny import PLAN
+
+from tunegate.artifact.digest import folder_digest
+from tunegate.backends.local import engine, results
+from tunegate.backends.local.host import LocalHost
+from tunegate.core.caches import mark_used, prune_caches
+from tunegate.core.findings import Alternative, Finding, Report
+from tunegate.report.artifact import approval_markdown, run_markdown
+from tunegate.store.folder import FolderRunStore
+from tunegate.store.releases import Release, Releases
+from tunegate.store.reuse import Key
+from tunegate.store.runs import Run
+
+
+def test_a_server_that_does_not_answer_is_not_called_live(monkeypatch):
+    monkeypatch.setattr(engine, "PATIENCE_SECONDS", 0.1)
+    with monkeypatch.context() as patch, socket.create_server(("127.0.0.1", 0)) as silent:
+        patch.setattr(engine, "is_running", lambda _: True)
+        port = silent.getsockname()[1]
+        release = Release(run_id="a", state="live", artifact=Path("m"), artifact_digest="", plan=PLAN, port=port)
+        Releases(name="bot", history=[release]).save()
+        ((_, details),) = LocalHost("bot").status().endpoints
+    assert (details["state"], details["answer_seconds"]) == ("unresponsive", None)
+
+
+@pytest.mark.parametrize(
+    ("policy", "flow_run", "reused"),
+    [("may", "next", "passed"), ("may", "blocked", "blocked"), ("must", None, "blocked")],
+)
+def test_a_blocked_retrain_is_reused_only_on_request(policy, flow_run, reused):
+    store, key = FolderRunStore("bot"), Key("same inputs")
+    for number, state in enumerate(("passed", "blocked")):
+        run = Run.new("bot", {})
+        run.record.run_id, run.record.state, run.record.flow_run_id = f"2026010{number}", state, state
+        (folder := results.stage_folder(run, "train")).mkdir(parents=True)
+        (folder / "weights").write_text(state)
+        results.keep(store, run, "train", key, ["weights"], folder_digest(folder))
+    later = Run.new("bot", {})
+    later.record.flow_run_id = flow_run
+    results.reuse(store, later, "train", key, policy)
+    assert (results.stage_folder(later, "train") / "weights").read_text() == reused
+
+
+def test_the_approver_sees_waived_failures_first_and_the_report_has_the_rest():
+    messages = {"data.small": "Few rows.", "quality.min": "Too low. (Waived: known)"}
+    findings = [Finding(rule=r, severity="warning", subject="x", message=m, remedy="Fix.") for r, m in messages.items()]
+    other = Alternative(engine="tgi:3.3.6", instance=None, shards=2)
+    record = Run.new("bot", {}).record
+    record.gates = {"quality": Report(findings=findings, not_checked=["the tower"], alternatives=[other])}
+    assert approval_markdown(record).splitlines()[:2] == [
+        "- **Waived:** quality.min (x): Too low. (Waived: known)",
+        "- **Warning:** data.small (x): Few rows.",
+    ]
+    assert {"| the tower |", "| --engine tgi:3.3.6 --shards 2 |"} <= set(run_markdown(record).splitlines())
+
+
+def test_only_caches_that_were_not_used_for_a_month_are_removed(home):
+    names = ("cache/0a1b/weights", "cache/2c3d/weights", "cache/grades/x", "engines/vllm-1/bin", "pipelines/bot/x")
+    for name in names:
+        (home / name).parent.mkdir(parents=True)
+        (home / name).touch()
+    for path in home.rglob("*"):
+        os.utime(path, (0, 0))
+    mark_used(home / "cache/2c3d")
+    assert prune_caches() == 3
+    assert [name for name in names if (home / name).exists()] == ["cache/2c3d/weights", "pipelines/bot/x"]
