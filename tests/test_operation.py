@@ -37,8 +37,8 @@ def test_a_server_that_does_not_answer_is_not_called_live(monkeypatch):
 def test_a_blocked_retrain_is_reused_only_on_request(policy, flow_run, reused):
     store, key = FolderRunStore("bot"), Key("same inputs")
     for number, state in enumerate(("passed", "blocked")):
-        run = Run.new("bot", {})
-        run.record.run_id, run.record.state, run.record.flow_run_id = f"2026010{number}", state, state
+        changes = {"run_id": f"2026010{number}", "state": state, "flow_run_id": state}
+        run = Run(Run.new("bot", {}).record.model_copy(update=changes))
         (folder := results.stage_folder(run, "train")).mkdir(parents=True)
         (folder / "weights").write_text(state)
         results.keep(store, run, "train", key, ["weights"], folder_digest(folder))

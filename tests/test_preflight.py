@@ -262,4 +262,4 @@ def test_an_instance_that_runs_no_job_is_refused(plan, instance, words):
 
 def test_a_job_longer_than_the_accounts_limit_is_blocked(plan):
     (error,) = plan("train.max_hours=121").report.errors
-    assert "may run for 432,000 seconds" in error.message
+    assert "may run for 432000 seconds" in error.message

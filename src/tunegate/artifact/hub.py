@@ -19,9 +19,9 @@ SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.md", "*.tiktoken", "*
 
 def _refusal_behind(error: BaseException | None) -> HfHubHTTPError | None:
     """Return the Hub's own answer, which its library wraps in errors that speak of the network."""
-    while error and not isinstance(error, HfHubHTTPError):
-        error = error.__cause__
-    return error
+    if error is None or isinstance(error, HfHubHTTPError):
+        return error
+    return _refusal_behind(error.__cause__)
 
 
 @contextmanager

@@ -73,15 +73,17 @@ def key_in_use(account: Account, stage: str, key: Key) -> str:
     return next(used, key.current)
 
 
+def _was_only_blocked(job: str, run: Run) -> bool:
+    users = [old.record for old in stored_runs(run.record.name, mentioning=[job])]
+    return bool(users) and all(record.was_blocked_before(run.record) for record in users)
+
+
 def _choose_name(account: Account, spec: JobSpec, run: Run) -> str:
     """Return the name of the newest attempt that is under way or has a result, or else a name for a new attempt.
 
     An attempt whose result was only ever blocked does not take the place of an earlier one.
     """
     usable = None
-    records = [old.record for old in stored_runs(run.record.name, mentioning=[spec.key]) if spec.reuse == "may"]
-    blocked = {old.jobs.get(spec.stage) for old in records if old.was_blocked_before(run.record)}
-    blocked -= {old.jobs.get(spec.stage) for old in records if not old.was_blocked_before(run.record)}
     for attempt in itertools.count(1):
         name = _job_name(account, spec.stage, spec.key, attempt)
         if (job := describe(account.aws, name)) is None:
@@ -89,7 +91,7 @@ def _choose_name(account: Account, spec: JobSpec, run: Run) -> str:
         is_ours = tags_of(account.aws, job["TrainingJobArn"]).get(ROOT_TAG) == account.root
         is_running = job["TrainingJobStatus"] == "InProgress"
         if is_ours and (is_running or (spec.reuse != "never" and _is_untouched(account.aws, job))):
-            usable = usable if usable and name in blocked else name
+            usable = usable if usable and spec.reuse == "may" and _was_only_blocked(name, run) else name
     if usable is None and spec.reuse == "must":
         raise nothing_to_reuse(spec.stage)
     return usable or name
