@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from prefect import State, flow
-from pydantic import Field
+from pydantic import Field, WithJsonSchema
 
 from tunegate.config.pipeline import Start
 from tunegate.engines.instances import instances
@@ -13,16 +13,26 @@ from tunegate.tasks.hooks import after_cancel, after_crash
 from tunegate.tasks.parameters import as_overrides
 
 GPU_INSTANCES: list[Any] = [name for name, kind in instances().items() if kind.gpus]
-Instance = Annotated[str, Field(title="instance", json_schema_extra={"enum": GPU_INSTANCES})]
+
+
+def _optional(title: str, **schema: Any) -> WithJsonSchema:
+    """Describe a parameter that may be left out. Prefect's form names its two tabs after types, unless they have titles."""
+    return WithJsonSchema({"anyOf": [{"type": "null", "title": "As in the file"}, {"title": title, **schema}]})
+
+
+Overrides = Annotated[list[str] | None, _optional("With changes", type="array", items={"type": "string"})]
+Data = Annotated[str | None, _optional("Other data", type="string")]
+Instance = Annotated[str | None, _optional("Another instance", type="string", enum=GPU_INSTANCES)]
+Shards = Annotated[Annotated[int, Field(ge=1)] | None, _optional("Another number", type="integer", minimum=1)]
 
 
 @flow(name="train-and-serve", on_cancellation=[after_cancel], on_crashed=[after_crash])
 def train_and_serve(
     config: str,
-    overrides: list[str] | None = None,
-    data: str | None = None,
-    instance: Instance | None = None,
-    shards: Annotated[int, Field(ge=1)] | None = None,
+    overrides: Overrides = None,
+    data: Data = None,
+    instance: Instance = None,
+    shards: Shards = None,
     start_from: Start = "auto",
     force: bool = False,
 ) -> State[None]:

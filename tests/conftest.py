@@ -23,10 +23,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch, request):
     """Each test has its own state and working folder, leaves no endpoint up, and reaches nothing but loopback."""
-    from tunegate.backends.local import engine as local
     from tunegate.core import processes
-    from tunegate.store.home import pipeline_names
-    from tunegate.store.releases import Releases
 
     attempts = tmp_path / "outside-attempts.log"
     monkeypatch.chdir(tmp_path)
@@ -37,10 +34,7 @@ def home(tmp_path, monkeypatch, request):
         monkeypatch.setenv("OUTSIDE_ATTEMPTS", str(attempts))
         monkeypatch.setenv("TUNEGATE_VLLM_PYTHON", str(tmp_path / "no-python"))  # This keeps vLLM from being installed.
     yield tmp_path / "home"
-    for name in pipeline_names():
-        for release in Releases.load(name).history:
-            local.stop_engine(release)
-    processes.stop_orphans(tmp_path / "home", ())
+    processes.stop_orphans(tmp_path / "home")
     assert not attempts.exists(), attempts.read_text()
 
 

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 
+from tunegate.backends.local.host import LocalHost
 from tunegate.cli.main import main
 from tunegate.core import progress
 
@@ -21,6 +22,8 @@ def said(*starts):
     return lambda event: isinstance(event, progress.Note) and event.text.startswith(starts)
 
 
+ROUTED = progress.Note("the address has been switched")
+
 # Each with the seconds after which the kill comes, so that it falls into the work.
 MOMENTS = {
     "plan": (judged("data"), 0),
@@ -30,15 +33,22 @@ MOMENTS = {
     "evaluate": (started("evaluate"), 0),
     "starting": (started("serve"), 1.5),
     "candidate": (judged("smoke"), 0),
-    "promotion": (said("moving the candidate", "endpoint bot: Updating"), 0),
+    "promotion": (lambda event: said("endpoint bot: Updating")(event) or event == ROUTED, 0),
     "promoted": (judged("smoke-promoted"), 0),
 }
 
 if __name__ == "__main__":
     moment = sys.argv.pop(1)
     is_due, seconds = MOMENTS[moment]
-    if "sagemaker" not in " ".join(sys.argv) and moment in ("evaluate", "promotion"):
-        seconds = 3  # here these wait for a process
+    if "sagemaker" not in " ".join(sys.argv) and moment == "evaluate":
+        seconds = 3  # Here it waits for a process.
+
+    def route_to(host, release, switch=LocalHost._route_to):
+        switch(host, release)
+        if release.state == "candidate":
+            progress.emit(ROUTED)
+
+    LocalHost._route_to = route_to
 
     def kill(event):
         if is_due(event):

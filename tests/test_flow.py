@@ -72,7 +72,8 @@ def test_run_trains_on_two_ranks_and_leaves_only_the_endpoint(base, home, tmp_pa
     reply = httpx.post(address, json=json.loads(body), timeout=60).json()
     assert reply["choices"][0]["message"]["content"] == tiny.ANSWER
 
-    (left,) = leftovers(home)
+    left, front = sorted(leftovers(home), key=lambda line: "front_server" in line)
+    assert "front_server" in front
     assert f"serve {result['artifact']} --host=127.0.0.1" in left
     assert re.search(rf"tiny: live at {result['endpoint']['url']}.*\n  it gave one token in", command("status").stdout)
     assert command("down", stdin=subprocess.DEVNULL).returncode == 2
@@ -117,7 +118,7 @@ def running_prefect(home):
         up.terminate()
         up.wait(120)
     assert up.returncode == 0
-    assert [line for line in leftovers(home) if "transformers" not in line] == []
+    assert [line for line in leftovers(home) if not re.search("transformers|front_server", line)] == []
 
 
 @pytest.fixture

@@ -214,5 +214,5 @@ def test_stopping_a_worker_spares_the_endpoint_of_a_run_that_is_still_exiting(ho
     endpoint, job = map(
         psutil.Process, map(int, wait_for(lambda: log.read_text().endswith("\n") and log.read_text().split()))
     )
-    processes.stop(worker.pid, spared_folder="serve")
+    processes.stop(worker.pid, spares_endpoints=True)
     assert (processes._is_alive(endpoint), processes._is_alive(job)) == (True, False)

@@ -109,7 +109,13 @@ def test_models_that_do_not_fit_together_are_swapped_and_a_failure_restores_the_
     url = first["endpoint"]["url"]
     (start,) = vllm_server.starts(machine)
     judged = first["launch"]["command"].split()[3:]
-    assert start["words"] == [*judged, "--host", "127.0.0.1", "--port", url.rpartition(":")[2]]
+    assert start["words"] == [
+        *judged,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(Releases.load("tiny").history[0].server_port),
+    ]
     assert judged[:4] == ["--max-model-len", "100", "--model", first["artifact"]]
 
     failed, said = released(taught["new news"], status=1, env={"SM_VLLM_SEED": 13})
@@ -125,7 +131,7 @@ def test_a_model_that_fits_beside_the_live_one_is_tested_there_first(machine, ta
     url = released(taught["old news"], env=half)[0]["endpoint"]["url"]
     _, said = released(taught["new news"], env=half)
     assert "does not fit" not in said
-    assert [start["beside"] for start in vllm_server.starts(machine)] == [0, 0.45, 0]
+    assert [start["beside"] for start in vllm_server.starts(machine)] == [0, 0.45]
     assert answer_at(url) == "new news"
 
 

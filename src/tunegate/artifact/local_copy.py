@@ -3,12 +3,15 @@
 import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 
 from filelock import FileLock
 
+from tunegate.artifact.content import needed_files
 from tunegate.artifact.files import ModelFiles, file_kind, open_folder
 from tunegate.artifact.hub import open_hub
+from tunegate.artifact.s3 import connect
 from tunegate.artifact.sources import open_source
 from tunegate.core.caches import mark_used
 from tunegate.core.home import home
@@ -47,3 +50,15 @@ def _with_copy(files: ModelFiles, *, loaded: bool) -> ModelFiles:
 def loadable(files: ModelFiles) -> ModelFiles:
     """Return the same model with a folder on this disk, to which `fetch` brings its weights."""
     return files if files.local_folder else _with_copy(files, loaded=True)
+
+
+def unpacked(uri: str) -> ModelFiles:
+    """Return a folder with the model of an archive on S3. Of several processes that ask, only one reads the archive."""
+    version = connect(uri).call("head_object", uri)["ETag"]
+    folder = home() / "cache" / f"archive-{sha256(f'{uri} {version}'.encode()).hexdigest()[:32]}"
+    with FileLock(folder.with_name(f".{folder.name}.lock")):
+        if not folder.exists():
+            files, staging = open_source(uri), folder.with_name(f".{folder.name}.partial")
+            download(files, needed_files(files), staging)
+            staging.rename(folder)
+    return open_folder(folder)

@@ -51,8 +51,6 @@ def stop(name: str | None, region: str | None, output: Output, *, confirmed: boo
     failures: list[Report] = []
     running: list[tuple[Host[Any], Removal]] = []
     (local,) = hosts.on_this_machine()
-    # This raises if the stored releases are damaged. The endpoint could then be mistaken for a left-over process.
-    local.releases()
     for host in [local, *(host for region in hosts.regions for host in hosts.in_region(region))]:
         with collecting(failures):
             if removal := host.removal():
@@ -60,7 +58,7 @@ def stop(name: str | None, region: str | None, output: Output, *, confirmed: boo
     if not running:
         if pipeline_folder(name).exists():
             with suppress(InProgress), pipeline_lock(name):
-                processes.stop_orphans(runs_folder, ())
+                processes.stop_orphans(runs_folder)
         raise_collected(failures)
         output.say(f"Nothing is served for {name}.")
         return
@@ -72,7 +70,7 @@ def stop(name: str | None, region: str | None, output: Output, *, confirmed: boo
     with pipeline_lock(name), _narrated(output):
         # Each host looks again, because a run may have changed things while the user was being asked.
         _remove(local, output)
-        processes.stop_orphans(runs_folder, ())
+        processes.stop_orphans(runs_folder)
         for host in (host for host, _ in running if host is not local):
             with collecting(failures):
                 _remove(host, output)

@@ -1,9 +1,10 @@
 """Finds or starts the Prefect server that a command needs, and leaves none of its processes behind."""
 
 import os
+import socket
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from importlib import import_module
 from pathlib import Path
@@ -34,6 +35,19 @@ def local_port(url: str) -> int | None:
     return parts.port if parts.hostname in (loopback.ADDRESS, "localhost") else None
 
 
+def start_server(port: int, log: Path, env: Mapping[str, str], *options: str) -> "tuple[subprocess.Popen[bytes], int]":
+    """Start a Prefect server, and return it with its port. The port is bound here, so nothing can take it meanwhile."""
+    with socket.socket() as bound:
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(port))  # A named port may just have been used.
+        try:
+            bound.bind((loopback.ADDRESS, port))
+        except OSError:
+            remedy = "Stop what listens there, perhaps another `tunegate up`, or pass --port."
+            raise StageFailed.of("prefect.port", port, f"Port {port} is in use.", remedy) from None
+        command = [sys.executable, "-m", "tunegate.flows.server", str(bound.fileno()), *options]
+        return processes.start(command, log, env, inherited=[bound.fileno()]), bound.getsockname()[1]
+
+
 class FlowServer:
     """The server that Prefect's settings name, or a temporary one where no server is up.
 
@@ -52,11 +66,8 @@ class FlowServer:
 
         url = get_current_settings().api.url
         if not url or (local_port(url) and not loopback.is_answering(f"{url}/health")):
-            port = loopback.available_port()
+            self._process, port = start_server(0, self._log, {}, "temporary")
             self._url = f"http://{loopback.ADDRESS}:{port}/api"
-            self._process = processes.start(
-                [sys.executable, "-m", "tunegate.flows.ephemeral", str(port)], self._log, {}
-            )
             self._stack.callback(processes.stop, self._process.pid)
         return self
 

@@ -10,7 +10,7 @@ from uuid import UUID
 import httpx
 
 from tunegate.cli.output import Output
-from tunegate.cli.prefect_host import START_TIMEOUT_SECONDS, configure, local_port
+from tunegate.cli.prefect_host import START_TIMEOUT_SECONDS, configure, local_port, start_server
 from tunegate.config.schedule import Schedule
 from tunegate.core import loopback, processes
 from tunegate.core.errors import StageFailed
@@ -28,9 +28,6 @@ def serve_deployment(pipeline_file: Path, schedule: Schedule | None, port: int, 
     from tunegate.flows.shorthand import DEPLOYMENT, FLOW
 
     settings = get_current_settings()
-    if loopback.available_port(port) is None:
-        remedy = "Stop what listens there, perhaps another `tunegate up`, or pass --port."
-        raise StageFailed.of("prefect.port", port, f"Port {port} is in use.", remedy)
     address = f"http://{loopback.ADDRESS}:{port}"
     api = f"{address}/api"
     env = {
@@ -44,8 +41,7 @@ def serve_deployment(pipeline_file: Path, schedule: Schedule | None, port: int, 
     logs = {name: home() / "logs" / f"prefect-{name}.log" for name in ("server", "worker")}
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         with output.console.status("starting Prefect"):
-            command = [*PREFECT, "server", "start", f"--host={loopback.ADDRESS}", f"--port={port}"]
-            server = processes.start(command, logs["server"], env)
+            server, _ = start_server(port, logs["server"], env)
             stack.callback(processes.stop, server.pid)
             loopback.wait_until_answering(server, f"{api}/health", logs["server"], START_TIMEOUT_SECONDS)
             stack.enter_context(temporary_settings({PREFECT_API_URL: api}))
@@ -53,10 +49,10 @@ def serve_deployment(pipeline_file: Path, schedule: Schedule | None, port: int, 
             command = [*PREFECT, "worker", "start", f"--pool={WORK_POOL}", "--limit=1", "--install-policy=never"]
             # A run that the worker starts just as it is stopped is no longer among its children.
             owner = home() / "logs" / f"up-{os.getpid()}"
-            stack.callback(processes.stop_orphans, owner, ())
+            stack.callback(processes.stop_orphans, owner, spares_endpoints=True)
             worker = processes.start(command, logs["worker"], env | {processes.OWNER_VARIABLE: str(owner / "worker")})
             # Until a finished run's process has exited, its endpoint is still among the worker's descendants.
-            stack.callback(processes.stop, worker.pid, spared_folder="serve")
+            stack.callback(processes.stop, worker.pid, spares_endpoints=True)
 
         output.say(f"Prefect is up at {address}, with {FLOW}/{DEPLOYMENT} for {pipeline_file}", style="bold")
         if schedule and not is_scheduled:

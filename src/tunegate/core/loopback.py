@@ -2,7 +2,10 @@
 
 import socket
 import subprocess
+import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -20,6 +23,21 @@ def available_port(port: int = 0) -> int | None:
             return int(probe.getsockname()[1])
     except OSError:
         return None
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """Provide a free port for a server that binds it only after loading a model.
+
+    Linux gives nobody else a port that is bound, and lets a server that asks for it listen there as long as we do not.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((ADDRESS, 0))
+        port = int(holder.getsockname()[1])
+        if sys.platform != "linux":
+            holder.close()
+        yield port
 
 
 def is_answering(url: str) -> bool:

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,10 +14,17 @@ from tunegate.core.switches import NO_TELEMETRY
 POLL_SECONDS = 0.2
 # A child and its descendants inherit this variable. It names the folder of their log, so that orphans can be found.
 OWNER_VARIABLE = "TUNEGATE_STARTED_IN"
+# The processes of an endpoint have their log in a folder of this name. They outlive the run that started them.
+SERVING_FOLDER = "serve"
 
 
-def start(command: Sequence[str], log: Path, env: Mapping[str, str]) -> "subprocess.Popen[bytes]":
-    """Start a command in a session of its own, so that Ctrl-C in the terminal reaches only tunegate."""
+def start(
+    command: Sequence[str], log: Path, env: Mapping[str, str], inherited: Sequence[int] = ()
+) -> "subprocess.Popen[bytes]":
+    """Start a command in a session of its own, so that Ctrl-C in the terminal reaches only tunegate.
+
+    The file descriptors in `inherited` stay open in it.
+    """
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("ab") as output:
         return subprocess.Popen(
@@ -29,6 +36,7 @@ def start(command: Sequence[str], log: Path, env: Mapping[str, str]) -> "subproc
             # `python -m` imports from the working folder, which must not be the user's or a model's.
             cwd=log.parent,
             start_new_session=True,
+            pass_fds=inherited,
         )
 
 
@@ -59,15 +67,21 @@ def _started_in(process: psutil.Process) -> str:
         return ""
 
 
-def stop(pid: int, grace_seconds: float = 15, spared_folder: str | None = None) -> None:
-    """Terminate a process and its descendants, and kill those that outlast the grace period. It may be gone already.
+def _serves(process: psutil.Process) -> bool:
+    return Path(_started_in(process)).name == SERVING_FOLDER
 
-    The descendants whose log is in a folder with the name `spared_folder` keep running.
-    """
+
+def started_under(folder: Path) -> list[psutil.Process]:
+    """List the processes that tunegate started for anything under `folder`, with their descendants."""
+    return [process for process in psutil.process_iter() if Path(_started_in(process)).is_relative_to(folder)]
+
+
+def stop(pid: int, grace_seconds: float = 15, *, spares_endpoints: bool = False) -> None:
+    """Terminate a process and its descendants, and kill those that outlast the grace period. It may be gone already."""
     try:
         parent = psutil.Process(pid)
         children = parent.children(recursive=True)
-        family = [parent, *(child for child in children if Path(_started_in(child)).name != spared_folder)]
+        family = [parent, *(child for child in children if not (spares_endpoints and _serves(child)))]
     except psutil.NoSuchProcess:
         return
     for send in (psutil.Process.terminate, psutil.Process.kill):
@@ -79,19 +93,11 @@ def stop(pid: int, grace_seconds: float = 15, spared_folder: str | None = None) 
             time.sleep(POLL_SECONDS)
 
 
-def stop_orphans(folder: Path, spared: Collection[int]) -> int:
-    """Stop the processes that tunegate started for anything under `folder`, and return how many there were.
-
-    The processes in `spared` and their descendants keep running.
-    """
-    orphans = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            is_ours = _started_in(process).startswith(f"{folder}{os.sep}")
-            if is_ours and not any(relative.pid in spared for relative in (process, *process.parents())):
-                orphans.append(process.pid)
+def stop_orphans(folder: Path, *, spares_endpoints: bool = False) -> int:
+    """Stop the processes that tunegate started for anything under `folder`, and return how many there were."""
+    orphans = [process.pid for process in started_under(folder) if not (spares_endpoints and _serves(process))]
     for pid in orphans:
-        stop(pid, grace_seconds=5)
+        stop(pid, grace_seconds=5, spares_endpoints=spares_endpoints)
     return len(orphans)
 
 

@@ -13,6 +13,11 @@ from pydantic import BaseModel
 from tunegate.core.errors import StageFailed
 
 Record = TypeVar("Record", bound=BaseModel)
+RUN_AGAIN = "Run the pipeline again."
+
+
+class Damaged(StageFailed):
+    """A stored record cannot be parsed."""
 
 
 @contextmanager
@@ -41,12 +46,12 @@ def write_text(path: Path, text: str) -> None:
     partial.replace(path)
 
 
-def read_record(path: Path, record_type: type[Record]) -> Record:
-    return parse_record(path.read_bytes(), path, record_type)
+def read_record(path: Path, record_type: type[Record], remedy: str = RUN_AGAIN) -> Record:
+    return parse_record(path.read_bytes(), path, record_type, remedy)
 
 
-def parse_record(content: bytes, path: Path | str, record_type: type[Record]) -> Record:
-    """Parse a stored record. Raise StageFailed if it is damaged, or has a newer format than this release reads."""
+def parse_record(content: bytes, path: Path | str, record_type: type[Record], remedy: str = RUN_AGAIN) -> Record:
+    """Parse a stored record. Raise Damaged with `remedy`, or StageFailed if its format is newer than this release."""
     known_format = record_type.model_fields["format"].default
     try:
         raw = json.loads(content)
@@ -56,4 +61,4 @@ def parse_record(content: bytes, path: Path | str, record_type: type[Record]) ->
         return record_type.model_validate(raw)
     except ValueError as error:
         message = f"It is damaged: {' '.join(str(error).split())[:200]}"
-        raise StageFailed.of("store.damaged", path, message, "Restore the file, or move it away.") from None
+        raise Damaged.of("store.damaged", path, message, remedy) from None

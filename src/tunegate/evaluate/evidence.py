@@ -13,6 +13,7 @@ from tunegate.data.rows import Row
 from tunegate.store.runs import EarlierAdapter
 
 EVIDENCE_FILE = "evidence.json"
+DAMAGE_REMEDY = "Delete it. The next run then lacks the live release's own held-out rows and its record of an adapter."
 NOT_INHERITED = ("inference_mode", "peft_type", "init_lora_weights")
 
 

@@ -78,7 +78,8 @@ class UsedRegions(BaseModel):
 
 def used_regions(name: str) -> list[str]:
     path = pipeline_folder(name) / "aws.json"
-    return read_record(path, UsedRegions).regions if path.exists() else []
+    remedy = "Delete it. Until a run on AWS writes it again, give --region to status, rollback and down."
+    return read_record(path, UsedRegions, remedy).regions if path.exists() else []
 
 
 def note_region(name: str, region: str) -> None:

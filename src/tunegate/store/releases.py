@@ -21,6 +21,9 @@ class Release(BaseModel):
     artifact_digest: str
     plan: ServingPlan
     port: int
+    """The port that clients use."""
+    server_port: int | None = None
+    """The port of the release's own server, behind the front. A server that an older tunegate started has `port`."""
     pid: int | None = None
     python: Path | None = None
     """The vLLM of this interpreter serves the release. Without one, `transformers serve` does."""
@@ -49,14 +52,14 @@ class Releases(BaseModel):
 
     @classmethod
     def load(cls, name: str) -> "Releases":
-        return read_record(_path(name), cls) if _path(name).exists() else cls(name=name)
+        return read_record(releases_file(name), cls) if releases_file(name).exists() else cls(name=name)
 
     def save(self) -> None:
-        write_record(_path(self.name), self)
+        write_record(releases_file(self.name), self)
 
     def in_state(self, *states: str) -> list[Release]:
         return [release for release in self.history if release.state in states]
 
 
-def _path(name: str) -> Path:
+def releases_file(name: str) -> Path:
     return pipeline_folder(name) / "releases.json"

@@ -1,10 +1,12 @@
 """Saves checkpoints at intervals, and finds the newest complete one to resume from."""
 
 import json
+import math
 import os
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ import torch.distributed as dist
 from transformers import TrainerCallback
 
 SAVE_SECONDS = 600
+MOST_WAIT_SECONDS = 3600
+LOOK_SECONDS = 15
 FILE_LIST_PREFIX = "tunegate-node-"
 
 
@@ -27,19 +31,42 @@ class CheckpointSaver(TrainerCallback):  # type: ignore[misc]
     any order.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_uploaded: Callable[[Path], bool] | None = None) -> None:
+        """With `is_uploaded`, a save waits for the upload of the last checkpoint, while training goes on.
+
+        A save deletes the oldest checkpoint, and SageMaker then deletes it on S3 too, where it may be the only whole one.
+        """
+        self._is_uploaded = is_uploaded
         self._saved_at = time.monotonic()
+        self._looked_at = -math.inf
+        self._saved: list[Path] = []
+        self._is_wanted = False
+
+    def _may_save(self, kept: int | None) -> bool:
+        now = time.monotonic()
+        if not self._is_uploaded or not kept or len(self._saved) < kept or now - self._saved_at > MOST_WAIT_SECONDS:
+            return True
+        if now - self._looked_at < LOOK_SECONDS:
+            return False
+        self._looked_at = now
+        return any(map(self._is_uploaded, self._saved[-max(kept - 1, 1) :]))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._saved = _saved_checkpoints(Path(args.output_dir))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        is_due = torch.tensor(int(time.monotonic() - self._saved_at > SAVE_SECONDS))
+        is_late = time.monotonic() - self._saved_at > SAVE_SECONDS and state.global_step < state.max_steps
+        self._is_wanted |= control.should_save or is_late
+        is_due = torch.tensor(int(dist.get_rank() == 0 and self._is_wanted and self._may_save(args.save_total_limit)))
         dist.broadcast(is_due, 0)  # All ranks must save together.
-        control.should_save = control.should_save or (bool(is_due) and state.global_step < state.max_steps)
+        control.should_save = bool(is_due)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         dist.barrier()
-        self._saved_at = time.monotonic()
+        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        self._saved.append(folder)
+        self._saved_at, self._is_wanted = time.monotonic(), False
         if state.is_local_process_zero:
-            folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
             written = (
                 path for path in folder.rglob("*") if path.is_file() and not path.name.startswith(FILE_LIST_PREFIX)
             )
@@ -54,12 +81,17 @@ class CheckpointSaver(TrainerCallback):  # type: ignore[misc]
                     shutil.rmtree(old, ignore_errors=True)
 
 
-def _is_complete(folder: Path) -> bool:
+def is_whole(read: Callable[[str], bytes | None], size_of: Callable[[str], int | None]) -> bool:
+    """Say whether every node's list is there, and each file that they name has its size."""
     try:
-        lists = [json.loads((folder / f"{FILE_LIST_PREFIX}{node}.json").read_bytes()) for node in range(_nodes())]
-        return all((folder / name).stat().st_size == size for sizes in lists for name, size in sizes.items())
+        lists = [json.loads(read(f"{FILE_LIST_PREFIX}{node}.json") or b"") for node in range(_nodes())]
+        return all(size_of(name) == size for sizes in lists for name, size in sizes.items())
     except (OSError, ValueError):
         return False
+
+
+def _is_complete(folder: Path) -> bool:
+    return is_whole(lambda name: (folder / name).read_bytes(), lambda name: (folder / name).stat().st_size)
 
 
 def step_of(folder: Path) -> int:

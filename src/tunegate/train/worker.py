@@ -81,7 +81,7 @@ def _join_process_group(job: TrainJob) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=WAIT_FOR_RANKS)
 
 
-def _trainer(job: TrainJob) -> Any:
+def _trainer(job: TrainJob, saver: CheckpointSaver) -> Any:
     config = sft_config(job, dist.get_world_size())
     # Each rank initializes the whole adapter and keeps one shard of it, so all ranks need the same seed.
     set_seed(config.seed)
@@ -100,7 +100,7 @@ def _trainer(job: TrainJob) -> Any:
         eval_dataset=Dataset.from_file(str(job.examples / HELD_OUT_FILE)) if is_evaluated else None,
         processing_class=load_tokenizer(job.model, str(job.model)),
         peft_config=adapter,
-        callbacks=[CheckpointSaver()],
+        callbacks=[saver],
     )
     head = trainer.model.get_output_embeddings()
     if isinstance(head, TrainableTokensWrapper):
@@ -129,13 +129,13 @@ def _save(model: Any, job: TrainJob, folder: Path) -> int:
     return nonfinite
 
 
-def train(job: TrainJob, folder: Path) -> TrainResult | None:
+def train(job: TrainJob, folder: Path, is_uploaded: Callable[[Path], bool] | None = None) -> TrainResult | None:
     """Train on this rank. Rank 0 returns the result, and the other ranks return None."""
     os.environ |= job.env
     _join_process_group(job)
     # By default TensorBoard's files would go among the checkpoints.
     os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(folder / "tensorboard"))
-    trainer = _trainer(job)
+    trainer = _trainer(job, CheckpointSaver(is_uploaded))
     watcher = LossWatcher(trainer)
     answers_file = base_answers_file(job)
     before = fsdp.sample_trainable(trainer.model)

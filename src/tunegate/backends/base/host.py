@@ -162,7 +162,7 @@ class Host(Protocol[Release]):
         """Free whatever the tested candidate holds that costs money and that promotion does not need."""
 
     def promote(self, release: Release) -> str | None:
-        """Serve the release at the live address. Return that address, or None if the candidate already had it."""
+        """Bring the release into service. Return the address to test it at once more, or None if there is no need."""
 
     def commit(self, release: Release) -> None:
         """Record a promoted release as live, and retire the one before it."""

@@ -27,7 +27,6 @@ from tunegate.export.float_base import float_folder
 from tunegate.export.job import export_model
 from tunegate.export.manifest import MANIFEST_FILE, Manifest
 from tunegate.store.home import pipeline_folder
-from tunegate.store.releases import Releases
 from tunegate.store.reuse import Key
 from tunegate.store.runs import Run
 from tunegate.train.job import TrainResult
@@ -110,8 +109,7 @@ class LocalCompute:
         return evaluation
 
     def stop_jobs(self) -> None:
-        live = [release.pid for release in Releases.load(self._name).in_state("live") if release.pid]
-        if stopped := processes.stop_orphans(pipeline_folder(self._name) / "runs", live):
+        if stopped := processes.stop_orphans(pipeline_folder(self._name) / "runs", spares_endpoints=True):
             note(f"stopped {stopped} processes that a killed run had left")
 
     def remove_outputs(self, old: Run, kept: Sequence[Run]) -> bool:

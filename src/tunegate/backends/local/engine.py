@@ -1,5 +1,9 @@
 """Starts and stops a release's server on loopback, in a process that outlives the run."""
 
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
@@ -11,7 +15,8 @@ from tunegate.core.errors import StageFailed
 from tunegate.core.findings import Report
 from tunegate.core.signatures import diagnose
 from tunegate.core.startup import module_command
-from tunegate.store.releases import Release, Releases, ReleaseState
+from tunegate.store.home import pipeline_folder
+from tunegate.store.releases import Release, Releases
 
 START_TIMEOUT_SECONDS = 1800  # vLLM compiles a large model for many minutes.
 PATIENCE_SECONDS = 15
@@ -23,12 +28,28 @@ def url(release: Release) -> str:
     return f"http://{loopback.ADDRESS}:{release.port}"
 
 
-def claim_port(port: int | None) -> int:
-    available = loopback.available_port(port or 0)
-    if available is None:
-        remedy = "Stop what listens there, or choose another serve.port."
-        raise StageFailed.of("serve.port", port, f"Port {port} is in use, or you may not listen on it.", remedy)
-    return available
+def server_url(release: Release) -> str:
+    """Return the address of the release's own server, which clients do not use."""
+    return f"http://{loopback.ADDRESS}:{release.server_port or release.port}"
+
+
+@dataclass(frozen=True)
+class Server:
+    pid: int
+    port: int
+    program: Path
+
+
+def servers(name: str) -> dict[str, Server]:
+    """Find a pipeline's running servers without any record of them, by the id of the run that each serves."""
+    runs, found = pipeline_folder(name) / "runs", dict[str, Server]()
+    for process in processes.started_under(runs):
+        with suppress(psutil.Error, OSError, LookupError):
+            folder, words = Path(process.environ()[processes.OWNER_VARIABLE]), " ".join(process.cmdline())
+            port = re.findall(r" --port[= ](\d+)", words)[-1]
+            if folder.name == processes.SERVING_FOLDER and os.getsid(process.pid) == process.pid:
+                found[folder.parent.name] = Server(process.pid, int(port), Path(process.cmdline()[0]))
+    return found
 
 
 def _transformers_command(artifact: Path, port: int) -> list[str]:
@@ -41,8 +62,14 @@ def _transformers_command(artifact: Path, port: int) -> list[str]:
 
 
 def start_engine(release: Release, releases: Releases) -> None:
-    """Start the server and wait for it. Its process id is saved first, so that `down` finds it after a crash."""
-    port, log, python = claim_port(release.port), log_file(release), release.python
+    """Start the server on a spare port, and wait for it."""
+    stop_engine(release)  # A server that was killed can leave workers, which hold the GPUs.
+    with loopback.reserved_port() as port:
+        _start_at(port, release, releases)
+
+
+def _start_at(port: int, release: Release, releases: Releases) -> None:
+    log, python = log_file(release), release.python
     env = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if python:
         command = vllm_server.command(python, release.plan, release.artifact, port)
@@ -55,10 +82,10 @@ def start_engine(release: Release, releases: Releases) -> None:
     except OSError as error:
         message = f"The server cannot be started: {error.strerror}."
         raise StageFailed.of("serve.start", command[0], message, "Restore it, or make a new release.") from None
-    release.pid = child.pid
+    release.pid, release.server_port = child.pid, port
     releases.save()
     try:
-        loopback.wait_until_answering(child, f"{url(release)}/health", log, START_TIMEOUT_SECONDS)
+        loopback.wait_until_answering(child, f"{server_url(release)}/health", log, START_TIMEOUT_SECONDS)
     except StageFailed as error:
         causes = diagnose(log.read_bytes()[earlier_bytes:].decode(errors="replace"), str(log))
         error.report = Report(findings=[cause for cause in causes if cause.severity != "info"]) + error.report
@@ -85,14 +112,9 @@ def answer_seconds(release: Release) -> float | None:
 def stop_engine(release: Release) -> None:
     if release.pid is not None and is_running(release):
         processes.stop(release.pid)
+    processes.stop_orphans(log_file(release).parent)
     release.pid = None
 
 
-def retire(release: Release, releases: Releases, state: ReleaseState) -> None:
-    stop_engine(release)
-    release.state = state
-    releases.save()
-
-
 def log_file(release: Release) -> Path:
-    return release.artifact.parent / "serve" / "output.log"
+    return release.artifact.parent / processes.SERVING_FOLDER / "output.log"

@@ -1,7 +1,7 @@
 """Endpoints on this machine's loopback address."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -12,9 +12,11 @@ from tunegate.backends.base.host import RECENT_RUNS, Body, NewRelease, Removal, 
 from tunegate.backends.base.release import require_unchanged
 from tunegate.backends.base.spending import Demand
 from tunegate.backends.local import engine, gpus, vllm_server
+from tunegate.backends.local.front import Front, fronts, port_in_use
+from tunegate.backends.local.history import load_history, rollback_mark
 from tunegate.backends.local.results import evidence_in_run
 from tunegate.config.pipeline import Serve
-from tunegate.core import loopback
+from tunegate.core import loopback, processes
 from tunegate.core.errors import GateBlocked, TunegateError
 from tunegate.core.progress import note
 from tunegate.core.records import read_record, write_record
@@ -23,16 +25,16 @@ from tunegate.engines.launch import Launch
 from tunegate.engines.limits import token_limits
 from tunegate.engines.plan import ServingPlan
 from tunegate.engines.vllm.interpreter import serving_python
-from tunegate.evaluate.evidence import EVIDENCE_FILE, Evidence
+from tunegate.evaluate.evidence import DAMAGE_REMEDY, EVIDENCE_FILE, Evidence
 from tunegate.smoke import client
 from tunegate.smoke.client import Reply
 from tunegate.smoke.probes import Probe, SmokePlan
-from tunegate.store.releases import Release, Releases
+from tunegate.store.releases import Release, Releases, ReleaseState
 from tunegate.store.runs import Endpoint, stored_runs
 
 
 class LocalHost:
-    """Implements `Host` with one server for each release: `transformers serve`, or vLLM."""
+    """Implements `Host` with a server for each release, `transformers serve` or vLLM, behind one front."""
 
     loads_from_disk = True
     answer_seconds: int | None = None
@@ -47,12 +49,22 @@ class LocalHost:
 
     @cached_property
     def _stored(self) -> Releases:
-        return Releases.load(self.name)
+        return load_history(self.name)
 
     def check(self) -> None:
-        ours = self._stored.in_state("live", "candidate")
-        if self._port and not any(release.port == self._port and engine.is_running(release) for release in ours):
-            engine.claim_port(self._port)
+        if self._port and not self._can_have(self._port):
+            raise port_in_use(self._port)
+
+    def _can_have(self, port: int) -> bool:
+        return bool(Front(self.name, port).pid or self._without_front(port) or loopback.available_port(port))
+
+    def _without_front(self, port: int) -> list[Release]:
+        """List the servers that an older tunegate started, which hold the port themselves."""
+        return [
+            old
+            for old in self._stored.history
+            if (old.port, old.server_port) == (port, None) and engine.is_running(old)
+        ]
 
     def demands(self) -> list[Demand]:
         return []
@@ -63,8 +75,8 @@ class LocalHost:
     def notes(self, plan: ServingPlan) -> list[str]:
         if live := self._in_the_way(plan):
             return [
-                f"The new model does not fit the GPUs beside release {live.run_id}, so it gets no test as a candidate. "
-                "The endpoint is down while it starts in that one's place. If it fails, the old one is started again."
+                f"The new model does not fit the GPUs beside release {live.run_id}. "
+                "Requests wait while it starts in that one's place. If it fails, the old one is started again."
             ]
         return []
 
@@ -97,7 +109,7 @@ class LocalHost:
         return engine.is_running(release) and client.ask(engine.url(release), engine.ONE_TOKEN).status == 200
 
     def require_answer(self, release: Release) -> None:
-        if not self.answers(release):
+        if client.ask(engine.server_url(release), engine.ONE_TOKEN).status != 200:
             remedy = f"Its output is in {engine.log_file(release)}."
             raise GateBlocked.of("smoke.responds", release.run_id, "The earlier release gave no answer.", remedy)
 
@@ -110,31 +122,24 @@ class LocalHost:
 
     def evidence(self, release: Release) -> Evidence | None:
         path = release.artifact.with_name(EVIDENCE_FILE)
-        return read_record(path, Evidence) if path.exists() else evidence_in_run(release.artifact.parent)
+        return read_record(path, Evidence, DAMAGE_REMEDY) if path.exists() else evidence_in_run(release.artifact.parent)
 
     def digest(self, model: str) -> str:
         return folder_digest(Path(model))
 
-    def _live_port(self) -> int | None:
+    def _live_port(self) -> int:
         """Return the port that clients use. They keep it from one release to the next, unless it is taken."""
         live = live_release(self)
-        can_keep = live and (engine.is_running(live) or loopback.available_port(live.port))
-        return self._port or (live.port if live and can_keep else None)
-
-    def _serving_at(self, port: int | None) -> Release | None:
-        live = live_release(self)
-        return live if live and live.port == port and engine.is_running(live) else None
+        known = [live.port] if live else [front.port for front in fronts(self.name)]
+        return self._port or next(filter(self._can_have, known), None) or loopback.available_port() or 0
 
     def register(self, new: NewRelease) -> Release:
-        port = self._live_port()
-        # A candidate starts at the live address only if that is free and nobody has to approve it first.
-        must_wait = self._serving_at(port) or (self._settings and self._settings.approval)
         release = Release(
             run_id=new.run_id,
             artifact=Path(new.model),
             artifact_digest=new.receipt.artifact_digest,
             plan=new.receipt.plan,
-            port=engine.claim_port(None if must_wait else port),
+            port=self._live_port(),
             python=None if self.serves_with_transformers else serving_python(),
             weights=new.weights,
             release_key=new.release_key,
@@ -150,67 +155,131 @@ class LocalHost:
         if self._in_the_way(release.plan):
             return None
         engine.start_engine(release, self._stored)
-        return engine.url(release)
+        return engine.server_url(release)
 
     def end_candidate(self, release: Release) -> None:
-        """Leave the process running, as it may already be at the live address."""
+        """Leave the process running, as it is the one that will serve."""
 
     def promote(self, release: Release) -> str | None:
-        port = self._live_port() or release.port
-        if port == release.port and engine.is_running(release):
-            return None
-        if release.state == "candidate":
-            note(f"moving the candidate to port {port}" if release.pid else "starting it in place of the live release")
-        for running in filter(None, (release, self._serving_at(port), self._in_the_way(release.plan))):
-            engine.stop_engine(running)
-        release.port = port
+        """Route the address to a tested candidate. A server that has to start first gets it only in `commit`."""
+        release.port = self._live_port()
+        if release.state == "candidate" and engine.is_running(release):
+            self._route_to(release)
+            return engine.url(release) if live_release(self) else None
+        if live := self._in_the_way(release.plan):
+            note("starting it in place of the live release")
+            self._hold_requests(live)
+            self._retire(live, "live")
         engine.start_engine(release, self._stored)
-        return engine.url(release)
+        return engine.server_url(release)
+
+    def _front_of(self, release: Release) -> Front:
+        for old in self._without_front(release.port):
+            engine.stop_engine(old)
+        return Front(self.name, release.port)
+
+    def _route_to(self, release: Release) -> None:
+        self._stored.save()
+        self._front_of(release).send_to(release.run_id, release.server_port)
+
+    def _hold_requests(self, live: Release) -> None:
+        self._front_of(live).send_to(live.run_id, None)
+
+    def _retire(self, release: Release, state: ReleaseState) -> None:
+        """Stop a server that no front routes to any more, once it has answered what it was asked."""
+        if engine.is_running(release):
+            for front in fronts(self.name):
+                front.drain(release.server_port)
+        engine.stop_engine(release)
+        release.state = state
+        self._stored.save()
 
     def commit(self, release: Release) -> None:
         live, is_rollback = live_release(self), release.state == "replaced"
+        self._route_to(release)
         if live:
-            engine.stop_engine(live)
             live.state = "rejected" if is_rollback else "replaced"
             live.rolled_back = is_rollback
         release.state = "live"
         self._stored.save()
+        if live and is_rollback:
+            with suppress(FileNotFoundError):  # Its run may have been deleted.
+                rollback_mark(live).touch()
+        self._stop_the_rest()
+        if live and live.port != release.port:
+            Front(self.name, live.port).close()
 
     def undo(self, release: Release, cause: BaseException | None = None) -> None:
         if release.state != "live":
-            engine.retire(release, self._stored, "rejected" if release.state == "candidate" else release.state)
-        if cause:  # After a crash, `recover` does this once every unfinished release has stopped.
-            self._restart_live()
+            self._take_address_from(release)
+            self._retire(release, "rejected" if release.state == "candidate" else release.state)
+        if cause:  # After a crash, `recover` is called once every unfinished release has stopped.
+            self.recover()
+
+    def _take_address_from(self, release: Release) -> None:
+        live = live_release(self)
+        for front in fronts(self.name):
+            if (route := front.route) and route.run_id == release.run_id:
+                if live and live.port == front.port and front.pid:
+                    front.send_to(live.run_id, live.server_port if engine.is_running(live) else None)
+                else:
+                    self._close(front, release)
+
+    @staticmethod
+    def _close(front: Front, release: Release) -> None:
+        if front.pid:
+            front.send_to(release.run_id, None)
+            front.drain(release.server_port)
+        front.close()
 
     def recover(self) -> None:
-        for release in self._stored.history:
-            if release.state != "live" and release.pid:  # A rollback was killed after it had started this one.
-                engine.retire(release, self._stored, release.state)
-        self._restart_live()
+        if live := live_release(self):
+            self._stored.save()  # The history may have been rebuilt.
+        if live and live.server_port and engine.is_running(live):
+            with _restoring(live):
+                self._route_to(live)
+        self._stop_the_rest()
+        if live and not engine.is_running(live):
+            self._restart(live)
+        for run_id, server in self._unaccounted().items():
+            note(f"process {server.pid} serves run {run_id}, of which no release is known. `tunegate down` stops it")
 
-    def _restart_live(self) -> None:
-        live = live_release(self)
-        if not self._restarts or not live or engine.is_running(live):
-            return
-        try:
-            require_unchanged(live.model, self.digest(live.model), live.model_digest)
-            engine.start_engine(live, self._stored)
-            note(f"release {live.run_id} is back at {engine.url(live)}")
-        except TunegateError as error:
-            note(f"release {live.run_id} could not be restored: {error}")
+    def _stop_the_rest(self) -> None:
+        """Stop the servers of the releases that are not live, and the fronts that lead to them."""
+        running = engine.servers(self.name)
+        for release in self._stored.history:
+            if release.state != "live" and (release.pid or release.run_id in running):
+                self._take_address_from(release)
+                self._retire(release, release.state)
+
+    def _unaccounted(self) -> dict[str, engine.Server]:
+        known = {release.run_id for release in self._stored.history}
+        return {run_id: server for run_id, server in engine.servers(self.name).items() if run_id not in known}
+
+    def _restart(self, live: Release) -> None:
+        if self._restarts:
+            with _restoring(live):
+                require_unchanged(live.model, self.digest(live.model), live.model_digest)
+                self._hold_requests(live)
+                engine.start_engine(live, self._stored)
+                self._route_to(live)
+                note(f"release {live.run_id} is back at {engine.url(live)}")
+                return
+        engine.stop_engine(live)
+        Front(self.name, live.port).close()  # Otherwise its clients would wait for nothing.
 
     def prune(self) -> None:
         """Remove nothing. A model is in its run's folder, and `keep_runs` decides when that is removed."""
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        self._stored = Releases.load(self.name)
+        self._stored = load_history(self.name)
         yield
 
     def status(self) -> Status:
         status = Status()
         for release in self._stored.in_state("live", "candidate"):
-            url = engine.url(release)
+            url = engine.url(release) if release.state == "live" else engine.server_url(release)
             state: str = release.state if engine.is_running(release) else "exited"
             seconds = engine.answer_seconds(release) if state == "live" else None
             state = "unresponsive" if state == "live" and seconds is None else state
@@ -222,6 +291,10 @@ class LocalHost:
                 "answer_seconds": seconds,
             }
             status.endpoints.append((f"at {url}", details | {"run_id": release.run_id, "artifact": release.model}))
+        for run_id, server in self._unaccounted().items():
+            url = f"http://{loopback.ADDRESS}:{server.port}"
+            unknown = {"name": self.name, "state": "unknown", "url": url, "run_id": run_id, "artifact": None}
+            status.endpoints.append((f"at {url}", unknown))
         for run in islice(stored_runs(self.name), RECENT_RUNS):
             record = run.record.model_copy(update={"state": "interrupted"}) if run.was_killed else run.record
             status.runs.append((record, str(run.report) if run.report.exists() else None))
@@ -229,9 +302,24 @@ class LocalHost:
 
     def removal(self) -> Removal | None:
         serving = self._stored.in_state("live", "candidate")
-        return Removal(f"stop {self.name} at {engine.url(serving[0])}") if serving else None
+        ports = [thing.port for thing in (*serving, *fronts(self.name), *self._unaccounted().values())]
+        return Removal(f"stop {self.name} at http://{loopback.ADDRESS}:{ports[0]}") if ports else None
 
     def remove(self) -> Iterator[str]:
+        for front in fronts(self.name):
+            front.close()
         for release in self._stored.in_state("live", "candidate"):
-            engine.retire(release, self._stored, "stopped")
+            self._retire(release, "stopped")
             yield f"Stopped {self.name} at {engine.url(release)}. Its model stays in {release.artifact}."
+        for run_id, server in self._unaccounted().items():
+            processes.stop(server.pid)
+            yield f"Stopped the server of run {run_id}."
+
+
+@contextmanager
+def _restoring(live: Release) -> Iterator[None]:
+    """Turn a failure into a note, as a new release may still take the live one's place."""
+    try:
+        yield
+    except TunegateError as error:
+        note(f"release {live.run_id} could not be restored: {error}")

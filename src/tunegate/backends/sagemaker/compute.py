@@ -181,6 +181,7 @@ def _run_job(
             "region": account.aws.region,
             "secrets": account.settings.job_secrets,
             "models": {part: address for part, (address, _) in places.items()},
+            "checkpoints": spec.checkpoints(account),
         }
         write_record(folder / CONTAINER_FILE, ContainerJob.model_validate(container))
         channels = {name: prefix for _, channel in places.values() for name, prefix in channel.items()}

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -10,8 +11,10 @@ from pydantic import BaseModel
 
 from tunegate.artifact.adapter import ADAPTER_FILE
 from tunegate.artifact.files import ModelFiles
-from tunegate.artifact.local_copy import open_model
+from tunegate.artifact.local_copy import open_model, unpacked
+from tunegate.artifact.s3 import connect
 from tunegate.artifact.sources import open_source
+from tunegate.core.errors import TunegateError
 from tunegate.core.home import home
 from tunegate.core.masking import mask
 from tunegate.core.records import write_record
@@ -28,6 +31,8 @@ class ContainerJob(BaseModel):
     """The name of the secret that holds each environment variable."""
     models: dict[str, str]
     """Each model by its role in the job, as a Hub name with its commit, an archive on S3, or `channel:NAME`."""
+    checkpoints: str | None = None
+    """The S3 prefix to which SageMaker copies the job's checkpoints."""
 
 
 def read_secret(region: str, secret: str) -> str:
@@ -51,15 +56,32 @@ def open_part(address: str, *, loaded: bool) -> ModelFiles:
     return open_source(address)
 
 
-def _train(models: dict[str, str], inputs: Path, output: Path) -> None:
+def _open_once(address: str) -> ModelFiles:
+    """Open a model for one of a node's ranks. An archive is unpacked by the first to ask, as each look reads it whole."""
+    return unpacked(address) if address.startswith("s3://") else open_source(address)
+
+
+def is_uploaded(prefix: str, checkpoint: Path) -> bool:
+    from tunegate.train.checkpoints import is_whole
+
+    folder = f"{prefix}{checkpoint.name}/"
+    try:
+        s3 = connect(folder)
+        sizes = {name: item["Size"] for name, item in s3.objects(folder).items()}
+        return is_whole(lambda name: s3.read(folder + name), sizes.get)
+    except TunegateError:
+        return True  # A role that may not read the prefix must not cost the job its checkpoints.
+
+
+def _train(models: dict[str, str], inputs: Path, output: Path, checkpoints: str | None) -> None:
     from tunegate.export.float_base import float_folder
     from tunegate.train import worker
     from tunegate.train.job import TrainJob
 
     job = TrainJob.model_validate_json((inputs / JOB_FILE).read_bytes())
     on_one_node = os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"]
-    base = open_part(models["model"], loaded=True)
-    earlier = open_part(models["earlier"], loaded=True) if "earlier" in models else None
+    base = _open_once(models["model"])
+    earlier = _open_once(models["earlier"]) if "earlier" in models else None
     if earlier:
         earlier.fetch([ADAPTER_FILE])
     places = {
@@ -69,7 +91,9 @@ def _train(models: dict[str, str], inputs: Path, output: Path) -> None:
         "checkpoints": output.with_name("checkpoints"),
         "rendezvous_file": Path(tempfile.gettempdir(), "ranks.rendezvous") if on_one_node else None,
     }
-    if result := worker.train(job.model_copy(update=places), output):
+    if result := worker.train(
+        job.model_copy(update=places), output, partial(is_uploaded, checkpoints) if checkpoints else None
+    ):
         write_record(output / RESULT_FILE, result)
     worker.exit_rank()
 
@@ -94,7 +118,10 @@ def main() -> None:
         # Secrets are set only now, as anyone who may describe a job sees its environment, and its driver logs it.
         os.environ |= {variable: read_secret(job.region, secret) for variable, secret in job.secrets.items()}
         models = {part: _address(model) for part, model in job.models.items()}
-        (_train if job.stage == "train" else _export)(models, inputs, output)
+        if job.stage == "train":
+            _train(models, inputs, output, job.checkpoints)
+        else:
+            _export(models, inputs, output)
     except Exception as error:
         # SageMaker reports this file as the reason. The first rank to fail knows the cause.
         if not (failure := Path(os.environ["SM_OUTPUT_FAILURE"])).exists():

@@ -27,7 +27,7 @@ from tunegate.engines.instances import Hardware
 from tunegate.engines.launch import Launch
 from tunegate.engines.limits import token_limits
 from tunegate.engines.plan import ServingPlan
-from tunegate.evaluate.evidence import EVIDENCE_FILE, Evidence
+from tunegate.evaluate.evidence import DAMAGE_REMEDY, EVIDENCE_FILE, Evidence
 from tunegate.smoke.client import Reply
 from tunegate.smoke.probes import Probe, SmokePlan
 from tunegate.store.cloud import CloudRelease
@@ -106,7 +106,7 @@ class SageMakerHost:
     def evidence(self, release: CloudRelease) -> Evidence | None:
         uri = self._live.history.evidence_prefix(release) + EVIDENCE_FILE
         content = with_retries(lambda: self._connection.aws.s3.read(uri))
-        return None if content is None else parse_record(content, uri, Evidence)
+        return None if content is None else parse_record(content, uri, Evidence, DAMAGE_REMEDY)
 
     def digest(self, model: str) -> str:
         if _is_on_s3(model):

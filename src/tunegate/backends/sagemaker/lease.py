@@ -22,7 +22,7 @@ def leased(aws: Aws, root: str, kms_key: str | None) -> Iterator[Callable[[], No
 
     The caller holds this machine's lock, so a lease that names this machine is a dead run's.
     """
-    shared = SharedRecord(aws, f"{root}/lease.json", Lease())
+    shared = SharedRecord(aws, f"{root}/lease.json", Lease(), "Delete it, once no machine is running this pipeline.")
     lease, ended, writing = shared.record, threading.Event(), threading.Lock()
     if lease.held and lease.writer != this_machine():
         if lease.written_at and datetime.now(UTC) - lease.written_at < EXPIRY:

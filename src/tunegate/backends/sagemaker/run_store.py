@@ -1,6 +1,7 @@
 """The run store on S3, from which any worker can go on where another stopped."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from tunegate.backends.base.host import RECENT_RUNS
 from tunegate.backends.sagemaker.client import Aws
 from tunegate.backends.sagemaker.connection import Connection
 from tunegate.backends.sagemaker.waiting import with_retries
-from tunegate.core.records import parse_record
+from tunegate.core.records import Damaged, parse_record
 from tunegate.core.s3 import encryption
 from tunegate.store.folder import FolderRunStore
 from tunegate.store.runs import RECORD_FILE, REPORT_FILE, Run, RunRecord, run_folder, stored_record
@@ -27,7 +28,9 @@ def _run_ids(aws: Aws, root: str) -> list[str]:
 def _read(aws: Aws, root: str, run_id: str) -> RunRecord | None:
     uri = _uri(root, run_id, RECORD_FILE)
     content = aws.s3.read(uri)
-    return None if content is None else parse_record(content, uri, RunRecord)
+    with suppress(Damaged):  # As on this machine, a run whose record is damaged is left out.
+        return None if content is None else parse_record(content, uri, RunRecord)
+    return None
 
 
 def recent_runs(aws: Aws, root: str) -> Iterator[tuple[RunRecord, str | None]]:

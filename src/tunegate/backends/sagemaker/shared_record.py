@@ -19,7 +19,9 @@ class TakenOver(StageFailed):
 
 
 class SharedRecord(Generic[Record]):
-    def __init__(self, aws: Aws, uri: str, empty: Record) -> None:
+    def __init__(self, aws: Aws, uri: str, empty: Record, remedy: str) -> None:
+        """Read the record. `remedy` says what to do if it is damaged."""
+        self._remedy = remedy
         self.aws = aws
         self._uri = uri
         self._empty = empty
@@ -29,7 +31,10 @@ class SharedRecord(Generic[Record]):
         found = self.aws.s3.find("get_object", self._uri)
         if found is None:
             return self._empty, {"IfNoneMatch": "*"}
-        return parse_record(found["Body"].read(), self._uri, type(self._empty)), {"IfMatch": found["ETag"]}
+        return self._parse(found["Body"].read()), {"IfMatch": found["ETag"]}
+
+    def _parse(self, content: bytes) -> Record:
+        return parse_record(content, self._uri, type(self._empty), self._remedy)
 
     def save(self, kms_key: str | None = None) -> None:
         self.record.writer = this_machine()

@@ -1,0 +1,58 @@
+"""Repeats the requests that Prefect's server refuses because its SQLite database is busy.
+
+SQLite refuses at once, whatever its timeout, when a transaction that has read wants to write while another one does.
+Prefect rolls back and answers 503, which its UI does not retry. Starting a run is such a transaction.
+"""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+PATIENCE_SECONDS = 45  # Prefect's clients wait for 60.
+
+
+class RetryWhenBusy:
+    """ASGI middleware."""
+
+    def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]]) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] == "GET":
+            await self._app(scope, receive, send)
+            return
+        request = [await receive()]
+        while request[-1].get("more_body"):
+            request.append(await receive())
+        deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.05
+        while await self._is_refused(dict(scope), list(request), receive, send, deadline):
+            await asyncio.sleep(random.uniform(0, pause))
+            pause = min(2 * pause, 1)
+
+    async def _is_refused(
+        self, scope: Message, request: list[Message], receive: Receive, send: Send, deadline: float
+    ) -> bool:
+        """Make one attempt. Its answer is passed on, unless it is a 503 and there is time for another."""
+        is_refused = False
+
+        async def replay() -> Message:
+            return request.pop(0) if request else await receive()
+
+        async def pass_on(message: Message) -> None:
+            nonlocal is_refused
+            is_refused |= message.get("status") == 503 and time.monotonic() < deadline
+            if not is_refused:
+                await send(message)
+
+        try:
+            await self._app(scope, replay, pass_on)
+        except Exception:
+            if not is_refused:  # Starlette raises the database's error again after it has answered.
+                raise
+        return is_refused
