@@ -16,7 +16,7 @@ GPU_INSTANCES: list[Any] = [name for name, kind in instances().items() if kind.g
 
 
 def _optional(title: str, **schema: Any) -> WithJsonSchema:
-    """Describe a parameter that may be left out. Prefect's form names its two tabs after types, unless they have titles."""
+    """Describe an optional parameter. Prefect's form names its two tabs after types, unless they have titles."""
     return WithJsonSchema({"anyOf": [{"type": "null", "title": "As in the file"}, {"title": title, **schema}]})
 
 

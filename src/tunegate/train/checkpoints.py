@@ -34,7 +34,7 @@ class CheckpointSaver(TrainerCallback):  # type: ignore[misc]
     def __init__(self, is_uploaded: Callable[[Path], bool] | None = None) -> None:
         """With `is_uploaded`, a save waits for the upload of the last checkpoint, while training goes on.
 
-        A save deletes the oldest checkpoint, and SageMaker then deletes it on S3 too, where it may be the only whole one.
+        A save deletes the oldest checkpoint. SageMaker then deletes it on S3, where it may be the only whole one.
         """
         self._is_uploaded = is_uploaded
         self._saved_at = time.monotonic()

@@ -57,7 +57,7 @@ def open_part(address: str, *, loaded: bool) -> ModelFiles:
 
 
 def _open_once(address: str) -> ModelFiles:
-    """Open a model for one of a node's ranks. An archive is unpacked by the first to ask, as each look reads it whole."""
+    """Open a model for one of a node's ranks. The first to ask unpacks an archive, as each look reads it whole."""
     return unpacked(address) if address.startswith("s3://") else open_source(address)
 
 
