@@ -18,6 +18,7 @@ from tunegate.artifact.digest import folder_digest
 from tunegate.backends.base import release as procedure
 from tunegate.backends.base.host import NewRelease
 from tunegate.backends.local import engine as local
+from tunegate.backends.local.front import Route
 from tunegate.backends.local.host import LocalHost
 from tunegate.config.pipeline import GateSettings, Serve, Smoke, Waiver
 from tunegate.core import loopback, processes
@@ -186,6 +187,7 @@ STORED |= {
     "evidence.json": Evidence,
     "run-with-results.json": RunRecord,
     "lease.json": Lease,
+    "route.json": Route,
     "sagemaker-releases.json": CloudReleases,
 }
 

@@ -202,7 +202,7 @@ def test_a_run_that_has_lost_its_lease_releases_nothing(aws, ship, home, monkeyp
         if event == progress.StageStarted("validate"):
             with monkeypatch.context() as elsewhere:
                 elsewhere.setenv("TUNEGATE_HOME", str(home / "elsewhere"))
-                SharedRecord(Aws(), f"s3://{BUCKET}/tunegate/bot/lease.json", Lease()).save()
+                SharedRecord(Aws(), f"s3://{BUCKET}/tunegate/bot/lease.json", Lease(), "").save()
 
     with pytest.raises(TunegateError, match="changed this record"):
         ship("old news", *ON_AWS, listener=take_lease)
