@@ -182,11 +182,7 @@ def open_archive(stream: BinaryIO, read: ReadRange, size_bytes: int, label: str,
         ranges.read(reader.offsets[name] + offset, buffer)
 
     def open_kept(name: str) -> BinaryIO:
-        return (
-            io.BytesIO(reader.kept[name])
-            if name in reader.kept
-            else as_file(partial(read_at, name), reader.sizes[name])
-        )
+        return as_file(partial(read_at, name), reader.sizes[name], known=reader.kept.get(name, b""))
 
     return ModelFiles(
         label,

@@ -33,8 +33,9 @@ def read_local(path: Path, offset: int, buffer: memoryview) -> None:
 
 
 class _Window(io.RawIOBase):
-    def __init__(self, read: ReadRange, start: int, size_bytes: int) -> None:
+    def __init__(self, read: ReadRange, start: int, size_bytes: int, known: bytes) -> None:
         self._read = read
+        self._known = known
         self._start = start
         self._size_bytes = size_bytes
         self._position = 0
@@ -51,14 +52,18 @@ class _Window(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         count = max(0, min(len(buffer), self._size_bytes - self._position))
-        if count:
+        if known := self._known[self._position : self._position + count]:
+            count = len(known)
+            buffer[:count] = known
+        elif count:
             self._read(self._start + self._position, memoryview(buffer)[:count])
         self._position += count
         return count
 
 
-def as_file(read: ReadRange, size_bytes: int, start: int = 0) -> BinaryIO:
-    return cast(BinaryIO, io.BufferedReader(_Window(read, start, size_bytes), 1 << 17))
+def as_file(read: ReadRange, size_bytes: int, start: int = 0, known: bytes = b"") -> BinaryIO:
+    """Open a range as a file. Its first bytes may be `known`, and `read` is then called only for what follows them."""
+    return cast(BinaryIO, io.BufferedReader(_Window(read, start, size_bytes, known), 1 << 17))
 
 
 @dataclass

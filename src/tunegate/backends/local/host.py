@@ -302,7 +302,8 @@ class LocalHost:
 
     def removal(self) -> Removal | None:
         serving = self._stored.in_state("live", "candidate")
-        ports = [thing.port for thing in (*serving, *fronts(self.name), *self._unaccounted().values())]
+        ports = [release.port for release in serving] + [front.port for front in fronts(self.name)]
+        ports += [server.port for server in self._unaccounted().values()]
         return Removal(f"stop {self.name} at http://{loopback.ADDRESS}:{ports[0]}") if ports else None
 
     def remove(self) -> Iterator[str]:
