@@ -1,6 +1,7 @@
 """Damaged state is rebuilt, or its printed remedy works. The live endpoint keeps serving either way."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 from standin.policy import BUCKET, REGION
@@ -43,7 +44,7 @@ def test_the_local_history_is_rebuilt_as_it_was(ship, home):  # noqa: F811
     before = history()
     path.write_bytes(b"\0" * 100)
     assert history() == before
-    assert ship("new news").up_to_date_with == second.run_id, "a rollback stays in effect"
+    assert ship("new news").up_to_date_with == first.run_id, "a rollback stays in effect"
 
     path.write_text("")
     assert command("down", "--yes").returncode == 0
@@ -53,7 +54,7 @@ def test_the_local_history_is_rebuilt_as_it_was(ship, home):  # noqa: F811
 def test_a_server_that_nothing_accounts_for_is_left_alone_until_down(ship, home):  # noqa: F811
     lost = ship("old news")
     releases_file("bot").unlink()
-    (lost.artifact.parent / "receipt.json").write_text("{")
+    (Path(lost.artifact).parent / "receipt.json").write_text("{")
     reconcile(LocalHost("bot"))
     assert serving(lost.endpoint.url) == str(lost.artifact)
     assert [details["state"] for _, details in LocalHost("bot").status().endpoints] == ["unknown"]
@@ -76,7 +77,7 @@ def damaged_file(attempt):
 
 def test_each_other_local_file_can_be_damaged_or_deleted(ship, home):  # noqa: F811
     first = ship("old news")
-    folder = first.artifact.parent
+    folder = Path(first.artifact).parent
     for path in (folder / "run.json", folder / "receipt.json", *home.glob("pipelines/bot/serve/*.json")):
         path.write_text("{")
     reconcile(LocalHost("bot"))

@@ -66,6 +66,10 @@ def parse_yaml(content: bytes | str, source: str) -> Any:
     except (YAMLError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise ConfigError.of("config.syntax", source, f"Not YAML text: {cause}.", "Save it as UTF-8.") from None
+    except (LookupError, TypeError, AssertionError, OverflowError):  # The library has no error of its own for these.
+        message = "Not valid YAML: a tag, an escape or a key that is itself a list or mapping cannot be read."
+        remedy = "Quote text that starts with ! or a bracket, and put text with a backslash in single quotes."
+        raise ConfigError.of("config.syntax", source, message, remedy) from None
     except RecursionError:
         raise _too_large(source) from None
 
