@@ -2,12 +2,14 @@
 
 SQLite refuses at once, whatever its timeout, when a transaction that has read wants to write while another one does.
 Prefect rolls back and answers 503, which its UI does not retry. Starting a run is such a transaction.
+A repeated request takes the write lock as it begins, and so waits for its turn. Otherwise it could lose every time.
 """
 
 import asyncio
 import random
 import time
 from collections.abc import Awaitable, Callable, MutableMapping
+from contextvars import ContextVar
 from typing import Any
 
 Message = MutableMapping[str, Any]
@@ -15,6 +17,12 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
 PATIENCE_SECONDS = 45  # Prefect's clients wait for 60.
+_is_repeated = ContextVar("is_repeated", default=False)
+
+
+def lock_first_when_repeated(_connection: Any, _cursor: Any, statement: str, values: Any, *_: Any) -> tuple[str, Any]:
+    """Listen to SQLAlchemy's `before_cursor_execute`."""
+    return ("BEGIN IMMEDIATE" if statement == "BEGIN DEFERRED" and _is_repeated.get() else statement), values
 
 
 class RetryWhenBusy:
@@ -31,9 +39,14 @@ class RetryWhenBusy:
         while request[-1].get("more_body"):
             request.append(await receive())
         deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.05
-        while await self._is_refused(dict(scope), list(request), receive, send, deadline):
-            await asyncio.sleep(random.uniform(0, pause))
-            pause = min(2 * pause, 1)
+        unchanged = _is_repeated.set(False)
+        try:
+            while await self._is_refused(dict(scope), list(request), receive, send, deadline):
+                _is_repeated.set(True)
+                await asyncio.sleep(random.uniform(0, pause))
+                pause = min(2 * pause, 1)
+        finally:
+            _is_repeated.reset(unchanged)
 
     async def _is_refused(
         self, scope: Message, request: list[Message], receive: Receive, send: Send, deadline: float

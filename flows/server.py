@@ -11,7 +11,7 @@ import threading
 import time
 
 from tunegate.core.startup import without_garbage_collection
-from tunegate.flows.retrying import RetryWhenBusy
+from tunegate.flows.retrying import RetryWhenBusy, lock_first_when_repeated
 
 
 def main() -> None:
@@ -21,7 +21,9 @@ def main() -> None:
     with without_garbage_collection():
         import uvicorn
         from prefect.server.api.server import create_app
+        from sqlalchemy import Engine, event
 
+        event.listen(Engine, "before_cursor_execute", lock_first_when_repeated, retval=True)
         app = RetryWhenBusy(create_app(ephemeral=is_temporary, final=True))
     server = uvicorn.Server(uvicorn.Config(app, log_level="error" if is_temporary else "warning"))
 
