@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from prefect.exceptions import FlowPauseTimeout
 from prefect.flow_runs import pause_flow_run
 from prefect.input import RunInput
-from pydantic import Field
+from pydantic import Field, create_model
 
 from tunegate.core.errors import GateBlocked
-from tunegate.report.artifact import approval_markdown, run_markdown
+from tunegate.report.artifact import approval_markdown, approval_summary, run_markdown
 from tunegate.report.summary import verdict
 from tunegate.store.runs import Run
 from tunegate.tasks.notifications import notify
@@ -22,12 +22,15 @@ class Approval(RunInput):
     approve: bool = Field(
         title="Decision", json_schema_extra={"enum": [True, False], "x-enum-varnames": ["Release it", "Turn it down"]}
     )
-    reason: str = Field(default="", description="Kept in the run's record.")
+    reason: str = ""
 
 
 def ask_for_approval(notified: Sequence[str], run: Run, hours: float) -> None:
     record = run.record
-    form = Approval.with_initial_data(description=approval_markdown(record))
+    # The form's own description comes first, where a long one would push the decision out of sight.
+    reason = Field(default="", title="Reason", description=approval_markdown(record))
+    form = create_model("Approval", __base__=Approval, reason=(str, reason))
+    form = form.with_initial_data(description=approval_summary(record))
     publish("report", run_markdown(record), verdict(record))
     notify(notified, record)
     try:

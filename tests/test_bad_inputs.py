@@ -175,6 +175,7 @@ MERGES = "a0: &a0 {k: 1}\n" + "".join(f"a{n}: &a{n} {{<<: [{f'*a{n - 1}, ' * 9}]
         ("name:\u00a0bot\nmodel: m", "line 1.*no-break"),
         ("name: bot\ndata:\n\u00a0\u00a0train: x", "line 3.*no-break"),
         ("data:\n  train:\u00a0x", "line 2.*no-break"),
+        ("a: |\n  \u00a0b\nc: 1\nc: 2", "line 4.*duplicate"),
         ("```yaml\nname: bot\n```", "code fence"),
     ],
 )
@@ -185,7 +186,7 @@ def test_a_yaml_file_is_refused_with_its_cause(text, words):
 
 
 def test_merge_keys_and_no_break_spaces_that_are_meant_are_kept():
-    Path("a.yaml").write_text("a: {<<: {b: 1}}\nsystem: Bonjour\u00a0!\nc: 'Q:\u00a0x'")
+    Path("a.yaml").write_text("a: {<<: {b: 1}}\nsystem: Bonjour\u00a0!\nc: Q:\u00a0x")
     assert read_yaml(Path("a.yaml")) == {"a": {"b": 1}, "system": "Bonjour\u00a0!", "c": "Q:\u00a0x"}
 
 

@@ -38,12 +38,14 @@ def test_the_local_history_is_rebuilt_as_it_was(ship, home):  # noqa: F811
     assert ship("new news").up_to_date_with == second.run_id
     assert history() == before
 
+    backup = path.read_bytes()
     path.write_text("{")
     assert command("rollback").returncode == 0
     assert serving(first.endpoint.url) == str(first.artifact)
     before = history()
-    path.write_bytes(b"\0" * 100)
-    assert history() == before
+    for content in (b"\0" * 100, backup):
+        path.write_bytes(content)
+        assert history() == before
     assert ship("new news").up_to_date_with == first.run_id, "a rollback stays in effect"
 
     path.write_text("")
@@ -51,7 +53,7 @@ def test_the_local_history_is_rebuilt_as_it_was(ship, home):  # noqa: F811
     assert leftovers(home) == []
 
 
-def test_a_server_that_nothing_accounts_for_is_left_alone_until_down(ship, home):  # noqa: F811
+def test_a_server_that_nothing_accounts_for_is_left_alone_until_down(ship, home, monkeypatch):  # noqa: F811
     lost = ship("old news")
     releases_file("bot").unlink()
     (Path(lost.artifact).parent / "receipt.json").write_text("{")
@@ -59,9 +61,12 @@ def test_a_server_that_nothing_accounts_for_is_left_alone_until_down(ship, home)
     assert serving(lost.endpoint.url) == str(lost.artifact)
     assert [details["state"] for _, details in LocalHost("bot").status().endpoints] == ["unknown"]
 
-    new = ship("new news")
+    new = ship("new news", "keep_runs=1")
+    assert Path(lost.artifact).is_dir()
     assert serving(lost.endpoint.url) == str(new.artifact)
     assert engine.servers("bot").keys() == {lost.run_id, new.run_id}
+    Path("link").symlink_to(home)
+    monkeypatch.setenv("TUNEGATE_HOME", "link")
     assert command("down", "--yes").returncode == 0
     assert leftovers(home) == []
 

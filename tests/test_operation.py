@@ -2,11 +2,14 @@
 
 import os
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from tiny import PLAN
 
+from tunegate.artifact.chat_format import broken_limit
 from tunegate.artifact.digest import folder_digest
 from tunegate.backends.local import engine, results
 from tunegate.backends.local.host import LocalHost
@@ -36,12 +39,16 @@ def test_a_server_that_does_not_answer_is_not_called_live(monkeypatch):
 )
 def test_a_blocked_retrain_is_reused_only_on_request(policy, flow_run, reused):
     store, key = FolderRunStore("bot"), Key("same inputs")
-    for number, state in enumerate(("passed", "blocked")):
+    for number, state in enumerate(("passed", "interrupted")):
         changes = {"run_id": f"2026010{number}", "state": state, "flow_run_id": state}
         run = Run(Run.new("bot", {}).record.model_copy(update=changes))
         (folder := results.stage_folder(run, "train")).mkdir(parents=True)
-        (folder / "weights").write_text(state)
+        (folder / "weights").write_text("blocked" if number else state)
         results.keep(store, run, "train", key, ["weights"], folder_digest(folder))
+    blocked = Run(run.record.model_copy(update={"run_id": "20260102", "state": "blocked", "flow_run_id": "blocked"}))
+    blocked.record.results = {}
+    results.reuse(store, blocked, "train", key, "may")
+    blocked.save()
     later = Run.new("bot", {})
     later.record.flow_run_id = flow_run
     results.reuse(store, later, "train", key, policy)
@@ -71,3 +78,15 @@ def test_only_caches_that_were_not_used_for_a_month_are_removed(home):
     mark_used(home / "cache/2c3d")
     assert prune_caches() == 3
     assert [name for name in names if (home / name).exists()] == ["cache/2c3d/weights", "pipelines/bot/x"]
+
+
+def test_a_renderer_does_not_outlive_a_killed_run():
+    script = "import os; from tunegate.core.bounded import *\n"
+    script += "bounded_map(lambda n: 'x' * 99999 if n else os.kill(os.getppid(), 9), range(99))"
+    # The output ends only when the forked child has closed it too.
+    assert subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, timeout=120).returncode == -9
+
+
+def test_a_template_that_hangs_only_with_special_tokens_is_stopped():
+    loop = "{% for a in range(99999) %}" * 2 + "{% endfor %}" * 2
+    assert "seconds" in broken_limit("{% if eos_token %}" + loop + "{% endif %}")

@@ -88,7 +88,8 @@ def broken_limit(text: str) -> str | None:
     """Say which limit on time, memory or output a template breaks on plain conversations, if it breaks any."""
 
     def failure(roles: Conversation) -> str:
-        return _attempt(text, messages=messages_of(roles), add_generation_prompt=roles[-1] == "user")[1]
+        tokens = {"bos_token": "<s>", "eos_token": "</s>"}
+        return _attempt(text, messages=messages_of(roles), add_generation_prompt=roles[-1] == "user", **tokens)[1]
 
     try:
         return TOO_MUCH_TEXT if TOO_MUCH_TEXT in bounded_map(failure, CONVERSATIONS) else None

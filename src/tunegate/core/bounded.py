@@ -39,6 +39,7 @@ def bounded_map(work: Callable[[Item], Result], items: Iterable[Item], seconds: 
     with os.fdopen(reading, "rb") as answers:
         with os.fdopen(writing, "wb") as pipe:
             if (child := os.fork()) == 0:
+                os.close(reading)  # Otherwise the child would wait for ever to write to a parent that was killed.
                 _answer(work, items, seconds, pipe)
         try:
             with suppress(EOFError, pickle.UnpicklingError):

@@ -73,7 +73,9 @@ def _serves(process: psutil.Process) -> bool:
 
 def started_under(folder: Path) -> list[psutil.Process]:
     """List the processes that tunegate started for anything under `folder`, with their descendants."""
-    return [process for process in psutil.process_iter() if Path(_started_in(process)).is_relative_to(folder)]
+    marked = ((process, _started_in(process)) for process in psutil.process_iter())
+    # The same folder may be named through a link.
+    return [process for process, place in marked if place and Path(place).resolve().is_relative_to(folder.resolve())]
 
 
 def stop(pid: int, grace_seconds: float = 15, *, spares_endpoints: bool = False) -> None:

@@ -56,8 +56,10 @@ def parse_yaml(content: bytes | str, source: str) -> Any:
         return None if node is None else parser.constructor.construct_document(node)
     except MarkedYAMLError as error:
         text = content if isinstance(content, str) else content.decode(errors="replace")
-        if mark := NO_BREAK_SPACE_AS_SYNTAX.search(text):
-            raise _no_break_space(f"{source}, line {text.count(chr(10), 0, mark.end()) + 1}") from None
+        marked = {mark.line for mark in (error.context_mark, error.problem_mark) if mark}
+        for found in NO_BREAK_SPACE_AS_SYNTAX.finditer(text) if "duplicate key" not in str(error.problem) else ():
+            if marked & {line := text.count("\n", 0, found.end()), line + 1}:
+                raise _no_break_space(f"{source}, line {line + 1}") from None
         place = f"{source}, line {error.problem_mark.line + 1}" if error.problem_mark else source
         # The parser quotes both values of a repeated key, and a value may be a secret.
         cause = str(error.problem).split(" with value")[0]
@@ -98,7 +100,10 @@ def _line_with_no_break_space(node: Any) -> int | None:
     """Find one that stands for an indent, or for the space after a key. In a quoted text or a prompt it is meant."""
     if node is not None and node.id == "scalar" and not node.style and NO_BREAK_SPACE_AS_SYNTAX.match(node.value):
         return int(node.start_mark.line) + 1
-    return next(filter(None, map(_line_with_no_break_space, _children(node))), None)
+    pairs = node.value if node is not None and node.id == "mapping" else ()
+    meant = {id(value) for key, value in pairs if value.id == "scalar" and value.start_mark.line == key.start_mark.line}
+    others = (child for child in _children(node) if id(child) not in meant)
+    return next(filter(None, map(_line_with_no_break_space, others)), None)
 
 
 def _no_break_space(place: str) -> ConfigError:

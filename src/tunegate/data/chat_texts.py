@@ -12,7 +12,7 @@ from tunegate.data.rows import REASONING_KEYS, Message, Row, reasoning_of
 ANSWER_MARK = "tunegate-answer-mark"
 OPEN_TAG = re.compile(r"(<\w+>)\s*\Z")
 FEW_ANSWERS = 16
-MOST_RENDERED_CHARACTERS = 200_000_000
+MOST_RENDERED_CHARACTERS = 20_000_000
 
 Span = tuple[int, int]
 

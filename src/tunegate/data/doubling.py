@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+from tunegate.core.bounded import bounded
 from tunegate.data.chat_texts import render
 from tunegate.data.encode import EncodedRow, special_tokens
 
@@ -13,7 +14,8 @@ class DoubledTokenFinder:
     def __init__(self, tokenizer: Any) -> None:
         rendered_sample = ""
         with suppress(ValueError):
-            rendered_sample = render(SAMPLE_CONVERSATION, tokenizer, prompting=False) if tokenizer.chat_template else ""
+            if tokenizer.chat_template:
+                rendered_sample = bounded(lambda: render(SAMPLE_CONVERSATION, tokenizer, prompting=False))
         self._start = tokenizer.bos_token_id
         self._start_text: str = tokenizer.bos_token or ""
         # Reasoning tags are never doubled: a template uses the answer's own tags instead of adding its own.

@@ -60,8 +60,15 @@ def _answers(record: RunRecord) -> list[str]:
     return _table(("Prompt", "Base", "Tuned"), ((pair.prompt, pair.base, pair.tuned) for pair in record.answers))
 
 
+def approval_summary(record: RunRecord) -> str:
+    """Say in one line what stands below the decision."""
+    warnings = [finding.message for finding in record.report.findings if finding.severity == "warning"]
+    waived = sum(WAIVED in message for message in warnings)
+    return f"Waived failures: **{waived}**. Warnings: **{len(warnings) - waived}**. They are listed below."
+
+
 def approval_markdown(record: RunRecord) -> str:
-    """Give the scores, each waived failure and each warning. It is brief, because the decision comes below it."""
+    """Give the scores, each waived failure and each warning."""
     warnings = [finding for finding in record.report.findings if finding.severity == "warning"]
     lines = [
         f"- **{'Waived' if WAIVED in finding.message else 'Warning'}:** "

@@ -21,6 +21,9 @@ def prune(run: RunContext) -> None:
     if (count := run.pipeline.keep_runs) is None:
         return
     backends = run.backends
+    if any(host.serves_unknown_model() for host in (backends.local_host, *backends.remote_hosts)):
+        note("no run is removed while a model is served whose release is not known")
+        return
     runs = list(backends.store.runs())
     # Runs that did nothing must not push out the last one with results to reuse, or the last with checkpoints.
     worked = [old for old in runs if old.record.results or old.record.jobs][:1]

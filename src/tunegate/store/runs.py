@@ -128,9 +128,12 @@ class RunRecord(BaseModel):
         gates = [report for gate, report in self.gates.items() if gate != "base-model" or "artifact" not in self.gates]
         return sum(gates, Report()) + (self.failure or Report())
 
-    def was_blocked_before(self, later: "RunRecord") -> bool:
-        """Say whether a gate blocked this run, and `later` is no Retry of it, which wants the same model again."""
-        return self.state == "blocked" and not (later.flow_run_id and later.flow_run_id == self.flow_run_id)
+    def shuns(self, users: Collection["RunRecord"]) -> bool:
+        """Say whether a result was blocked in a run that used it, and passed in none. A Retry wants it all the same."""
+        if self.flow_run_id and any(user.flow_run_id == self.flow_run_id for user in users):
+            return False
+        states = {user.state for user in users}
+        return "blocked" in states and "passed" not in states
 
     def reused_from(self, stage: str) -> str | None:
         result = self.results.get(stage)

@@ -146,6 +146,9 @@ class Host(Protocol[Release]):
     def rollback_targets(self) -> Sequence[Release]:
         """Return the replaced releases that are still kept, the oldest first."""
 
+    def serves_unknown_model(self) -> bool:
+        """Say whether something is being served that no release accounts for, as after the history was lost."""
+
     def evidence(self, release: Release) -> Evidence | None:
         """Return what the release was registered with for its successor, or None if it has nothing."""
 

@@ -26,15 +26,31 @@ def load_history(name: str) -> Releases:
     with suppress(Damaged):
         stored = Releases.load(name)
     routes = {route.run_id: front.port for front in fronts(name) if (route := front.route)}
-    if stored and path.exists() and routes.keys() <= {release.run_id for release in stored.history}:
+    known = {release.run_id for release in stored.history} if stored else set()
+    is_stale = not stored or _is_overtaken(stored, routes)
+    if stored and not is_stale and path.exists() and routes.keys() <= known:
         return stored
     rebuilt = Releases(name=name, history=_rebuild(name, routes))
-    if stored and {release.run_id for release in rebuilt.history} <= {release.run_id for release in stored.history}:
+    found = {release.run_id for release in rebuilt.history}
+    if stored and found <= known and not (is_stale and routes.keys() <= found):
         return stored
     if path.exists():
         shutil.copyfile(path, path.with_suffix(".damaged"))
     note(f"{path} is damaged, gone or out of date, so it is rebuilt from the runs' receipts and the running servers")
     return rebuilt
+
+
+def _is_overtaken(stored: Releases, routes: dict[str, int]) -> bool:
+    """Say whether a rollback, a promotion or a restart has happened that this history does not know of."""
+    if any(rollback_mark(release).exists() for release in stored.in_state("live")):
+        return True
+    for release in (release for release in stored.history if release.run_id in routes):
+        record = stored_record(stored.name, release.run_id) if release.state == "candidate" else None
+        if (record and record.endpoint) or (
+            not engine.is_running(release) and release.run_id in engine.servers(stored.name)
+        ):
+            return True
+    return False
 
 
 def _rebuild(name: str, routes: dict[str, int]) -> list[Release]:

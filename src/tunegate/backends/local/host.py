@@ -120,6 +120,9 @@ class LocalHost:
         newest_first = [release for release in self._stored.in_state("replaced")[::-1] if release.artifact.is_dir()]
         return newest_first[: self._settings.keep - 1 if self._settings else None][::-1]
 
+    def serves_unknown_model(self) -> bool:
+        return bool(self._unaccounted())
+
     def evidence(self, release: Release) -> Evidence | None:
         path = release.artifact.with_name(EVIDENCE_FILE)
         return read_record(path, Evidence, DAMAGE_REMEDY) if path.exists() else evidence_in_run(release.artifact.parent)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -37,6 +38,11 @@ def keep(store: RunStore, run: Run, stage: Stage, key: Key, files: list[str], di
     store.save(run)
 
 
+def _maker(run: Run, stage: Stage) -> str | None:
+    result = run.record.results.get(stage)
+    return result.made_by if result else None
+
+
 def reuse(store: RunStore, run: Run, stage: Stage, key: Key, policy: Reuse) -> Mapping[str, str] | None:
     """Put an earlier result into the stage's folder and return its files' digests, or None if there is none."""
     if policy == "never":
@@ -44,7 +50,11 @@ def reuse(store: RunStore, run: Run, stage: Stage, key: Key, policy: Reuse) -> M
     shutil.rmtree(stage_folder(run, stage), ignore_errors=True)  # Prefect may be retrying an attempt that left files.
     runs = list(store.runs(mentioning=key.accepted))
     if policy == "may":  # A repeated training that was blocked must not take the place of the one that passed.
-        runs.sort(key=lambda earlier: earlier.record.was_blocked_before(run.record))
+        users = defaultdict(list)
+        for earlier in runs:
+            users[_maker(earlier, stage)].append(earlier.record)
+        shunned = {maker for maker, records in users.items() if run.record.shuns(records)}
+        runs.sort(key=lambda earlier: _maker(earlier, stage) in shunned)
     for earlier in runs:
         result = earlier.record.results.get(stage)
         if not result or result.key not in key.accepted or earlier.folder == run.folder:

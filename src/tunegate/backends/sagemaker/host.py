@@ -12,7 +12,7 @@ from tunegate.backends.base.release import require_unchanged
 from tunegate.backends.base.spending import Demand
 from tunegate.backends.sagemaker import hosting, inventory, invoke, owned
 from tunegate.backends.sagemaker.connection import Connection
-from tunegate.backends.sagemaker.endpoints import send
+from tunegate.backends.sagemaker.endpoints import describe, send
 from tunegate.backends.sagemaker.images import with_image, with_variables
 from tunegate.backends.sagemaker.live_endpoint import LiveEndpoint
 from tunegate.backends.sagemaker.shared_record import TakenOver
@@ -102,6 +102,10 @@ class SageMakerHost:
 
     def rollback_targets(self) -> Sequence[CloudRelease]:
         return self._live.history.record.in_state("replaced")
+
+    def serves_unknown_model(self) -> bool:
+        found = with_retries(lambda: describe(self._connection.aws, self.name))
+        return bool(found) and not self._live.history.record.in_state("live")
 
     def evidence(self, release: CloudRelease) -> Evidence | None:
         uri = self._live.history.evidence_prefix(release) + EVIDENCE_FILE

@@ -74,8 +74,9 @@ def key_in_use(account: Account, stage: str, key: Key) -> str:
 
 
 def _was_only_blocked(job: str, run: Run) -> bool:
-    users = [old.record for old in stored_runs(run.record.name, mentioning=[job])]
-    return bool(users) and all(record.was_blocked_before(run.record) for record in users)
+    return run.record.shuns(
+        [old.record for old in stored_runs(run.record.name, mentioning=[job]) if old.folder != run.folder]
+    )
 
 
 def _choose_name(account: Account, spec: JobSpec, run: Run) -> str:
