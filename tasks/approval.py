@@ -8,7 +8,7 @@ from prefect.input import RunInput
 from pydantic import Field, create_model
 
 from tunegate.core.errors import GateBlocked
-from tunegate.report.artifact import approval_markdown, approval_summary, run_markdown
+from tunegate.report.artifact import approval_details, approval_markdown, run_markdown
 from tunegate.report.summary import verdict
 from tunegate.store.runs import Run
 from tunegate.tasks.notifications import notify
@@ -28,9 +28,9 @@ class Approval(RunInput):
 def ask_for_approval(notified: Sequence[str], run: Run, hours: float) -> None:
     record = run.record
     # The form's own description comes first, where a long one would push the decision out of sight.
-    reason = Field(default="", title="Reason", description=approval_markdown(record))
+    reason = Field(default="", title="Reason", description=approval_details(record))
     form = create_model("Approval", __base__=Approval, reason=(str, reason))
-    form = form.with_initial_data(description=approval_summary(record))
+    form = form.with_initial_data(description=approval_markdown(record))
     publish("report", run_markdown(record), verdict(record))
     notify(notified, record)
     try:

@@ -91,8 +91,9 @@ def test_bad_data_and_a_worse_shipped_model_leave_the_live_release_alone(base, t
     page = run.report.read_text()
     places = [page.index(f'id="{section}"') for section in ("scores", "worse", "confusions", "history", "gates")]
     assert places == sorted(places)
-    for markdown, block in ((run_markdown(run.record), 2), (approval_markdown(run.record), 1)):
-        assert markdown.split("\n\n")[block].startswith("| Score | Live | New | New less live |")
+    assert run_markdown(run.record).split("\n\n")[2].startswith("| Score | Live | New | New less live |")
+    assert approval_markdown(run.record).startswith("**Scores:** ")
+    assert "%, live " in approval_markdown(run.record)
     assert_untouched(first)
 
 

@@ -25,7 +25,7 @@ from tunegate.engines.recorded import recorded_versions
 from tunegate.engines.vllm import installation, interpreter
 from tunegate.engines.vllm.family import Vllm
 from tunegate.engines.vllm.record import record
-from tunegate.report.artifact import approval_markdown
+from tunegate.report.artifact import approval_details
 from tunegate.run.backends import load_pipeline
 from tunegate.run.planning import make_plan
 from tunegate.store.runs import Run
@@ -221,8 +221,8 @@ def test_the_plan_asks_when_tensors_would_go_uncompared_and_else_warns_in_the_ap
 
     record = Run.new("tiny", {}).record
     record.gates = planned(unknown, "serve.backend=vllm", "serve.ask_engine=no").reports
-    first = approval_markdown(record).splitlines()[0]
-    assert first.startswith("- **Warning:** integrity.uncompared")
+    first = approval_details(record).splitlines()[0]
+    assert first.startswith("Warning: integrity.uncompared")
     assert "No tensor was compared" in first
     with pytest.raises(ConfigError, match="auto, true or false"):
         planned(unknown, "serve.ask_engine=sometimes")

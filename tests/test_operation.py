@@ -15,11 +15,11 @@ from tunegate.backends.local import engine, results
 from tunegate.backends.local.host import LocalHost
 from tunegate.core.caches import mark_used, prune_caches
 from tunegate.core.findings import Alternative, Finding, Report
-from tunegate.report.artifact import approval_markdown, run_markdown
+from tunegate.report.artifact import approval_details, approval_markdown, run_markdown
 from tunegate.store.folder import FolderRunStore
 from tunegate.store.releases import Release, Releases
 from tunegate.store.reuse import Key
-from tunegate.store.runs import Run
+from tunegate.store.runs import Metrics, Run
 
 
 def test_a_server_that_does_not_answer_is_not_called_live(monkeypatch):
@@ -61,9 +61,15 @@ def test_the_approver_sees_waived_failures_first_and_the_report_has_the_rest():
     other = Alternative(engine="tgi:3.3.6", instance=None, shards=2)
     record = Run.new("bot", {}).record
     record.gates = {"quality": Report(findings=findings, not_checked=["the tower"], alternatives=[other])}
-    assert approval_markdown(record).splitlines()[:2] == [
-        "- **Waived:** quality.min (x): Too low. (Waived: known)",
-        "- **Warning:** data.small (x): Few rows.",
+    record.metrics = Metrics(tuned_loss=1, answers={"exact": {"base": 0, "tuned": 0.9, "live": None}})
+    assert approval_markdown(record).split("\n\n") == [
+        "**Scores:** exact 90%, base 0%",
+        "**Waived:** quality.min",
+        "**Warning:** data.small",
+    ]
+    assert approval_details(record).splitlines()[:2] == [
+        "Waived: quality.min (x): Too low. (Waived: known)",
+        "Warning: data.small (x): Few rows.",
     ]
     assert {"| the tower |", "| --engine tgi:3.3.6 --shards 2 |"} <= set(run_markdown(record).splitlines())
 

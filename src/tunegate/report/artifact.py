@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from tunegate.core.findings import WAIVED
+from tunegate.core.findings import WAIVED, Finding
 from tunegate.core.masking import mask
 from tunegate.gate.markdown import as_text
-from tunegate.report.scores import LEGEND, score_tables
+from tunegate.report.scores import LEGEND, percent, score_tables
 from tunegate.report.summary import summary_lines, verdict
 from tunegate.store.runs import LossPoint, RunRecord
 
@@ -60,23 +60,37 @@ def _answers(record: RunRecord) -> list[str]:
     return _table(("Prompt", "Base", "Tuned"), ((pair.prompt, pair.base, pair.tuned) for pair in record.answers))
 
 
-def approval_summary(record: RunRecord) -> str:
-    """Say in one line what stands below the decision."""
-    warnings = [finding.message for finding in record.report.findings if finding.severity == "warning"]
-    waived = sum(WAIVED in message for message in warnings)
-    return f"Waived failures: **{waived}**. Warnings: **{len(warnings) - waived}**. They are listed below."
+def _warnings(record: RunRecord) -> dict[str, list[Finding]]:
+    warnings = [finding for finding in record.report.findings if finding.severity == "warning"]
+    waived = [finding for finding in warnings if WAIVED in finding.message]
+    return {"Waived": waived, "Warning": [finding for finding in warnings if finding not in waived]}
 
 
 def approval_markdown(record: RunRecord) -> str:
-    """Give the scores, each waived failure and each warning."""
-    warnings = [finding for finding in record.report.findings if finding.severity == "warning"]
-    lines = [
-        f"- **{'Waived' if WAIVED in finding.message else 'Warning'}:** "
-        + as_text(mask(f"{finding.rule} ({finding.subject}): {finding.message}"))
-        for finding in sorted(warnings, key=lambda finding: WAIVED not in finding.message)
+    """Give a line each to the scores, the waived rules and the warnings, so that the decision stays in sight."""
+    answers = record.metrics.answers if record.metrics else {}
+    scores = [
+        f"{name} {percent(by_model['tuned'] or 0)}"
+        + "".join(
+            f", {role} {percent(value)}" for role in ("live", "base") if (value := by_model.get(role)) is not None
+        )
+        for name, by_model in answers.items()
     ]
-    pointer = "The answers, and the fix for each warning, are in this run's report, under Artifacts."
-    return "\n\n".join(filter(None, [*_scores(record), "\n".join(lines), pointer])) + "\n"
+    lines = {"Scores": "; ".join(scores)}
+    lines |= {kind: ", ".join(dict.fromkeys(f.rule for f in found)) for kind, found in _warnings(record).items()}
+    return (
+        "\n\n".join(f"**{kind}:** {as_text(text)}" for kind, text in lines.items() if text) or "There are no warnings."
+    )
+
+
+def approval_details(record: RunRecord) -> str:
+    """Spell out each waived failure and each warning. Prefect shows a field's description as plain text."""
+    lines = [
+        mask(f"{kind}: {finding.rule} ({finding.subject}): {finding.message}")
+        for kind, found in _warnings(record).items()
+        for finding in found
+    ]
+    return "\n".join([*lines, "The answers, and the fix for each warning, are in this run's report, under Artifacts."])
 
 
 def run_markdown(record: RunRecord) -> str:
