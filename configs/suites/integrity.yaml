@@ -32,7 +32,7 @@ expectations:
       remedy: Correct it, or take the config.json that was saved with these weights.
 
 - type: expect_column_values_to_be_in_set
-  kwargs: {column: quantization, value_set: [none]}
+  kwargs: {column: quantization, value_set: [none, compressed-tensors in FP8]}
   severity: critical
   meta:
     rule: integrity.float-weights
@@ -40,8 +40,8 @@ expectations:
     applies_when: {caller: pipeline}
     rank: 2
     subject: quantization_config
-    message: "{model} is stored quantized with {quantization}. A pipeline serves float weights only."
-    remedy: Use the model's float16 or bfloat16 version. A base in FP8 or MXFP4 is dequantized if it is trained, and by tunegate export --dtype bfloat16.
+    message: "{model} is stored quantized with {quantization}. A pipeline serves only float weights, and FP8 as compressed-tensors."
+    remedy: Use the model's float16 or bfloat16 version. A base in FP8 or MXFP4 is dequantized if it is trained, and by tunegate export --dtype bfloat16. export.quantize converts it to compressed-tensors.
 
 - type: expect_column_pair_values_to_be_equal
   kwargs: {column_A: size_bytes, column_B: required_bytes}

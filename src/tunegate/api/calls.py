@@ -74,6 +74,7 @@ def export_model(
     merge_onto: str | None = None,
     revision: str | None = None,
     overwrite: bool = False,
+    quantize: str | None = None,
 ) -> "Exported":
     """Run `tunegate export`, with the same options.
 
@@ -86,4 +87,6 @@ def export_model(
     from tunegate.config.problems import validate_options
 
     given = {"base": base, "engine": engine, "dtype": dtype, "merge_onto": merge_onto, "revision": revision}
-    return export(model, out, validate_options(ExportOptions, "export", given | {"overwrite": overwrite}))
+    return export(
+        model, out, validate_options(ExportOptions, "export", given | {"overwrite": overwrite, "quantize": quantize})
+    )

@@ -55,7 +55,7 @@ def export(
     try:
         source = gather(open_source(address, options.revision), options.base)
         _require_apart(target, [place for files in source.inputs for place in _places(files)])
-        weights = WeightOptions(options.dtype, options.merge_onto)
+        weights = WeightOptions(options.dtype, options.merge_onto, quantize=options.quantize)
         return Exported(target.label, export_source(source, options.engine, target, weights, progress=progress))
     except (OSError, EOFError) as error:
         raise StageFailed.of(

@@ -132,6 +132,7 @@ def export(
     ] = None,
     engine: Annotated[str, typer.Option(help="The version of tgi or vllm to repair for.")] = DEFAULT_ENGINE,
     dtype: Annotated[str | None, typer.Option(metavar="D", help="bfloat16, float16 or float32.")] = None,
+    quantize: Annotated[str | None, typer.Option(metavar="Q", help="fp8 halves the linear layers.")] = None,
     merge_onto: Annotated[
         str, typer.Option(metavar="WEIGHTS", help="original, or nf4 for the base as QLoRA saw it.")
     ] = "original",
@@ -142,7 +143,7 @@ def export(
     """Merge, dequantize, consolidate and repair a model for an engine."""
     with command_output("export", as_json=as_json) as output:
         given = {"base": base, "engine": engine, "dtype": dtype, "merge_onto": merge_onto, "revision": revision}
-        options = validate_options(ExportOptions, "export", given | {"overwrite": overwrite})
+        options = validate_options(ExportOptions, "export", given | {"overwrite": overwrite, "quantize": quantize})
         from tunegate.api import exporting
 
         with byte_progress(output) as show_progress:

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator
 from tunegate.config import values
 from tunegate.core.strict import StrictModel
 from tunegate.engines.catalog import DEFAULT_ENGINE
-from tunegate.engines.plan import Dtype
+from tunegate.engines.plan import Dtype, ExportFormat
 
 DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "half": "float16", "fp32": "float32"}
 
@@ -21,6 +21,7 @@ class ExportOptions(StrictModel):
     engine: Annotated[str, AfterValidator(values.deployable_engine)] = DEFAULT_ENGINE
     base: Annotated[str, BeforeValidator(str)] | None = None
     dtype: Annotated[Dtype | None, BeforeValidator(_dtype)] = None
+    quantize: Annotated[ExportFormat | None, BeforeValidator(values.quantization)] = None
     merge_onto: Literal["original", "nf4"] = "original"
     revision: str | None = None
     overwrite: bool = False

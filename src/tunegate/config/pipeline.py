@@ -21,6 +21,7 @@ from tunegate.config.quality import Floors, Judge, MetricNames
 from tunegate.config.schedule import Schedule
 from tunegate.core.strict import StrictModel
 from tunegate.engines.catalog import DEFAULT_ENGINE
+from tunegate.engines.plan import ExportFormat
 
 ExistingFile = Annotated[Path, BeforeValidator(values.existing_file)]
 Count = Annotated[int | Literal["auto"], BeforeValidator(values.count_or_auto)]
@@ -102,6 +103,7 @@ class Export(StrictModel):
     backend: Annotated[Literal["auto", "local", "sagemaker"], BeforeValidator(values.folded)] = "auto"
     instance: Instance | None = None
     max_hours: Hours = 3
+    quantize: Annotated[ExportFormat | None, BeforeValidator(values.quantization)] = None
 
 
 def _json_schema(schema: Any) -> Any:

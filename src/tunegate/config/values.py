@@ -180,9 +180,10 @@ def known_instance(instance: str) -> str:
     return name
 
 
-def quantization(name: str | None) -> str | None:
+def quantization(name: object) -> str | None:
     """Normalize a quantization's name. The gate checks later whether the engine version supports it."""
-    return None if name is None or name.strip().lower() in ("", "none") else name.strip().lower()
+    folded_name = str(name).strip().lower()
+    return None if folded_name in ("", "none") else folded_name
 
 
 def environment(variables: object) -> object:

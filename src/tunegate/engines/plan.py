@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict
 from tunegate.engines.instances import GIB, Hardware, instances
 
 Dtype = Literal["float16", "bfloat16", "float32"]
+ExportFormat = Literal["fp8"]
+"""A quantized form in which an export can store the weights."""
 
 
 class ServingPlan(BaseModel):

@@ -121,8 +121,9 @@ def _reproductions(
     A tuned model stays confident in its own answers even when the adapter is merged at a wrong scale, so the base
     model's answers are scored as well.
     """
-    stored = Counter(copies[0].dtype for copies in read_checkpoint(open_folder(job.tuned)).tensors.values())
-    bits = 8 * DTYPE_BYTES[max(FLOAT_DTYPES, key=stored.__getitem__)]
+    exported = read_checkpoint(open_folder(job.tuned))
+    stored = Counter(copies[0].dtype for copies in exported.tensors.values())
+    bits = 8 if exported.packing.has_fp8 else 8 * DTYPE_BYTES[max(FLOAT_DTYPES, key=stored.__getitem__)]
 
     def against(wanted: list[float], noise: float) -> Reproduction:
         drift, separation = (_distance(scores[0] + scores[1], wanted) for scores in (export, base))

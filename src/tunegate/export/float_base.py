@@ -13,10 +13,10 @@ from tunegate.core.progress import note
 from tunegate.engines.catalog import DEFAULT_ENGINE
 from tunegate.export.float_formats import as_floats
 from tunegate.export.manifest import Manifest
+from tunegate.export.outputs import Output, Weights
 from tunegate.export.plan import SERVED_KINDS, ExportPlan
 from tunegate.export.targets import Folder
 from tunegate.export.tokenizer_files import Writer
-from tunegate.export.weights import Output, Weights
 from tunegate.export.writer import write_plan
 
 

@@ -54,11 +54,24 @@ def from_float32(values: Floats, dtype: str, out: NDArray[np.uint8]) -> None:
     if dtype != "BF16":
         np.copyto(out.view(NUMPY_TYPES[dtype]), values.reshape(-1), casting="same_kind")
         return
+    np.right_shift(_carry_into_upper_half(values), 16, out=out.view(np.uint16), casting="unsafe")
+
+
+def round_to(values: Floats, dtype: str) -> None:
+    """Round float32 values, in place, to the nearest that `dtype` has."""
+    if dtype == "BF16":
+        bits = _carry_into_upper_half(values)
+        bits &= 0xFFFF0000
+    elif dtype == "F16":
+        np.copyto(values, values.astype(np.float16))
+
+
+def _carry_into_upper_half(values: Floats) -> NDArray[np.uint32]:
+    """Change the values' bits so that their upper halves are the nearest bfloat16, and return them."""
     bits = values.reshape(-1).view(np.uint32)
     odd = scratch("delta", bits.shape, np.uint32)
     np.right_shift(bits, 16, out=odd)
     odd &= 1
     bits += odd
     bits += 0x7FFF
-    bits >>= 16
-    np.copyto(out.view(np.uint16), bits, casting="unsafe")
+    return bits

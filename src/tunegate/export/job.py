@@ -7,6 +7,7 @@ from tunegate.artifact.files import ADAPTER_CONFIG, ModelFiles, file_kind, with_
 from tunegate.artifact.packing import FLOAT
 from tunegate.core.masking import mask
 from tunegate.engines.catalog import load_engine
+from tunegate.engines.plan import ExportFormat
 from tunegate.export.manifest import Manifest
 from tunegate.export.plan import SERVED_KINDS, Tuning, plan_export
 from tunegate.export.source import Source, with_adapter
@@ -17,7 +18,12 @@ from tunegate.export.writer import Progress, write_plan
 
 
 def export_model(
-    source: Source, trained: ModelFiles | None, engine: str, tuning: Tuning | None, folder: Path
+    source: Source,
+    trained: ModelFiles | None,
+    engine: str,
+    tuning: Tuning | None,
+    folder: Path,
+    quantize: ExportFormat | None = None,
 ) -> Manifest:
     """Export the pipeline's model to `folder`.
 
@@ -32,7 +38,9 @@ def export_model(
         served = [name for name in base.files.sizes if file_kind(name) in SERVED_KINDS]
         own = [name for name in trained.sizes if file_kind(name) in SERVED_KINDS]
         source = Source(with_untrained_parts(read_checkpoint(with_files_of(trained, base.files, served, own)), base))
-    options = WeightOptions(unties_head=bool(tuning and tuning.unties_head), dequantizes=trained is not None)
+    options = WeightOptions(
+        unties_head=bool(tuning and tuning.unties_head), dequantizes=trained is not None, quantize=quantize
+    )
     return export_source(source, engine, Folder(folder), options, tuning)
 
 

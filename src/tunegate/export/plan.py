@@ -3,7 +3,6 @@
 import io
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,11 +18,13 @@ from tunegate.artifact.values import Scan
 from tunegate.core.errors import StageFailed
 from tunegate.engines import prompts
 from tunegate.engines.catalog import Engine
+from tunegate.engines.plan import ExportFormat
 from tunegate.export.meaning import require_same_meaning
+from tunegate.export.outputs import Weights
 from tunegate.export.recipes import Recipe, Stored, are_equal
 from tunegate.export.repair import repair_documents
 from tunegate.export.tokenizer_files import Writer, tokenizer_files
-from tunegate.export.weights import Comparison, WeightOptions, Weights, engine_demands, plan_weights
+from tunegate.export.weights import Comparison, WeightOptions, engine_demands, plan_weights
 
 SERVED_KINDS = ("config", "vocabulary", "settings", "notice")
 
@@ -119,12 +120,17 @@ def plan_export(
 
 
 def forecast_export(
-    source: Checkpoint, engine: Engine, tuning: Tuning | None = None, adapter: Adapter | None = None
+    source: Checkpoint,
+    engine: Engine,
+    tuning: Tuning | None = None,
+    adapter: Adapter | None = None,
+    quantize: ExportFormat | None = None,
 ) -> Checkpoint:
     """Return the checkpoint that an export would write, so that it can be judged before any weight is read.
 
     A problem that export cannot repair stays in the forecast, where a gate will block it. With `tuning`, the source is
-    trained before it is exported, so its weights must also load as they are stored.
+    trained before it is exported, so its weights must also load as they are stored. A model that cannot be
+    quantized as asked raises StageFailed.
     """
 
     def have_equal_digests(first: Recipe, second: Recipe) -> bool:
@@ -134,15 +140,18 @@ def forecast_export(
         return len({summary and summary.digest for summary in summaries}) == 1
 
     unties_head = bool((tuning and tuning.unties_head) or (adapter and adapter.unties_head))
-    options = WeightOptions(unties_head=unties_head, dequantizes=bool(tuning or adapter))
+    options = WeightOptions(unties_head=unties_head, dequantizes=bool(tuning or adapter), quantize=quantize)
     weights = Weights()
     # A search forecasts for several engines, and most of them need the same tensors.
     key = (options, engine_demands(source, engine))
-    with suppress(StageFailed):
+    try:
         planned = source.remember(
             ("plan", key), lambda: plan_weights(source, None, engine, options, have_equal_digests)
         )
         weights = planned if planned.loads_as_stored or tuning is None else weights
+    except StageFailed as error:
+        if error.report.errors[0].rule == "export.quantize":
+            raise
     plan = _plan_small_files(source, weights, engine, tuning or Tuning())
     kept = [*plan.small_files, *([] if weights.outputs else [*source.weight_files, INDEX_FILE, PARAMS])]
     files = replace(

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from tunegate.artifact.adapter import Adapter
 from tunegate.artifact.checkpoint import CONFIG, Checkpoint
-from tunegate.artifact.headers import DTYPE_BYTES
 from tunegate.artifact.layout import Layout
 from tunegate.artifact.names import unwrap
 from tunegate.artifact.packing import BNB_4BIT, BNB_8BIT, BNB_PARTS, CHECKED_FORMATS, FLOAT
@@ -17,13 +15,15 @@ from tunegate.engines import stored_forms
 from tunegate.engines import tensors as comparison
 from tunegate.engines.catalog import Engine
 from tunegate.engines.launch import Launch
-from tunegate.engines.plan import ServingPlan
+from tunegate.engines.plan import ExportFormat, ServingPlan
 from tunegate.export.adapting import MergeOnto, plan_merge
 from tunegate.export.dequantize import Packed4Bit, Packed8Bit
 from tunegate.export.float_formats import QUANTIZATION_KEYS, FloatView, as_floats
 from tunegate.export.floats import DTYPE_CODES
+from tunegate.export.fp8 import quantize
 from tunegate.export.in_memory import with_disk_names
-from tunegate.export.recipes import Constant, Deinterleaved, Derived, Recipe, Scaled, Stored, Transposed
+from tunegate.export.outputs import Output, Weights
+from tunegate.export.recipes import Constant, Deinterleaved, Recipe, Scaled, Stored, Transposed
 from tunegate.export.refusals import (
     cannot_dequantize_error,
     first_and_count,
@@ -37,47 +37,13 @@ Comparison = Callable[[Recipe, Recipe], bool]
 
 
 @dataclass(frozen=True)
-class Output:
-    """One tensor of the export."""
-
-    dtype: str
-    recipe: Recipe
-
-    @property
-    def size_bytes(self) -> int:
-        return math.prod(self.recipe.shape) * DTYPE_BYTES[self.dtype]
-
-    @property
-    def copy_of(self) -> Stored | None:
-        """Return the stored tensor whose bytes can be copied unchanged, if there is one."""
-        return self.recipe if isinstance(self.recipe, Stored) and self.recipe.tensor.dtype == self.dtype else None
-
-    @property
-    def origin(self) -> Stored | None:
-        """Return the stored tensor that this one is computed from, if there is one."""
-        recipe = self.recipe
-        while isinstance(recipe, Derived):
-            recipe = recipe.base
-        return recipe if isinstance(recipe, Stored) else getattr(recipe, "parts", {}).get("weight")
-
-
-@dataclass
-class Weights:
-    outputs: dict[str, Output] = field(default_factory=dict)
-    config_edits: dict[str, Any] = field(default_factory=dict)
-    """The keys to set in config.json. A value of None removes the key."""
-    changes: list[str] = field(default_factory=list)
-    loads_as_stored: bool = True
-    """Whether a trainer that loads the source, or its float copy, would get these same weights."""
-
-
-@dataclass(frozen=True)
 class WeightOptions:
     dtype: str | None = None
     merge_onto: MergeOnto = "original"
     unties_head: bool = False
     dequantizes: bool = False
     """Whether FP8 or MXFP4 weights become floats even without an adapter or a dtype."""
+    quantize: ExportFormat | None = None
 
 
 def plan_weights(
@@ -88,10 +54,20 @@ def plan_weights(
     `are_equal` decides whether a tied head still equals its embedding, which is the only thing that the headers cannot
     tell.
     """
+    weights = _plan_floats(source, adapter, engine, options, are_equal)
+    if options.quantize:
+        quantize(source, weights)
+    return weights
+
+
+def _plan_floats(
+    source: Checkpoint, adapter: Adapter | None, engine: Engine, options: WeightOptions, are_equal: Comparison
+) -> Weights:
     weights = Weights()
     layout = source.layout
     require_complete_files(source)
-    view = _prepared(source, engine, weights, wants_floats=bool(adapter or options.dtype or options.dequantizes))
+    wants_floats = bool(adapter or options.dtype or options.dequantizes or options.quantize)
+    view = _prepared(source, engine, weights, wants_floats=wants_floats)
     source = view.checkpoint
     stored_as = source.packing.stored
     if stored_as not in (FLOAT, BNB_4BIT, BNB_8BIT) and (adapter or options.dtype):

@@ -8,12 +8,13 @@ import xxhash
 
 from tunegate.artifact.checkpoint import CONFIG
 from tunegate.artifact.headers import DTYPE_BYTES, INDEX_FILE, SINGLE_FILE, encode_header
+from tunegate.export.fp8 import Scales
 from tunegate.export.manifest import MANIFEST_FILE, ExportedFile, Manifest
+from tunegate.export.outputs import Output
 from tunegate.export.plan import ExportPlan
 from tunegate.export.stream import tensor_bytes
 from tunegate.export.targets import Folder, Target
 from tunegate.export.verify import verified_stream
-from tunegate.export.weights import Output
 
 SHARD_BYTES = 5 * 10**9
 
@@ -22,11 +23,14 @@ Progress = Callable[[int, int], None]
 
 
 def _shards(outputs: Mapping[str, Output]) -> dict[str, dict[str, Output]]:
-    """Group the tensors, in order, into files of at most SHARD_BYTES. A larger tensor gets a file of its own."""
+    """Group the tensors, in order, into files of at most SHARD_BYTES. A larger tensor gets a file of its own.
+
+    Scales stay in the file of their matrix.
+    """
     groups: list[dict[str, Output]] = []
     free_bytes = 0
     for name, output in outputs.items():
-        if output.size_bytes > free_bytes or not groups:
+        if (output.size_bytes > free_bytes and not isinstance(output.recipe, Scales)) or not groups:
             groups.append({})
             free_bytes = SHARD_BYTES
         groups[-1][name] = output

@@ -46,6 +46,7 @@ def measure_integrity(launch: Launch, subject: Subject) -> Facts:
     measured = tables.unmeasured("integrity", f"{uncompared} ({_why_no_tensors(launch)})")
     measured |= adapter_tables(adapter, layout)
     stored_format = packing.declared or ("none" if packing.stored == FLOAT else packing.stored)
+    stored_format += " in FP8" * (stored_format == "compressed-tensors" and packing.has_fp8)
     measured |= {"unreadable": unreadable, "model": [tables.ModelSummary(checkpoint.model_type, stored_format)]}
     if sizes:
         measured |= {

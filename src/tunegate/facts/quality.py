@@ -31,7 +31,7 @@ NOT_TRAINED = NotChecked("identity and the fall in loss (nothing was trained)")
 # Only the base's noise can be measured, so it is doubled to stand for the tuned model's.
 NOISE_FACTOR = 2
 # Rounding the merged weights to this many bits can change a log-probability by this much.
-ROUNDING = {16: 0.08, 32: 0.002}
+ROUNDING = {8: 0.5, 16: 0.08, 32: 0.002}
 
 
 def _ratio(loss: float, other: float) -> float:

@@ -35,6 +35,7 @@ def export(run: RunContext, plan: Plan, trained: Trained | None) -> Artifact:
             reuse_evaluation=run.reuse("evaluate"),
             disk_bytes=plan.workload.export_disk_bytes,
             needs_local_copy=bool(host and host.loads_from_disk),
+            quantize=run.pipeline.export.quantize,
         )
         exported = plan.exporter.export(run.stored, request)
         run.record.export_changes = exported.changes

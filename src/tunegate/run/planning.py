@@ -30,7 +30,7 @@ from tunegate.engines.catalog import load_engine
 from tunegate.engines.families import family_of
 from tunegate.engines.instances import Hardware as ServingHardware
 from tunegate.engines.launch import resolve_plan
-from tunegate.engines.plan import ServingPlan
+from tunegate.engines.plan import ExportFormat, ServingPlan
 from tunegate.engines.tools import with_tools
 from tunegate.engines.variables import read_variables
 from tunegate.evaluate.evidence import Evidence
@@ -183,7 +183,7 @@ def make_plan(
         reports["data"] = gate.judge(_data_facts(data, training, live, situation))
 
     tuning = training.tuning if training else Tuning() if pipeline.trains else None
-    forecast = _forecast(model.source, engine, tuning)
+    forecast = _forecast(model.source, engine, tuning, pipeline.export.quantize)
     evidence = live.evidence if live and (pipeline.trains or has_float_form(forecast)) else Evidence()
     evaluation = plan_evaluation(pipeline, pipeline_file, data, cases, evidence, forecast)
     validation = Validation(Subject(forecast), gate)
@@ -254,12 +254,12 @@ def _data_facts(
     return measure_data(data, training.frozen_stop_rows if training else (), earlier, situation)
 
 
-def _forecast(source: Source, engine_name: str, tuning: Tuning | None) -> Checkpoint:
+def _forecast(source: Source, engine_name: str, tuning: Tuning | None, quantize: ExportFormat | None) -> Checkpoint:
     base, adapter, engine = source.checkpoint, source.adapter, load_engine(engine_name)
     if adapter:
         plan_export(base, engine, adapter, compare=operator.is_)  # This raises if the adapter cannot be merged.
     merged = as_merged(base, adapter) if adapter else base
-    forecast = forecast_export(merged, engine, tuning, adapter)
+    forecast = forecast_export(merged, engine, tuning, adapter, quantize)
     require_same_meaning(merged, forecast.config)
     return forecast
 

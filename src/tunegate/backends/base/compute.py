@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 
 from tunegate.artifact.files import ModelFiles
 from tunegate.backends.base.spending import Demand
+from tunegate.engines.plan import ExportFormat
 from tunegate.evaluate.job import EvaluateJob, Evaluation
 from tunegate.export.plan import Tuning
 from tunegate.export.source import Source
@@ -55,6 +56,7 @@ class ExportRequest:
     disk_bytes: int
     needs_local_copy: bool
     """Whether the host loads the model from this machine's disk."""
+    quantize: ExportFormat | None = None
 
 
 @dataclass(frozen=True)

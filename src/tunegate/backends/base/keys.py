@@ -98,7 +98,8 @@ def _tuning(tuning: Tuning | None) -> object:
 def _export_inputs(request: ExportRequest) -> object:
     weights = request.trained and request.trained.digest
     models = _contents(request.inputs.values())
-    return _versions(MODEL_LIBRARIES), models, weights, request.engine, _tuning(request.tuning)
+    inputs = (_versions(MODEL_LIBRARIES), models, weights, request.engine, _tuning(request.tuning))
+    return (*inputs, request.quantize) if request.quantize else inputs
 
 
 def _evaluation_inputs(job: EvaluateJob | None, live: ModelFiles | None) -> object:
@@ -114,7 +115,7 @@ def _evaluation_inputs(job: EvaluateJob | None, live: ModelFiles | None) -> obje
 def export_key(request: ExportRequest) -> Key:
     weights = request.trained.digest if request.trained else None
     earlier = keys_0_1_1.export(_contents(request.inputs.values()), weights, request.engine, request.tuning)
-    return _key(["export"], _export_inputs(request), earlier)
+    return _key(["export"], _export_inputs(request), None if request.quantize else earlier)
 
 
 def evaluation_key(request: ExportRequest, job: EvaluateJob, export_digest: str) -> Key:
@@ -127,7 +128,7 @@ def export_job_key(request: ExportRequest, image: str | None, kms_key: str | Non
     models = _contents([*request.inputs.values(), request.trained.files if request.trained else None, request.live])
     inputs = (_export_inputs(request), _evaluation_inputs(request.evaluation, request.live), image, kms_key)
     earlier = keys_0_1_1.export_job(request.engine, request.tuning, models, image, kms_key)
-    return _key(["export", "evaluate"], inputs, None if request.evaluation else earlier)
+    return _key(["export", "evaluate"], inputs, None if request.evaluation or request.quantize else earlier)
 
 
 def own_suites(pipeline: Pipeline) -> list[str]:
@@ -151,7 +152,7 @@ class ReleaseInputs:
         """
         settings = self.pipeline.model_dump(
             mode="json",
-            include={"quality", "serve", "aws", "gate"},
+            include={"quality": True, "serve": True, "aws": True, "gate": True, "export": {"quantize"}},
             exclude={
                 "serve": {"approval", "approval_hours", "keep"},
                 "aws": {"max_cost_usd", "hub_token_secret", "secrets"},
@@ -176,6 +177,7 @@ class ReleaseInputs:
         if (
             self.judged_rows
             or not is_plain
+            or self.pipeline.export.quantize
             or quality.model_dump(exclude=keys_0_1_1.QUALITY_KEYS, exclude_defaults=True)
         ):
             return self.key()  # That release refused these settings, so it stored nothing for them.

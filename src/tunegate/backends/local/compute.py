@@ -81,7 +81,7 @@ class LocalCompute:
             manifest = read_record(folder / MANIFEST_FILE, Manifest)
         else:
             trained = request.trained.files if request.trained else None
-            manifest = export_model(request.source, trained, request.engine, request.tuning, folder)
+            manifest = export_model(request.source, trained, request.engine, request.tuning, folder, request.quantize)
             digests = file_digests(folder)
         return Exported(str(folder), open_folder(folder), combined_digest(digests), manifest.changes)
 

@@ -115,7 +115,9 @@ class SageMakerCompute:
         )
         others = {"trained": request.trained.files if request.trained else None, "live": live}
         models = {**request.inputs, **{part: files for part, files in others.items() if files}}
-        job = ExportJob(engine=request.engine, tuning=request.tuning, evaluation=request.evaluation)
+        job = ExportJob(
+            engine=request.engine, tuning=request.tuning, evaluation=request.evaluation, quantize=request.quantize
+        )
         output = _run_job(account, run, spec, job, models, [])
         result = ExportResult.model_validate_json(output.result)
 

@@ -10,6 +10,7 @@ from tunegate.artifact.local_copy import loadable
 from tunegate.artifact.sources import open_source
 from tunegate.artifact.values import save_scans
 from tunegate.core.home import home
+from tunegate.engines.plan import ExportFormat
 from tunegate.evaluate.job import EvaluateJob, Evaluation
 from tunegate.export.float_base import float_folder
 from tunegate.export.job import export_model
@@ -25,6 +26,7 @@ class ExportJob(BaseModel):
     engine: str
     tuning: Tuning | None
     evaluation: EvaluateJob | None
+    quantize: ExportFormat | None = None
 
 
 class ExportResult(BaseModel):
@@ -40,7 +42,7 @@ def export_and_measure(
     """Export, and take every measurement that needs the weights, so that the flow's machine need not read them."""
     folder = output / EXPORT_FOLDER
     source = Source(read_checkpoint(files)) if trained else gather(files, base)
-    manifest = export_model(source, trained, job.engine, job.tuning, folder)
+    manifest = export_model(source, trained, job.engine, job.tuning, folder, job.quantize)
     exported = read_checkpoint(open_folder(folder))
     save_scans(with_values(exported, exported.weight_files).scans or {}, output / SCANS_FILE)
     evaluation = None
