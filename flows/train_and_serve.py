@@ -57,4 +57,6 @@ def train_and_serve(
             approved = stages.evaluate(run, plan, validated)
             if run.pipeline.serve:
                 stages.serve(run, plan, approved)
+        if run.pipeline.publish.hub or run.pipeline.publish.registry:
+            stages.publish(run)
     return completed(run)

@@ -147,7 +147,9 @@ Resources:
           Action:
           - sagemaker:CreateEndpoint
           - sagemaker:CreateEndpointConfig
+          - sagemaker:CreateInferenceComponent
           - sagemaker:CreateModel
+          - sagemaker:CreateModelPackageGroup
           - sagemaker:CreateTrainingJob
           Resource: {"Fn::Sub": "arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:*"}
           Condition: {"Null": {"aws:RequestTag/tunegate:pipeline": "false"}}
@@ -155,13 +157,20 @@ Resources:
           Action:
           - sagemaker:DeleteEndpoint
           - sagemaker:DeleteEndpointConfig
+          - sagemaker:DeleteInferenceComponent
           - sagemaker:DeleteModel
           - sagemaker:InvokeEndpoint
           - sagemaker:StopTrainingJob
           - sagemaker:UpdateEndpoint
           - sagemaker:UpdateEndpointWeightsAndCapacities
+          - sagemaker:UpdateInferenceComponent
+          - sagemaker:UpdateInferenceComponentRuntimeConfig
           Resource: {"Fn::Sub": "arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:*"}
           Condition: {"Null": {"aws:ResourceTag/tunegate:pipeline": "false"}}
+        # A version of a package takes no tags.
+        - Effect: Allow
+          Action: "sagemaker:CreateModelPackage"
+          Resource: {"Fn::Sub": "arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:model-package*"}
         - Effect: Allow
           Action: "iam:PassRole"
           Resource: {"Fn::Sub": "${ExecutionRole.Arn}"}
@@ -180,10 +189,13 @@ Resources:
           - pricing:GetProducts
           - sagemaker:DescribeEndpoint
           - sagemaker:DescribeEndpointConfig
+          - sagemaker:DescribeInferenceComponent
           - sagemaker:DescribeModel
+          - sagemaker:DescribeModelPackageGroup
           - sagemaker:DescribeTrainingJob
           - sagemaker:ListEndpointConfigs
           - sagemaker:ListEndpoints
+          - sagemaker:ListModelPackages
           - sagemaker:ListModels
           - sagemaker:ListTags
           - sagemaker:ListTrainingJobs
@@ -199,7 +211,10 @@ Resources:
           Condition: {StringEqualsIfExists: {"application-autoscaling:service-namespace": sagemaker}}
         - Effect: Allow
           Action: ["cloudwatch:PutMetricAlarm", "cloudwatch:DeleteAlarms"]
-          Resource: {"Fn::Sub": "arn:${AWS::Partition}:cloudwatch:${AWS::Region}:${AWS::AccountId}:alarm:TargetTracking-endpoint/*"}
+          Resource:
+          - {"Fn::Sub": "arn:${AWS::Partition}:cloudwatch:${AWS::Region}:${AWS::AccountId}:alarm:TargetTracking-endpoint/*"}
+          - {"Fn::Sub": "arn:${AWS::Partition}:cloudwatch:${AWS::Region}:${AWS::AccountId}:alarm:TargetTracking-inference-component/*"}
+          - {"Fn::Sub": "arn:${AWS::Partition}:cloudwatch:${AWS::Region}:${AWS::AccountId}:alarm:tunegate-wake-*"}
         - Effect: Allow
           Action: "iam:CreateServiceLinkedRole"
           Resource: "*"

@@ -29,8 +29,8 @@ def ask_for_approval(notified: Sequence[str], run: Run, hours: float) -> None:
     record = run.record
     # The form's own description comes first, where a long one would push the decision out of sight.
     reason = Field(default="", title="Reason", description=approval_details(record))
-    form = create_model("Approval", __base__=Approval, reason=(str, reason))
-    form = form.with_initial_data(description=approval_markdown(record))
+    detailed = create_model("Approval", __base__=Approval, reason=(str, reason))
+    form = detailed.with_initial_data(description=approval_markdown(record))
     publish("report", run_markdown(record), verdict(record))
     notify(notified, record)
     try:

@@ -11,6 +11,7 @@ from prefect.utilities.annotations import opaque
 from tunegate.run import evaluate as evaluate_stage
 from tunegate.run import export as export_stage
 from tunegate.run import plan as plan_stage
+from tunegate.run import publish as publish_stage
 from tunegate.run import serve as serve_stage
 from tunegate.run import train as train_stage
 from tunegate.run import validate as validate_stage
@@ -46,3 +47,4 @@ validate = _as_task(validate_stage.validate)
 evaluate = _as_task(evaluate_stage.evaluate)
 # A release that failed has been undone, and is not made twice under one name.
 serve = _as_task(serve_stage.serve, retries=False)
+publish = _as_task(publish_stage.publish, retries=False)

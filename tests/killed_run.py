@@ -36,10 +36,15 @@ MOMENTS = {
     "promotion": (lambda event: said("endpoint bot: Updating")(event) or event == ROUTED, 0),
     "promoted": (judged("smoke-promoted"), 0),
 }
+OTHER_MOMENTS = {
+    "component": (said("component bot: Updating"), 0),
+    "publish": (started("publish"), 0),
+    "pushing": (said("pushing to"), 0),
+}
 
 if __name__ == "__main__":
     moment = sys.argv.pop(1)
-    is_due, seconds = MOMENTS[moment]
+    is_due, seconds = (MOMENTS | OTHER_MOMENTS)[moment]
     if "sagemaker" not in " ".join(sys.argv) and moment == "evaluate":
         seconds = 3  # Here it waits for a process.
 

@@ -32,6 +32,7 @@ from tunegate.gate.receipt import issue_receipt, require_receipt
 from tunegate.run.backends import load_pipeline
 from tunegate.run.context import RunContext, RunOptions
 from tunegate.run.evaluate import Approved
+from tunegate.run.placement import Placement
 from tunegate.run.planning import make_plan
 from tunegate.run.serve import serve
 from tunegate.smoke import client
@@ -95,7 +96,7 @@ def test_deploy_refuses_without_a_matching_receipt(exported, gate, rule, change)
     path = tiny.write_pipeline(Path.cwd(), exported)
     context = RunContext.new(load_pipeline(path, ["data=null", "train={}"]), path, RunOptions())
     changed = {"plan": PLAN, "gate": gate} | (change(run) or {})
-    plan = replace(make_plan(context.pipeline, path), serving=changed["plan"], gate=changed["gate"])
+    plan = replace(make_plan(context.pipeline, path), placement=Placement([changed["plan"]], 1), gate=changed["gate"])
     with pytest.raises(GateBlocked) as refusal:
         serve(context, plan, Approved(str(run.artifact), run.receipt, None, None, [], {}, Evidence()))
     assert tiny.rules(refusal.value.report) == {rule}

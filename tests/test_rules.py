@@ -18,6 +18,7 @@ from tokenizers import Tokenizer
 from tunegate.artifact.adapter import ADAPTER_FILE
 from tunegate.artifact.files import open_folder
 from tunegate.artifact.values import TokenRow
+from tunegate.config.load import Load
 from tunegate.config.pipeline import Quality, SmokeCase
 from tunegate.evaluate.job import Evaluation, LiveLoss, ProbeAnswers, Reproduction, RowResult
 from tunegate.facts.data import measure_data
@@ -28,6 +29,7 @@ from tunegate.facts.training import measure_training
 from tunegate.scoring.scorecard import make_scorecard
 from tunegate.smoke.client import Reply
 from tunegate.smoke.probes import Probe, SmokePlan
+from tunegate.store.sizing import LoadResult
 from tunegate.train.job import LoggedLoss, RankShare, TrainResult
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -192,6 +194,12 @@ def score_facts(folder, rows=15, right=4, other="live", on="held_out", **setting
     return measure_quality(Evaluation(rows=rows, tokens=5, base_loss=2, tuned_loss=1), Quality(**settings), "", card)
 
 
+def load_facts(folder, **measured):
+    load = Load(concurrency=2, input_tokens=5, output_tokens=8, first_token_ms=100, tokens_per_second=10)
+    usual = {"requests": 9, "errors": 0, "first_token_ms": 100, "tokens_per_second": 10, "mean_output_tokens": 8}
+    return measure_smoke(SmokePlan([], 16, True, True), [], (load, LoadResult(**usual | measured)))
+
+
 def smoke_facts(folder, status=200, text="It is all going very well here.", finish_reason="stop", probed="Yes", **case):
     probe = Probe([{"role": "user", "content": "Hi"}], SmokeCase(prompt="Hi", **case or {"pattern": ".?"}))
     known = ProbeAnswers(base="No", tuned="Yes", certain="Yes", base_ended=True, tuned_ended=True, certain_ended=True)
@@ -272,6 +280,10 @@ OTHER_FAULTS = [
     ("quality.loss-falls", quality_facts, {"tuned": 2.0}, "from 2 to 2"),
     ("quality.loss-falls", quality_facts, {"tuned": math.nan}, "to nan"),
     ("smoke.responds", smoke_facts, {"status": 429}, "429: overloaded"),
+    ("smoke.load-errors", load_facts, {"errors": 2}, "2 of 9"),
+    ("smoke.first-token", load_facts, {"first_token_ms": 101}, "waited 101 ms"),
+    ("smoke.speed", load_facts, {"tokens_per_second": 9}, "got 9 tokens"),
+    ("smoke.load-length", load_facts, {"mean_output_tokens": 3}, "after 3 tokens"),
     ("smoke.not-empty", smoke_facts, {"text": " \n"}, "empty"),
     ("smoke.stops", smoke_facts, {"finish_reason": "length"}, "within 16 tokens"),
     ("smoke.no-loop", smoke_facts, {"text": "Sure. " + "I can help. " * 5}, "over and over"),

@@ -98,3 +98,44 @@ expectations:
     may_be_empty: true
     message: "The data answers {expected_calls} of the requests with a tool call, and the endpoint returned none. One answer was: {answer}"
     remedy: Train for longer, or on more rows with calls.
+
+# The rest judge the endpoint under serve.load.
+- type: expect_column_values_to_be_between
+  kwargs: {column: errors, max_value: 0}
+  severity: critical
+  meta:
+    rule: smoke.load-errors
+    table: load
+    may_be_empty: true
+    message: "Under load, {errors} of {requests} requests failed. The first failure was: {first_error}"
+    remedy: See the endpoint's log. If it is overloaded, use more or larger instances.
+
+- type: expect_column_values_to_be_between
+  kwargs: {column: first_token_share, max_value: 1}
+  severity: critical
+  meta:
+    rule: smoke.first-token
+    table: load
+    may_be_empty: true
+    message: "Under load, the median request waited {first_token_ms} ms for its first token, and may wait {most_first_token_ms}."
+    remedy: Use more or faster GPUs, which `tunegate size` ranks, or raise serve.load.first_token_ms.
+
+- type: expect_column_values_to_be_between
+  kwargs: {column: slowness_share, max_value: 1}
+  severity: critical
+  meta:
+    rule: smoke.speed
+    table: load
+    may_be_empty: true
+    message: "Under load, the median request got {tokens_per_second} tokens a second, and needs {least_tokens_per_second}."
+    remedy: Use more or faster GPUs, which `tunegate size` ranks, or lower serve.load.tokens_per_second.
+
+- type: expect_column_values_to_be_between
+  kwargs: {column: output_share, min_value: 0.5, row_condition: {type: comparison, column: {name: errors}, operator: "==", parameter: 0}}
+  severity: warning
+  meta:
+    rule: smoke.load-length
+    table: load
+    may_be_empty: true
+    message: "The answers stopped after {mean_output_tokens} tokens on average, so the load was lighter than the one asked for."
+    remedy: If real answers are that short, lower serve.load.output_tokens. Only vLLM can be told not to stop.

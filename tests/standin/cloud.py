@@ -5,9 +5,11 @@ import json
 import logging
 import os
 import re
+import struct
 import threading
 import time
 import traceback
+import zlib
 from collections import defaultdict, deque
 from urllib.parse import parse_qs
 
@@ -18,7 +20,7 @@ from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_ba
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from standin import policy, shapes
+from standin import components, policy, shapes
 from standin.policy import BUCKET, REGION
 from standin.sagemaker import STEMS, SageMaker, arn
 from standin.shapes import Refusal
@@ -39,6 +41,15 @@ def _s3_action(request):
     if request.method == "DELETE":
         return "AbortMultipartUpload" if "uploadId" in request.args else "DeleteObject"
     return "GetObject" if request.method in ("GET", "HEAD") else "PutObject"
+
+
+def _payload_part(content):
+    """Frame bytes as a message of AWS's event streams."""
+    fields = {b":message-type": b"event", b":event-type": b"PayloadPart"}
+    headers = b"".join(bytes([len(k)]) + k + struct.pack(">BH", 7, len(v)) + v for k, v in fields.items())
+    prelude = struct.pack(">II", 16 + len(headers) + len(content), len(headers))
+    message = prelude + struct.pack(">I", zlib.crc32(prelude)) + headers + content
+    return message + struct.pack(">I", zlib.crc32(message))
 
 
 class Cloud(SageMaker):
@@ -77,7 +88,7 @@ class Cloud(SageMaker):
         for job in self.things["training-job"].values():
             job.stopping.set()
             job.thread.join()
-        for endpoint in list(self.things["endpoint"].values()):
+        for endpoint in [*self.things["inference-component"].values(), *self.things["endpoint"].values()]:
             endpoint.thread.join(5)
             endpoint.stop()
         self.server.shutdown()
@@ -132,6 +143,9 @@ class Cloud(SageMaker):
         action = f"{'cloudwatch' if service == 'monitoring' else service}:{operation}"
         try:
             fault = self._admit(caller, action, body, resource, keys)
+            if body.get("ScalableDimension") == components.DIMENSION:
+                shapes.check(shapes.service(service).operation_model(operation).input_shape, body)
+                return Response(json.dumps(components.scale(self, operation, body)))(environ, start_response)
             if operation == "DeregisterScalableTarget" and body["ResourceId"] not in self.scaled():
                 raise Refusal("No scalable target registered.", "ObjectNotFoundException")  # moto has another code
             if service not in OWN_SERVICES:
@@ -159,7 +173,7 @@ class Cloud(SageMaker):
         """The operation, its request, its resource where that is checked, and its condition keys."""
         if service == "s3":
             return _s3_action(request), request.headers, f"arn:aws:s3:::{request.path.strip('/')}", ()
-        if invoked := re.fullmatch(r"/endpoints/(.*)/invocations", request.path):
+        if invoked := re.fullmatch(r"/endpoints/(.*)/invocations(-response-stream)?", request.path):
             operation, body = "InvokeEndpoint", {"EndpointName": invoked[1], "Body": json.loads(content)}
         elif target := request.headers.get("X-Amz-Target"):
             operation, body = target.rpartition(".")[2], json.loads(content)
@@ -187,6 +201,10 @@ class Cloud(SageMaker):
 
     def _invoke(self, name, request, content, fault):
         container = getattr(self.things["endpoint"].get(name), "container", None)
+        if named := request.headers.get("X-Amzn-SageMaker-Inference-Component"):
+            component = self.things["inference-component"].get(named)
+            if container := component and component.container:
+                component.require_copy()
         if container is None:
             raise Refusal(f"Endpoint {name} of account {policy.ACCOUNT} not found.", "ValidationError")
         if fault == "timeout":
@@ -199,4 +217,7 @@ class Cloud(SageMaker):
         if reply.status_code != 200:
             original = {"OriginalStatusCode": reply.status_code, "OriginalMessage": reply.text}
             raise Refusal(f"Received client error ({reply.status_code}) from primary.", "ModelError", 424, **original)
+        if request.path.endswith("-stream"):  # SageMaker's parts do not end where the engine's lines do.
+            parts = (reply.content[start : start + 50] for start in range(0, len(reply.content), 50))
+            return Response(b"".join(map(_payload_part, parts)), mimetype="application/vnd.amazon.eventstream")
         return Response(reply.content, mimetype="application/json")

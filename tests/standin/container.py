@@ -62,6 +62,11 @@ class Container:
             body = self.invocation(request.json)
         except Invalid as error:
             return Response(json.dumps({"error": str(error), "error_type": "validation"}), 422)
+        if request.json.get("stream"):
+            (choice,) = body["choices"]
+            events = [{"delta": {"content": letter}} for letter in choice["message"]["content"]]
+            events.append({"delta": {}, "finish_reason": choice["finish_reason"]})
+            return Response("".join(f"data: {json.dumps({'choices': [event]})}\n\n" for event in events))
         return Response(json.dumps(body), mimetype="application/json")
 
     def invocation(self, body):

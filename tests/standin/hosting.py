@@ -20,19 +20,23 @@ class Endpoint:
     def __init__(self, cloud, name, config):
         self.cloud, self.name, self.config, self.count = cloud, name, config, 0
         self.container = self.pending = self.reason = self.stale = None
+        self.has_started = False
         self.change("Creating", config)
 
     def instances(self):
         """Those of both fleets, as (type, count)."""
         fleets = [(self.config, self.count)] + [self.pending] * bool(self.pending)
-        return [(self.cloud.variant(config)["InstanceType"], count) for config, count in fleets if count]
+        return [(self.cloud.pool(config)["InstanceType"], count) for config, count in fleets if count]
 
     def describe(self):
         if stale := self.stale:
             self.stale = None
             return stale
         self.seen.set()
-        variants = [{"VariantName": "AllTraffic", "CurrentInstanceCount": self.count}] * bool(self.count)
+        variants = [{"VariantName": "AllTraffic", "CurrentInstanceCount": self.count}] * self.has_started
+        if variants and "InstancePools" in self.cloud.variant(self.config):
+            pool = {"InstanceType": self.cloud.pool(self.config)["InstanceType"], "CurrentInstanceCount": self.count}
+            variants[0]["InstancePools"] = [pool]
         return {
             **{"EndpointName": self.name, "EndpointConfigName": self.config, "EndpointStatus": self.status},
             "LastModifiedTime": self.modified,
@@ -65,26 +69,31 @@ class Endpoint:
             self.cloud.forget("endpoint", self.name)
             return
         config, count = self.pending
+        if "ModelName" not in self.cloud.variant(config):  # Its components hold the models.
+            self.config, self.count, self.has_started = config, count, True
+            self.pending, self.status = None, "InService"
+            return
         container, self.reason = self.start(config, fault)
         if container and (ringing := self.cloud.ringing(alarms)):
             container.stop()
             container, self.reason = None, f"The deployment was rolled back, as these alarms went off: {ringing}."
         if container:
             self.stop()
-            self.container, self.config, self.count = container, config, count
+            self.container, self.config, self.count, self.has_started = container, config, count, True
         self.pending, self.status = None, "InService" if self.container else "Failed"
 
-    def start(self, config, fault):
+    def start(self, config, fault, model=None, groups="Endpoints"):
         if fault == "silent":
             return None, None
-        if fault == "no capacity":
+        if fault == "no capacity" or self.cloud.pool(config)["InstanceType"] in self.cloud.sold_out:
             return None, "Unable to provision requested ML compute capacity due to InsufficientInstanceCapacity error."
         variant = self.cloud.variant(config)
-        settings = self.cloud.things["model"][variant["ModelName"]]["PrimaryContainer"]
+        model = model or self.cloud.pool(config).get("ModelNameOverride") or variant["ModelName"]
+        settings = self.cloud.things["model"][model]["PrimaryContainer"]
         instance = f"i-{secrets.token_hex(8)}"
         folder, place = (
             self.cloud.folder / instance,
-            (f"/aws/sagemaker/Endpoints/{self.name}", f"AllTraffic/{instance}"),
+            (f"/aws/sagemaker/{groups}/{self.name}", f"AllTraffic/{instance}"),
         )
         if ("cu13" in settings["Image"]) != variant.get("InferenceAmiVersion", "").startswith("al2023"):
             return None, "CannotStartContainerError. Please ensure the model container starts correctly."

@@ -4,16 +4,18 @@ import json
 
 from moto.applicationautoscaling.models import applicationautoscaling_backends
 
+from standin.components import Component
 from standin.hosting import Endpoint
 from standin.policy import ACCOUNT, REGION, ROLE
 from standin.shapes import Refusal
 from standin.training import Job
 
 STEMS = {"training-job": "TrainingJob", "endpoint": "Endpoint", "endpoint-config": "EndpointConfig", "model": "Model"}
+STEMS = {"inference-component": "InferenceComponent", **STEMS, "model-package-group": "ModelPackageGroup"}
 USES = {"endpoint": "Hosting", "training job": "Training", "spot training job": "Training"}
 # Made-up prices, in USD an hour.
 PRICES = {"ml.m5.xlarge": 0.25, "ml.m5.2xlarge": 0.5, "ml.g5.xlarge": 1, "ml.g5.2xlarge": 1.5, "ml.g5.12xlarge": 7}
-PRICES |= {"ml.p3.2xlarge": 4, "ml.g6e.12xlarge": 13, "ml.p4d.24xlarge": 30, "ml.p4de.24xlarge": 40}
+PRICES |= {"ml.m5.4xlarge": 1, "ml.p3.2xlarge": 4, "ml.g6e.12xlarge": 13, "ml.p4d.24xlarge": 30, "ml.p4de.24xlarge": 40}
 PAGE = 3
 
 
@@ -37,12 +39,21 @@ def paged(key, items, request):
 class SageMaker:
     def __init__(self):
         self.things = {kind: {} for kind in STEMS}
-        self.tags = {}
+        self.tags, self.component_targets, self.packages = {}, {}, []
+        self.sold_out = set()
+        """The instance types that have no capacity."""
         self.quotas = {f"{instance} for {use} usage": 4 for instance in PRICES for use in USES}
         self.quotas |= {LONGEST_RUN: 432_000, JOB_INSTANCES: 20}
 
     def variant(self, config):
         return self.things["endpoint-config"][config]["ProductionVariants"][0]
+
+    def choose(self, types):
+        return next((each for each in types if each["InstanceType"] not in self.sold_out), types[0])
+
+    def pool(self, config):
+        variant = self.variant(config)
+        return self.choose(sorted(variant.get("InstancePools", []), key=lambda pool: pool["Priority"]) or [variant])
 
     def forget(self, kind, name):
         del self.things[kind][name], self.tags[arn(kind, name)]
@@ -66,7 +77,8 @@ class SageMaker:
 
     def _job_fleet(self, request):
         resources, spot = request["ResourceConfig"], "spot " * request.get("EnableManagedSpotTraining", False)
-        return f"{resources['InstanceType']} for {spot}training job usage", resources["InstanceCount"]
+        instance = self.choose(resources.get("InstancePreferences") or [resources])["InstanceType"]
+        return f"{instance} for {spot}training job usage", resources["InstanceCount"]
 
     def _require_quota(self, quota, count):
         used, limit = sum(held for _, name, held in self.billing() if name == quota), self.quotas.get(quota, 0)
@@ -77,6 +89,8 @@ class SageMaker:
     def _get(self, kind, request):
         name = request[f"{STEMS[kind]}Name"]
         if name not in self.things[kind]:
+            if kind == "model-package-group":
+                raise Refusal(f"ModelPackageGroup {name} does not exist.")
             raise Refusal(
                 "Requested resource not found." if kind == "training-job" else f'Could not find {kind} "{name}".'
             )
@@ -113,7 +127,7 @@ class SageMaker:
                 return self._describe(kind, self._get(kind, request))
             if operation == f"List{stem}s":
                 return self._list(kind, "TrainingJobSummaries" if kind == "training-job" else f"{stem}s", request)
-            if operation == f"Delete{stem}" and kind != "endpoint":
+            if operation == f"Delete{stem}" and kind not in ("endpoint", "inference-component"):
                 self._get(kind, request)
                 # SageMaker lets this through, and later updates then fail.
                 in_use = [e.config for e in self.things["endpoint"].values() if e.status != "Deleting"]
@@ -129,7 +143,12 @@ class SageMaker:
 
     def CreateTrainingJob(self, request):
         resources, stopping = request["ResourceConfig"], request["StoppingCondition"]
-        if has_local_disk(resources["InstanceType"]) and "VolumeKmsKeyId" in resources:
+        types = resources.get("InstancePreferences") or [resources]
+        if "InstancePreferences" in resources and (
+            "InstanceType" in resources or request.get("EnableManagedSpotTraining")
+        ):
+            raise Refusal("InstancePreferences excludes InstanceType and spot training.")
+        if any(has_local_disk(each["InstanceType"]) for each in types) and "VolumeKmsKeyId" in resources:
             raise Refusal("VolumeKmsKeyId is not supported for an instance type with local storage.")
         is_spot = request.get("EnableManagedSpotTraining", False)
         if is_spot != (stopping.get("MaxWaitTimeInSeconds", 0) >= stopping["MaxRuntimeInSeconds"]):
@@ -156,8 +175,18 @@ class SageMaker:
 
     def CreateEndpointConfig(self, request):
         (variant,) = request["ProductionVariants"]
-        self._get("model", variant)
-        if has_local_disk(variant["InstanceType"]) and ("VolumeSizeInGB" in variant or "KmsKeyId" in request):
+        pools = variant.get("InstancePools") or [variant]
+        if ("InstanceType" in variant) == ("InstancePools" in variant):
+            raise Refusal("Give either InstanceType or InstancePools.")
+        if ("ModelName" in variant) == ("ExecutionRoleArn" in request):
+            raise Refusal("Give a model, or for inference components a role.")
+        if "ModelName" in variant and variant.get("ManagedInstanceScaling", {}).get("MinInstanceCount") == 0:
+            raise Refusal("Only an endpoint with inference components scales to zero.")
+        for pool in pools if "ModelName" in variant else ():
+            self._get("model", {"ModelName": pool.get("ModelNameOverride", variant["ModelName"])})
+        if any(has_local_disk(pool["InstanceType"]) for pool in pools) and (
+            "VolumeSizeInGB" in variant or "KmsKeyId" in request
+        ):
             raise Refusal("VolumeSize parameter is not allowed for the selected Instance type.")
         return self._create("endpoint-config", request, lambda: request)
 
@@ -167,7 +196,8 @@ class SageMaker:
         (variant,) = self._get("endpoint-config", request)["ProductionVariants"]
 
         def make():
-            self._require_quota(f"{variant['InstanceType']} for endpoint usage", variant["InitialInstanceCount"])
+            instance = self.pool(request["EndpointConfigName"])["InstanceType"]
+            self._require_quota(f"{instance} for endpoint usage", variant["InitialInstanceCount"])
             return Endpoint(self, request["EndpointName"], request["EndpointConfigName"])
 
         return self._create("endpoint", request, make)
@@ -181,14 +211,18 @@ class SageMaker:
         if endpoint.status == "Failed" or endpoint.config == request["EndpointConfigName"]:
             raise Refusal("Cannot update a failed endpoint, or to the endpoint configuration in use.")
         is_scaled = f"endpoint/{endpoint.name}/variant/AllTraffic" in self.scaled()
-        if is_scaled and variant["InstanceType"] != self.variant(endpoint.config)["InstanceType"]:
+        instance, old = self.pool(request["EndpointConfigName"])["InstanceType"], self.variant(endpoint.config)
+        is_moved = instance != self.pool(endpoint.config)["InstanceType"]
+        if ("ModelName" in old) != ("ModelName" in variant) or (is_moved and "ModelName" not in old):
+            raise Refusal("An endpoint with inference components cannot change its kind or its instance type.")
+        if is_scaled and is_moved:
             raise Refusal("The variant must be deregistered as a scalable target before its instance type is changed.")
         deployment, retains = request.get("DeploymentConfig", {}), request.get("RetainAllVariantProperties", False)
         count = endpoint.count if retains else variant["InitialInstanceCount"]
         routing = deployment.get("BlueGreenUpdatePolicy", {}).get("TrafficRoutingConfiguration", {})
         if routing.get("Type") == "CANARY" and 2 * routing["CanarySize"]["Value"] > count:
             raise Refusal("The canary must be at most half of the instances.")
-        self._require_quota(f"{variant['InstanceType']} for endpoint usage", count)
+        self._require_quota(f"{instance} for endpoint usage", count)
         alarms = [alarm["AlarmName"] for alarm in deployment.get("AutoRollbackConfiguration", {}).get("Alarms", [])]
         endpoint.change("Updating", request["EndpointConfigName"], retains, alarms)
         return {"EndpointArn": arn("endpoint", endpoint.name)}
@@ -196,16 +230,56 @@ class SageMaker:
     def DeleteEndpoint(self, request):
         endpoint = self._get("endpoint", request)
         endpoint.require_settled()
+        if any(each.endpoint is endpoint for each in self.things["inference-component"].values()):
+            raise Refusal("Cannot delete an endpoint that has inference components.")
         endpoint.change("Deleting")
+
+    def CreateInferenceComponent(self, request):
+        endpoint = self._get("endpoint", request)
+        if endpoint.status != "InService" or "ModelName" in self.variant(endpoint.config):
+            raise Refusal("The endpoint is not in service, or is not one for inference components.")
+        return self._create("inference-component", request, lambda: Component(self, request))
+
+    def UpdateInferenceComponent(self, request):
+        policy = request.get("DeploymentConfig", {}).get("RollingUpdatePolicy")
+        if policy and 2 * policy["MaximumBatchSize"]["Value"] > request["RuntimeConfig"]["CopyCount"]:
+            raise Refusal("A batch must be at most half of the copies.")
+        self._get("inference-component", request).change("Updating", request)
+
+    def DeleteInferenceComponent(self, request):
+        self._get("inference-component", request).change("Deleting")
+
+    def CreateModelPackageGroup(self, request):
+        return self._create("model-package-group", request, lambda: request)
+
+    def CreateModelPackage(self, request):
+        self._get("model-package-group", request)
+        if request.keys() & {"ModelPackageName", "Tags"}:
+            raise Refusal("A version of a package has neither a name nor tags.")
+        source = request["InferenceSpecification"]["Containers"][0]["ModelDataSource"]["S3DataSource"]["S3Uri"]
+        if not self.keys(source) or not self.keys(request["ModelMetrics"]["ModelQuality"]["Statistics"]["S3Uri"]):
+            raise Refusal("Cannot find the model data or the metrics on S3.")
+        if not (made := next((each for each in self.packages if each["ClientToken"] == request["ClientToken"]), None)):
+            name = f"{request['ModelPackageGroupName']}/{len(self.packages) + 1}"
+            self.packages.append(made := request | {"ModelPackageArn": arn("model-package", name)})
+        return {"ModelPackageArn": made["ModelPackageArn"]}
+
+    def ListModelPackages(self, request):
+        found = [each for each in self.packages if each["ModelPackageGroupName"] == request["ModelPackageGroupName"]]
+        return paged("ModelPackageSummaryList", found, request)
 
     def ListServiceQuotas(self, request):
         return {"Quotas": [{"QuotaName": name, "Value": float(value)} for name, value in self.quotas.items()]}
 
     def GetProducts(self, request):
         terms = {entry["Field"]: entry["Value"] for entry in request["Filters"]}
-        price = (
-            terms["regionCode"] == REGION and terms["component"] in USES.values() and PRICES.get(terms["instanceName"])
+        is_sold = terms["regionCode"] == REGION and terms["component"] in USES.values()
+
+        def product(name):
+            dimension = {"unit": "Hrs", "pricePerUnit": {"USD": f"{PRICES[name]:.10f}"}}
+            offers = {"OnDemand": {"SKU.TERM": {"priceDimensions": {"SKU.TERM.RATE": dimension}}}}
+            return json.dumps({"product": {"attributes": {"instanceName": name}}, "terms": offers})
+
+        return paged(
+            "PriceList", [product(n) for n in PRICES if is_sold and terms.get("instanceName", n) == n], request
         )
-        dimension = {"unit": "Hrs", "pricePerUnit": {"USD": f"{price or 0:.10f}"}}
-        product = {"terms": {"OnDemand": {"SKU.TERM": {"priceDimensions": {"SKU.TERM.RATE": dimension}}}}}
-        return {"PriceList": [json.dumps(product)] * bool(price)}

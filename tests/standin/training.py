@@ -30,7 +30,11 @@ class Job:
         self.cloud, self.request, self.name = cloud, request, request["TrainingJobName"]
         self.fault = cloud.take_fault("job")
         self.status, self.secondary, self.reason, self.starts = "InProgress", "Starting", None, 0
-        self.ended = None
+        resources = request["ResourceConfig"]
+        self.ended, self.instance = (
+            None,
+            cloud.choose(resources.get("InstancePreferences") or [resources])["InstanceType"],
+        )
         self.seen, self.stopping = threading.Event(), threading.Event()
         self.output = f"{request['OutputDataConfig']['S3OutputPath']}/{self.name}/output/model"
         self.thread = threading.Thread(target=self.run, daemon=True)
@@ -63,7 +67,7 @@ class Job:
 
     def attempt(self):
         self.starts += 1
-        if self.fault == "no capacity":
+        if self.fault == "no capacity" or self.instance in self.cloud.sold_out:
             self.reason = "CapacityError: Unable to provision requested ML compute capacity. Please retry."
             return "Failed"
         if self.fault == "never starts":
@@ -125,7 +129,7 @@ class Job:
                 path.write_text(path.read_text().replace("/opt/ml", str(root)).replace('"algo-1"', '"127.0.0.1"'))
         hosts = [f"algo-{number + 1}" for number in range(count)]
         resources = {"hosts": hosts, "current_host": hosts[node], "network_interface_name": "lo"}
-        resources["current_instance_type"] = request["ResourceConfig"]["InstanceType"]
+        resources["current_instance_type"] = self.instance
         (config / "resourceconfig.json").write_text(json.dumps(resources))
         (config / "hyperparameters.json").write_text(json.dumps(request.get("HyperParameters", {})))
         (config / "inputdataconfig.json").write_text(

@@ -30,20 +30,16 @@ class Checked:
 
 
 @lru_cache(maxsize=4)
-def _gate(waivers: tuple[Waiver, ...]) -> Gate:
+def serving_gate(waivers: tuple[Waiver, ...]) -> Gate:
     """Load the gate once, for a program that checks many models."""
     return load_gate(GateSettings(waivers=list(waivers)), "--waive", SERVING_SUITES, use_rowwise=True)
 
 
 def check(model: str | os.PathLike[str], options: CheckOptions) -> Checked:
     """Judge a model. One that cannot be reached gives a blocked report, and only wrong usage raises."""
-    gate = _gate(tuple(options.waivers))
+    gate = serving_gate(tuple(options.waivers))
     try:
-        files = open_source(os.fspath(model), options.revision, read_values=not options.quick)
-        stored = read_checkpoint(files)
-        adapter = None
-        if is_only_an_adapter(stored):
-            stored, adapter = _with_base(stored, options)
+        stored, adapter = read_model(os.fspath(model), options.revision, options.base, quick=options.quick)
         env, secrets = split_secrets(options.env)
         plan = resolve_plan(stored, options.engine, options.hardware, options.shards, options.quantize, env)
         given = plan.env
@@ -67,13 +63,19 @@ def check(model: str | os.PathLike[str], options: CheckOptions) -> Checked:
         # An adapter must be exported anyway, so only the faults that remain after the export are reported.
         subject = replace(subject, checkpoint=forecast(plan.engine).checkpoint)
     validation = Validation(subject, gate, forecast)
-    folder = MODEL_FOLDER if adapter else launch_folder(files)
+    folder = MODEL_FOLDER if adapter else launch_folder(stored.files)
     return Checked(validation.report(plan, ask_engine=options.ask_engine, model_folder=folder), plan)
 
 
-def _with_base(own: Checkpoint, options: CheckOptions) -> tuple[Checkpoint, Adapter]:
+def read_model(
+    address: str, revision: str | None, base_address: str | None, *, quick: bool = True
+) -> tuple[Checkpoint, Adapter | None]:
+    """Read a model's headers. For an adapter, return the model that merging it would give."""
+    own = read_checkpoint(open_source(address, revision, read_values=not quick))
+    if not is_only_an_adapter(own):
+        return own, None
     adapter = own_adapter(own)
-    if not options.quick:
+    if not quick:
         adapter = replace(adapter, own=with_values(adapter.own, adapter.own.weight_files))
-    base, adapter = with_base(adapter, options.base)
+    base, adapter = with_base(adapter, base_address)
     return (as_merged(with_tokenizer_of(base, adapter.own), adapter) if base else adapter.own), adapter

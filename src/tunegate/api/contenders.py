@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -64,9 +65,12 @@ def open_contenders(addresses: Sequence[str]) -> list[Contender]:
 def _open(address: str, key_variable: str | None) -> Contender:
     """Find the model and read its headers, so that a mistyped name is reported before any model has answered."""
     if address.startswith(SAGEMAKER):
-        from tunegate.backends.sagemaker import client, invoke
+        from tunegate.backends.sagemaker import client, components, invoke
 
-        return partial(_ask_endpoint, address, partial(invoke.ask, client.Aws(None), address.removeprefix(SAGEMAKER)))
+        aws, name, component = client.Aws(None), address.removeprefix(SAGEMAKER), None
+        with suppress(client.Denied):  # A caller may be allowed to ask an endpoint, and not to describe it.
+            component = components.component_of(aws, name)
+        return partial(_ask_endpoint, address, partial(invoke.ask, aws, name, component=bool(component)))
     if _is_endpoint(address):
         url, _, model = address.partition("#")
         try:

@@ -92,6 +92,7 @@ def check(
     waive: Annotated[
         list[str] | None, typer.Option(metavar="RULE=REASON", help="Make a rule's errors warnings. Can be repeated.")
     ] = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the findings as JUnit XML.")] = None,
     as_json: Json = False,
 ) -> None:
     """Say whether a model will serve, and what will."""
@@ -120,6 +121,11 @@ def check(
             output.say(f"Judged for {checked.plan}")
         hardware = {"gpus": gpus, "gpu-memory": gpu_memory}
         show_report(output, checked.report, {name: value for name, value in hardware.items() if value})
+        if junit:
+            from tunegate.core.records import write_text
+            from tunegate.report.junit import junit_xml
+
+            write_text(junit, junit_xml(checked.report, model.partition("?")[0]))
         output.finish(checked.report.to_dict(), exit_status=1 if checked.report.errors else 0)
 
 
@@ -153,6 +159,40 @@ def export(
         output.say(f"Written to {exported.artifact}. No rule has judged it yet. Next:", style="bold")
         output.say(f"  {exported.check_command}")
         output.finish(exported.to_dict())
+
+
+@app.command()
+def size(
+    model: Annotated[str, typer.Argument(help="A model or an adapter, from any source of check.")],
+    concurrency: Annotated[str, typer.Option(metavar="N", help="How many requests are under way at once.")],
+    input_tokens: Annotated[str, typer.Option(metavar="N", help="The tokens of a typical prompt.")],
+    output_tokens: Annotated[str, typer.Option(metavar="N", help="The tokens of a typical answer.")],
+    engine: Annotated[str, typer.Option(help="The version of tgi, vllm or lmi.")] = DEFAULT_ENGINE,
+    first_token_ms: Annotated[
+        str | None, typer.Option(metavar="MS", help="The longest wait for a first token.")
+    ] = None,
+    tokens_per_second: Annotated[str | None, typer.Option(metavar="N", help="The least for one request.")] = None,
+    price: Annotated[
+        list[str] | None, typer.Option(metavar="TYPE=USD", help="Your own price for an hour. Can be repeated.")
+    ] = None,
+    region: Annotated[str | None, typer.Option(help="The AWS region whose prices to ask for.")] = None,
+    revision: Annotated[str | None, typer.Option(help="A Hub branch, tag or commit.")] = None,
+    base: Annotated[str | None, typer.Option(metavar="MODEL", help="An adapter's base, if it has moved.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Rank the ways to serve a model under a load, the cheapest first."""
+    with command_output("size", as_json=as_json) as output:
+        load = {"concurrency": concurrency, "input_tokens": input_tokens, "output_tokens": output_tokens}
+        limits = {"first_token_ms": first_token_ms, "tokens_per_second": tokens_per_second}
+        given = {"engine": engine, "price": _pairs(price), "region": region, "revision": revision, "base": base}
+        with output.console.status("sizing"), without_garbage_collection():
+            from tunegate.api import sizing
+            from tunegate.cli.size import show_sizing
+            from tunegate.config.size_options import SizeOptions
+
+            report, ranked = sizing.size(model, validate_options(SizeOptions, "size", load | limits | given))
+        show_sizing(output, ranked, report)
+        output.finish(report.to_dict() | ranked.model_dump(mode="json", include={"load", "options", "prices"}))
 
 
 def _pairs(texts: list[str] | None) -> dict[str, str] | None:

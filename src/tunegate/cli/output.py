@@ -19,7 +19,7 @@ from tunegate.core.home import home
 from tunegate.core.masking import mask, printable
 from tunegate.core.progress import Event, Note
 
-NOISY_COMMANDS = ("check", "compare", "export", "plan", "run", "up")
+NOISY_COMMANDS = ("check", "compare", "export", "plan", "run", "size", "up")
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
 
 
@@ -75,7 +75,7 @@ def _log_file(command: str) -> Path:
         log.parent.mkdir(parents=True, exist_ok=True)
         log.touch()
     except OSError:
-        if command not in ("check", "export"):  # These two keep no state, so they work without a home folder.
+        if command not in ("check", "export", "size"):  # These keep no state, so they work without a home folder.
             raise
         return Path(os.devnull)
     return log

@@ -13,6 +13,7 @@ from tunegate.cli.scores import show_tables, show_texts, show_worse_rows
 from tunegate.cli.verdict import show_report
 from tunegate.core import progress
 from tunegate.report.scores import score_tables
+from tunegate.report.summary import outcome
 from tunegate.run.events import RunEnded, RunFoundDead
 from tunegate.store.runs import Run, RunRecord
 
@@ -98,12 +99,14 @@ class RunDisplay:
         output.say(f"Report: {Run(record).report}")
         if record.state == "passed":
             output.say(f"Model: {record.artifact}")
-        if record.up_to_date_with:
+        for address in record.published.values():
+            output.say(f"Published: {address}")
+        if record.up_to_date_with and record.state == "passed":
             output.say("Up to date. Pass --force to release it again.", style="bold green")
         else:
             show_report(output, record.report)
         if record.state != "passed":
-            output.say("Nothing was deployed.")
+            output.say(outcome(record) if record.stage == "publish" else "Nothing was deployed.")
         if record.endpoint:
             output.say(f"\nServing at {record.endpoint.place}. Try it:", style="bold")
             output.say(f"  {record.endpoint.example_request}")

@@ -74,7 +74,14 @@ KmsKey = Annotated[
 SecretName = Annotated[
     str, _matching(r"(?!hf_[A-Za-z0-9]{30})[\w/+=.@:-]{1,2048}", "a secret's name", "its name in Secrets Manager")
 ]
+PackageGroup = Annotated[
+    str, _matching(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?", "a package group's name", "support-bot")
+]
 Alarms = Annotated[list[Annotated[str, Field(min_length=1, max_length=255)]], BeforeValidator(_as_list)]
+Prices = dict[
+    Annotated[str, AfterValidator(values.known_instance)],
+    Annotated[float, BeforeValidator(lambda price: str(price).strip("$ ")), Field(gt=0, allow_inf_nan=False)],
+]
 
 
 class Vpc(StrictModel):
@@ -96,6 +103,8 @@ class AwsSettings(StrictModel):
     secrets: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], SecretName] = Field(default_factory=dict)
     """Environment variables for the training job, each mapped to the secret that holds its value."""
     max_cost_usd: Annotated[float, Field(gt=0)] | None = None
+    prices: Prices = Field(default_factory=dict)
+    """The user's own hourly prices, by which `serve.instance: auto` ranks."""
 
     @property
     def job_secrets(self) -> dict[str, str]:
@@ -103,6 +112,8 @@ class AwsSettings(StrictModel):
 
 
 class Autoscaling(StrictModel):
+    min_count: Annotated[int, Field(ge=0, le=1000)] | None = None
+    """By default this is `serve.count`. With 0, an idle endpoint has no instance."""
     max_count: Annotated[int, Field(ge=1, le=1000)]
     requests_per_minute: Annotated[float, Field(gt=0)] = 60
     """The load on each instance that autoscaling aims for."""

@@ -15,7 +15,8 @@ from pydantic import (
 )
 
 from tunegate.config import values
-from tunegate.config.aws import Alarms, Autoscaling, AwsSettings, Hours, Image
+from tunegate.config.aws import Alarms, Autoscaling, AwsSettings, Hours, Image, PackageGroup
+from tunegate.config.load import Load
 from tunegate.config.problems import NOT_BLANK, refusal
 from tunegate.config.quality import Floors, Judge, MetricNames
 from tunegate.config.schedule import Schedule
@@ -76,6 +77,10 @@ class Data(StrictModel):
         return self
 
 
+def _as_list(instance: str | list[str] | None) -> list[str]:
+    return instance if isinstance(instance, list) else [instance] if instance and instance != values.AUTO else []
+
+
 class Train(StrictModel):
     backend: Backend = "local"
     objective: Annotated[Literal["sft", "dpo"], BeforeValidator(values.folded)] = "sft"
@@ -83,7 +88,7 @@ class Train(StrictModel):
     continue_from: Annotated[str, AfterValidator(values.earlier_adapter)] | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     ranks: Count = "auto"
-    instance: Instance | None = None
+    instance: Annotated[str | list[str] | None, BeforeValidator(values.instance_list)] = None
     nodes: Annotated[int, Field(ge=1, le=256)] = 1
     spot: bool = False
     max_hours: Hours = 24
@@ -92,6 +97,10 @@ class Train(StrictModel):
     dpo: dict[str, Any] = Field(default_factory=dict)
     lora: dict[str, Any] = Field(default_factory=dict)
     env: Variables = Field(default_factory=dict)
+
+    @property
+    def instances(self) -> list[str]:
+        return _as_list(self.instance)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -202,12 +211,13 @@ class Serve(StrictModel):
     engine: Annotated[str, AfterValidator(values.deployable_engine)] = DEFAULT_ENGINE
     ask_engine: Annotated[bool | Literal["auto"], BeforeValidator(values.switch_or_auto)] = "auto"
     tools: Annotated[bool | Literal["auto"], BeforeValidator(values.switch_or_auto)] = "auto"
-    instance: Instance | None = None
+    instance: Annotated[str | list[str] | None, BeforeValidator(values.instances_or_auto)] = None
     shards: Count = "auto"
     quantize: Annotated[str | None, AfterValidator(values.quantization)] = None
     env: Variables = Field(default_factory=dict)
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
     smoke: Smoke = Smoke()
+    load: Load | None = None
     image: Image | None = None
     count: Annotated[int, Field(ge=1, le=1000)] = 1
     candidate: bool = True
@@ -219,11 +229,26 @@ class Serve(StrictModel):
     approval: bool = False
     approval_hours: Annotated[float, Field(gt=0, le=30 * 24)] = 72
 
+    @property
+    def instances(self) -> list[str]:
+        """Return the instance types that are named, the preferred one first."""
+        return _as_list(self.instance)
+
+    @property
+    def scales_to_zero(self) -> bool:
+        return self.autoscaling is not None and self.autoscaling.min_count == 0
+
     @model_validator(mode="after")
     def _cases_can_be_sent(self) -> Self:
         if self.tools is False and any(case.tools for case in self.smoke.cases):
             raise refusal("A smoke case has tools, and serve.tools is false.", "Remove one of the two.")
         return self
+
+
+class Publish(StrictModel):
+    hub: Annotated[str, AfterValidator(values.hub_repository)] | None = None
+    private: bool = True
+    registry: PackageGroup | None = None
 
 
 class Waiver(StrictModel):
@@ -247,6 +272,7 @@ class Pipeline(StrictModel):
     export: Export = Export()
     quality: Quality = Quality()
     serve: Serve | None = Serve()
+    publish: Publish = Publish()
     aws: AwsSettings = AwsSettings()
     gate: GateSettings = GateSettings()
     schedule: Schedule | None = None

@@ -19,6 +19,8 @@ from tunegate.engines.variables import split_secrets
 NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,38}[A-Za-z0-9])?")
 BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
 LIVE = "live"
+AUTO = "auto"
+MOST_INSTANCE_TYPES = 5
 HUB_DATASETS = "hf://datasets/"
 HUB_DATASET = re.compile(r"(hf://datasets/|https://huggingface.co/datasets/)?(\w[\w.-]*/\w[\w.-]*)(/[^\0]*)?", re.ASCII)
 
@@ -177,6 +179,28 @@ def known_instance(instance: str) -> str:
         raise refusal("AWS's own chips need Neuron images, of which nothing is known.", "Name a GPU instance.")
     if name not in instances():
         raise refusal(f"{instance} is not a known instance type.", suggest(name, instances()))
+    return name
+
+
+def instance_list(given: object) -> str | list[str] | None:
+    """Read one instance type, or several in the order in which they are to be tried."""
+    if given is None:
+        return None
+    parts = given if isinstance(given, list) else str(given).split(",")
+    names = list(dict.fromkeys(known_instance(str(part)) for part in parts))
+    if not 0 < len(names) <= MOST_INSTANCE_TYPES:
+        raise refusal(f"SageMaker takes 1 to {MOST_INSTANCE_TYPES} instance types.", "Name that many.")
+    return names if names[1:] else names[0]
+
+
+def instances_or_auto(given: object) -> str | list[str] | None:
+    return AUTO if folded(given) == AUTO else instance_list(given)
+
+
+def hub_repository(name: str) -> str:
+    name = name.strip().removeprefix("https://huggingface.co/").removeprefix("hf://").rstrip("/")
+    if not re.fullmatch(r"\w[\w.-]{0,95}/\w([\w.-]{0,94}\w)?", name, re.ASCII) or re.search(r"--|\.\.", name):
+        raise refusal("That is not a model's name on the Hub.", "Write it as OWNER/NAME.")
     return name
 
 

@@ -50,6 +50,8 @@ class Traits:
     """Whether a Hub name in the model variable stands for the model that is being checked."""
     serves_chat: bool = True
     """Whether the chat template and the stop tokens matter to the engine."""
+    ignores_stop: bool = False
+    """Whether a request can ask, with `ignore_eos`, for an answer of its full length."""
     can_be_asked: bool = False
     """Whether the engine's own loader can be run without a GPU."""
 

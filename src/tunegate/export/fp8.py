@@ -44,7 +44,7 @@ def _codes(dtype: str) -> NDArray[np.uint8]:
     sizes = bits.view(np.float16) if dtype == "F16" else (bits.astype(np.uint32) << 16).view(np.float32)
     finite = FP8_VALUES[FP8][:127]
     with np.errstate(invalid="ignore"):
-        below, above = (np.searchsorted((finite[:-1] + finite[1:]) / 2, sizes, side) for side in ("left", "right"))  # type: ignore[call-overload]
+        below, above = (np.searchsorted((finite[:-1] + finite[1:]) / 2, sizes, side) for side in ("left", "right"))
     codes = np.where(below % 2, above, below).astype(np.uint8)
     return np.concatenate([codes, codes | 0x80])
 

@@ -1,17 +1,29 @@
 """Measures the answers that an endpoint gave in the smoke test."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from tunegate.config.load import Load
 from tunegate.data.calls import read_call
 from tunegate.facts.answers import compare, judged_text
 from tunegate.facts.identity import measure_likeness
 from tunegate.facts.quality import NO_DATA
-from tunegate.facts.tables import Comparison, Facts, Generation, NotChecked, Repetition, Response, ToolRequests
+from tunegate.facts.tables import (
+    Comparison,
+    Facts,
+    Generation,
+    NotChecked,
+    Repetition,
+    Response,
+    ToolRequests,
+    UnderLoad,
+)
 from tunegate.smoke.client import Reply
 from tunegate.smoke.probes import SmokePlan
+from tunegate.store.sizing import LoadResult
 
 # The `generations` table counts loops of this many copies. The `repetitions` table lets a rule choose the number.
 LOOP_COPIES = 4
@@ -33,7 +45,27 @@ def _tool_requests(replies: Sequence[_ToolReply]) -> list[ToolRequests]:
     return [ToolRequests("endpoint", expected, parsed, unparsed, shown.answer)]
 
 
-def measure_smoke(smoke: SmokePlan, replies: Sequence[Reply]) -> Facts:
+def _under_load(load: Load, result: LoadResult) -> UnderLoad:
+    wait, speed = result.first_token_ms or 0, result.tokens_per_second or 0
+    return UnderLoad(
+        load=str(load),
+        requests=result.requests,
+        errors=result.errors,
+        first_error=result.first_error,
+        first_token_ms=wait,
+        slow_first_token_ms=result.slow_first_token_ms or 0,
+        most_first_token_ms=load.first_token_ms or 0,
+        first_token_share=wait / (load.first_token_ms or math.inf),
+        tokens_per_second=speed,
+        least_tokens_per_second=load.tokens_per_second or 0,
+        slowness_share=(load.tokens_per_second or 0) / (speed or math.inf),
+        total_tokens_per_second=result.total_tokens_per_second,
+        mean_output_tokens=result.mean_output_tokens,
+        output_share=result.mean_output_tokens / load.output_tokens,
+    )
+
+
+def measure_smoke(smoke: SmokePlan, replies: Sequence[Reply], tested: tuple[Load, LoadResult] | None = None) -> Facts:
     """Build the smoke tables. `replies` must be in the order of `smoke.requests`."""
     identifying = replies[len(smoke.probes) :]
     taught = [looped_shares(answer) for answer in smoke.taught_answers]
@@ -82,8 +114,10 @@ def measure_smoke(smoke: SmokePlan, replies: Sequence[Reply]) -> Facts:
             if smoke.identity_answers is None
             else measure_likeness(smoke.identity_answers, identifying),
             "tool_requests": _tool_requests(tool_replies),
+            "load": [_under_load(*tested)] if tested else [],
         },
         {"max_new_tokens": smoke.max_new_tokens, "taught_to_stop": smoke.taught_to_stop},
+        ["the speed under load (no answer had two tokens)"] if tested and not tested[1].tokens_per_second else [],
     )
 
 

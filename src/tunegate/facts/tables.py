@@ -485,6 +485,28 @@ class ToolRequests(NamedTuple):
     answer: str
 
 
+class UnderLoad(NamedTuple):
+    """Holds what `serve.load` measured. A share is 0 where there is no limit or no measurement."""
+
+    load: str
+    requests: int
+    errors: int
+    first_error: str
+    first_token_ms: float
+    slow_first_token_ms: float
+    """This is the 95th percentile. The other times are medians."""
+    most_first_token_ms: float
+    first_token_share: float
+    tokens_per_second: float
+    least_tokens_per_second: float
+    slowness_share: float
+    """This is the least speed divided by the measured one."""
+    total_tokens_per_second: float
+    mean_output_tokens: float
+    output_share: float
+    """This is the answers' length, as a share of the length that was asked for."""
+
+
 class AwsResource(NamedTuple):
     name: str
     kind: str
@@ -652,6 +674,7 @@ SCHEMAS = {
             "comparisons": Comparison,
             "likeness": Likeness,
             "tool_requests": ToolRequests,
+            "load": UnderLoad,
         },
         {"max_new_tokens": int, "taught_to_stop": bool},
     ),

@@ -1,6 +1,6 @@
 """Issues and verifies receipts. A receipt proves that a model's bytes passed the suites under one serving plan."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tunegate.artifact.digest import folder_digest
@@ -15,7 +15,9 @@ REQUIRED_SUITES = ("integrity", "shards", "memory", "hygiene", "quality")
 REMEDY = "Run the pipeline again, so that the gates judge what is deployed."
 
 
-def issue_receipt(artifact_digest: str, plan: ServingPlan, report: Report, gate: Gate) -> Receipt:
+def issue_receipt(
+    artifact_digest: str, plan: ServingPlan, report: Report, gate: Gate, fallbacks: Sequence[ServingPlan] = ()
+) -> Receipt:
     """Issue a receipt, or raise GateBlocked if the report has errors or lacks a required suite.
 
     Take `artifact_digest` before the artifact is measured, so that any later change to it is noticed.
@@ -28,6 +30,7 @@ def issue_receipt(artifact_digest: str, plan: ServingPlan, report: Report, gate:
     return Receipt(
         artifact_digest=artifact_digest,
         plan=plan,
+        fallbacks=list(fallbacks),
         suites=report.suites,
         waivers=gate.waivers,
         findings=report.findings,

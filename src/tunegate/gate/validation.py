@@ -3,6 +3,7 @@
 import itertools
 import shlex
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from tunegate.artifact.checkpoint import read_checkpoint, with_values
 from tunegate.artifact.files import ModelFiles
@@ -68,6 +69,9 @@ class Validation:
         if len(plans) == 1:
             return plans[0]
         return min(plans, key=lambda option: len(self._blocking_rules(*self.measure(Candidate(option)))))
+
+    def passes(self, plan: ServingPlan) -> bool:
+        return not any(map(self._blocking_rules, self._measure_lazily(Candidate(plan))))
 
     def measure(self, candidate: Candidate, answer: Answer = NOT_ASKED) -> list[Facts]:
         """Return the facts for each of the serving suites, in the order of `SERVING_SUITES`."""
@@ -147,11 +151,20 @@ def _weights_of(candidate: Candidate, asked: ServingPlan, answer: Answer) -> Ans
 
 
 def judge_files(files: ModelFiles, plan: ServingPlan, gate: Gate, *, ask_engine: bool = False) -> Report:
-    """Judge a model, values included. Every weight is read, unless `files.scans` already summarises them."""
+    return files_judge(files, plan, gate, ask_engine=ask_engine)(plan)
+
+
+def files_judge(
+    files: ModelFiles, plan: ServingPlan, gate: Gate, *, ask_engine: bool
+) -> Callable[[ServingPlan], Report]:
+    """Return a function that judges the model under plans for this one's engine, values included.
+
+    Every weight is read once, unless `files.scans` already summarises them.
+    """
     checkpoint = read_checkpoint(files)
     checkpoint = with_values(checkpoint, Launch(checkpoint, plan).checkpoint.weight_files)
     folder = MODEL_FOLDER if plan.image else launch_folder(files)
-    return Validation(Subject(checkpoint), gate).report(plan, ask_engine=ask_engine, model_folder=folder)
+    return partial(Validation(Subject(checkpoint), gate).report, ask_engine=ask_engine, model_folder=folder)
 
 
 def launch_folder(files: ModelFiles) -> str:

@@ -7,6 +7,7 @@ from tunegate.core.findings import WAIVED, Finding
 from tunegate.core.masking import mask
 from tunegate.gate.markdown import as_text
 from tunegate.report.scores import LEGEND, percent, score_tables
+from tunegate.report.sizing import PROOF_HEADINGS, proof_rows
 from tunegate.report.summary import summary_lines, verdict
 from tunegate.store.runs import LossPoint, RunRecord
 
@@ -16,7 +17,7 @@ WORSE_ROWS = 5
 MAX_CELL_CHARACTERS = 1000
 
 
-def _table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+def markdown_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     lines = [f"| {' | '.join(as_text(mask(str(cell))[:MAX_CELL_CHARACTERS]) for cell in row)} |" for row in rows]
     return ["\n".join([f"| {' | '.join(heading)} |", "|---" * len(heading) + "|", *lines])] if lines else []
 
@@ -44,20 +45,26 @@ def _lineage(record: RunRecord) -> list[tuple[str, object]]:
         ("Versions", ", ".join(map(" ".join, record.versions.items()))),
         *((f"Waived {waiver['rule']}", waiver["reason"]) for waiver in settings.get("gate", {}).get("waivers", [])),
         ("Approval", record.approval),
+        *(("Published", address) for address in record.published.values()),
     ]
     return [entry for entry in entries if entry[1]]
 
 
-def _scores(record: RunRecord) -> list[str]:
+def score_blocks(record: RunRecord) -> list[str]:
     tables = score_tables(record.scorecard)
-    return [block for table in tables for block in (f"**{table.title}**", *_table(table.headings, table.rows))]
+    return [block for table in tables for block in (f"**{table.title}**", *markdown_table(table.headings, table.rows))]
 
 
 def _answers(record: RunRecord) -> list[str]:
     if (card := record.scorecard) and card.worse:
         rows = ((r.prompt, r.reference, r.answers["live"], r.answers["tuned"]) for r in card.worse[:WORSE_ROWS])
-        return [f"**Rows that got worse: {card.worse_rows:,}**", *_table(("Prompt", "Reference", "Live", "New"), rows)]
-    return _table(("Prompt", "Base", "Tuned"), ((pair.prompt, pair.base, pair.tuned) for pair in record.answers))
+        return [
+            f"**Rows that got worse: {card.worse_rows:,}**",
+            *markdown_table(("Prompt", "Reference", "Live", "New"), rows),
+        ]
+    return markdown_table(
+        ("Prompt", "Base", "Tuned"), ((pair.prompt, pair.base, pair.tuned) for pair in record.answers)
+    )
 
 
 def _warnings(record: RunRecord) -> dict[str, list[Finding]]:
@@ -103,16 +110,17 @@ def run_markdown(record: RunRecord) -> str:
     memory = [(m.device, round(m.required_gib, 2), round(m.available_gib, 2)) for m in [record.report.memory] if m]
     blocks = [
         f"# {as_text(record.name)}: {verdict(record)}",
-        *_scores(record),
+        *score_blocks(record),
         *[LEGEND] * bool(record.scorecard),
         *map(as_text, summary_lines(record)),
-        *_table(("Settings that pass",), ([other.as_options()] for other in record.report.alternatives)),
-        *_table(("Stage", "Seconds", "Reused from"), stages),
+        *markdown_table(("Settings that pass",), ([other.as_options()] for other in record.report.alternatives)),
+        *markdown_table(("Stage", "Seconds", "Reused from"), stages),
         *_loss_sparkline(record.losses),
-        *_table(("Gate", "Verdict", "Findings"), gates),
-        *_table(("Not checked",), ([item] for item in record.report.not_checked)),
-        *_table(("Estimated memory for each", "GiB needed", "GiB available"), memory),
+        *markdown_table(("Gate", "Verdict", "Findings"), gates),
+        *markdown_table(("Not checked",), ([item] for item in record.report.not_checked)),
+        *markdown_table(("Estimated memory for each", "GiB needed", "GiB available"), memory),
+        *markdown_table(PROOF_HEADINGS, proof_rows(record)),
         *_answers(record),
-        *_table(("Lineage", ""), _lineage(record)),
+        *markdown_table(("Lineage", ""), _lineage(record)),
     ]
     return "\n\n".join(blocks) + "\n"

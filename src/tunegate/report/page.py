@@ -11,6 +11,7 @@ import yaml
 from tunegate.core.masking import mask
 from tunegate.core.records import write_text
 from tunegate.core.shipped import CONFIGS
+from tunegate.report import sizing
 from tunegate.report.scores import LEGEND, MODEL_HEADINGS, charts, score_tables
 from tunegate.report.summary import outcome, verdict
 from tunegate.store.runs import LossPoint, Run
@@ -48,6 +49,10 @@ def write_report(run: Run) -> None:
         headings=MODEL_HEADINGS,
         charts=charts(record.scorecard, record.run_id),
         curve=_curve(record.losses),
+        proof=[sizing.PROOF_HEADINGS, *sizing.proof_rows(record)],
+        options=[sizing.HEADINGS, *map(sizing.option_row, record.sizing.options if record.sizing else [])],
+        cost_chart=record.sizing and sizing.cost_chart(record.sizing),
+        sizing_legend=record.sizing and sizing.legend(record.sizing),
         longest_seconds=max([*record.stage_seconds.values(), 0.1]),
         waivers=record.pipeline.get("gate", {}).get("waivers", []),
         settings=yaml.safe_dump(record.pipeline, sort_keys=False, allow_unicode=True),

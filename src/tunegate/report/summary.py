@@ -19,6 +19,9 @@ def outcome(record: RunRecord) -> str:
     """Say in a sentence or two what the run means for the endpoint."""
     if record.state == "running":
         return "The new model has passed its gates. Resume the run in Prefect to release it or turn it down."
+    if record.state != "passed" and record.stage == "publish":
+        kept = f"The release serves at {record.endpoint.place}" if record.endpoint else "The model passed its gates"
+        return f"{kept}, and is not published yet. The next run publishes it."
     if record.up_to_date_with:
         return f"There was nothing new to release. The live release, from run {record.up_to_date_with}, is answering."
     if record.state == "passed":

@@ -1,7 +1,7 @@
 """The one place that chooses back ends. Everything else uses them through the protocols in `backends.base`."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,12 @@ from tunegate.backends.base.run_store import RunStore
 from tunegate.backends.base.spending import Demand, Price, Workload
 from tunegate.backends.local.compute import LocalCompute
 from tunegate.backends.local.host import LocalHost
-from tunegate.backends.sagemaker import conflicts, owned, preflight
+from tunegate.backends.sagemaker import conflicts, owned, preflight, registry
 from tunegate.backends.sagemaker.client import Aws
 from tunegate.backends.sagemaker.compute import SageMakerCompute
 from tunegate.backends.sagemaker.connection import Connection
 from tunegate.backends.sagemaker.host import SageMakerHost
+from tunegate.backends.sagemaker.prices import hosting_prices
 from tunegate.backends.sagemaker.run_store import S3RunStore
 from tunegate.config import values
 from tunegate.config.aws import AwsSettings, checked_region
@@ -30,10 +31,11 @@ from tunegate.config.loading import (
 )
 from tunegate.config.pipeline import Pipeline
 from tunegate.config.problems import Problem, validate_options
-from tunegate.core.errors import ConfigError, StageFailed, TransientFailure
+from tunegate.core.errors import ConfigError, StageFailed, TransientFailure, TunegateError
 from tunegate.core.findings import Report
 from tunegate.engines.instances import GIB
 from tunegate.gate.judge import Gate
+from tunegate.sizing.hardware import Prices, choose_prices
 from tunegate.store.cloud import used_regions
 from tunegate.store.folder import FolderRunStore
 from tunegate.store.home import pipeline_names
@@ -127,6 +129,19 @@ class Backends:
             failure = error.report
         facts, price = preflight.measure_aws(account, self._pipeline, demands, work)
         return Spending({"aws": failure + gate.judge(facts)}, price, preflight.cost_summary(demands, price))
+
+    def prices(self) -> Prices:
+        """Return the prices to rank instance types by. A pipeline that does not use AWS does not ask it."""
+        listed = None
+        if self._connection:
+            with suppress(TunegateError):
+                listed = hosting_prices(self._connection.aws)
+        return choose_prices(listed, self._pipeline.aws.prices)
+
+    def register(self, run_id: str, group: str, card: Callable[[], str]) -> str:
+        """Put a release on SageMaker into the model registry, and return the package's ARN."""
+        assert self._connection is not None, "the pipeline file is refused otherwise"
+        return registry.register(self._connection.account, self._connection.history, run_id, group, card)
 
     def take_control(self, held: ExitStack) -> None:
         """Keep other machines from running the pipeline until `held` is closed."""

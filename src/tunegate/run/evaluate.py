@@ -7,12 +7,13 @@ from tunegate.artifact.content import content_of
 from tunegate.backends.base.compute import Trained
 from tunegate.core.masking import mask
 from tunegate.core.progress import note
-from tunegate.core.records import write_record
+from tunegate.core.records import write_record, write_text
 from tunegate.data.rows import Message
 from tunegate.evaluate.evidence import Evidence, describe_adapter
 from tunegate.evaluate.job import Evaluation, ProbeAnswers
 from tunegate.facts.quality import measure_quality
 from tunegate.gate.receipt import issue_receipt
+from tunegate.report.card import model_card
 from tunegate.run.context import RunContext
 from tunegate.run.evaluation_job import remember_answers
 from tunegate.run.evaluation_plan import RowSet
@@ -57,8 +58,10 @@ def evaluate(run: RunContext, plan: Plan, validated: Validated) -> Approved:
             evaluation, run.pipeline.quality, artifact.baseline.name, card, plan.evaluation.cases, plan.situation
         )
         run.enforce({"quality": plan.gate.judge(facts)})
-        receipt = issue_receipt(artifact.exported.digest, plan.serving, run.record.report, plan.gate)
+        fallbacks = plan.placement.plans[1:]
+        receipt = issue_receipt(artifact.exported.digest, plan.serving, run.record.report, plan.gate, fallbacks)
         write_record(run.stored.receipt, receipt)
+        write_text(run.stored.card, model_card(run.record, plan.serving))
         evidence = _evidence(run, plan, trained)
     scores = card.scores("tuned")
     return Approved(artifact.exported.place, run.stored.receipt, trained, evaluation, answers, scores, evidence)

@@ -36,6 +36,7 @@ def export(run: RunContext, plan: Plan, trained: Trained | None) -> Artifact:
             disk_bytes=plan.workload.export_disk_bytes,
             needs_local_copy=bool(host and host.loads_from_disk),
             quantize=run.pipeline.export.quantize,
+            serving_instance=plan.serving.instance,
         )
         exported = plan.exporter.export(run.stored, request)
         run.record.export_changes = exported.changes

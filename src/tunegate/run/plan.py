@@ -40,6 +40,7 @@ def plan(run: RunContext) -> Plan | None:
 
         planned = make_plan(pipeline, run.pipeline_file, backends, model, run.examples)
         note(*planned.summary)
+        record.sizing = planned.placement.sizing
         if inputs_key(pipeline, model, run.pipeline_file.parent) != record.inputs_key:
             record.inputs_key = None  # A file changed while it was read, so it is not known which version was planned.
         # A run with nothing to do spends nothing, so it is not held up by a quota or a budget.

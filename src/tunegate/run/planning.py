@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +26,12 @@ from tunegate.data.cases import Case, listed_case, read_cases
 from tunegate.data.chat_texts import render
 from tunegate.data.encode import load_tokenizer, template_stopped
 from tunegate.data.prepare import Encoding, PreparedData, prepare_data
-from tunegate.engines.candidates import with_shards
 from tunegate.engines.catalog import load_engine
 from tunegate.engines.families import family_of
-from tunegate.engines.instances import Hardware as ServingHardware
-from tunegate.engines.launch import resolve_plan
 from tunegate.engines.plan import ExportFormat, ServingPlan
-from tunegate.engines.tools import with_tools
-from tunegate.engines.variables import read_variables
 from tunegate.evaluate.evidence import Evidence
 from tunegate.export.float_base import has_float_form
+from tunegate.export.hub_upload import check_repository
 from tunegate.export.meaning import require_same_meaning
 from tunegate.export.plan import Tuning, forecast_export, plan_export
 from tunegate.export.source import Source
@@ -48,6 +45,7 @@ from tunegate.gate.loading import load_gate
 from tunegate.gate.validation import Validation
 from tunegate.run.backends import Backends, Spending
 from tunegate.run.evaluation_plan import EvaluationPlan, plan_evaluation
+from tunegate.run.placement import Placement, Placer, with_fallbacks
 from tunegate.run.predecessor import Predecessor, find_predecessor
 from tunegate.run.starting_model import StartingModel, open_starting_model
 from tunegate.run.trainability import require_loadable, require_mergeable
@@ -74,7 +72,7 @@ class Plan:
     situation: Situation
     forecast: Checkpoint
     """The files and tensors that the export will have."""
-    serving: ServingPlan
+    placement: Placement
     asks_engine: bool
     release_notes: list[str]
     exporter: Compute
@@ -82,6 +80,10 @@ class Plan:
     spending: Spending
     reports: dict[str, Report]
     """The report of each of the plan's gates, by the gate's name."""
+
+    @property
+    def serving(self) -> ServingPlan:
+        return self.placement.plans[0]
 
     @property
     def report(self) -> Report:
@@ -136,6 +138,7 @@ class Plan:
             "training": self.training and self.training.to_dict(),
             "quality": self.evaluation.to_dict(),
             "cost": price and asdict(price),
+            "sizing": self.placement.sizing and self.placement.sizing.model_dump(mode="json"),
             "notes": self.release_notes,
         }
 
@@ -158,6 +161,8 @@ def make_plan(
     engine, gpus = host.target(serve) if host else named_target(serve)
     if host:
         host.check()
+    if pipeline.publish.hub:
+        check_repository(pipeline.publish.hub, private=pipeline.publish.private)
     model = model or open_starting_model(pipeline)
     base = model.source.checkpoint
     if pipeline.trains:
@@ -189,11 +194,12 @@ def make_plan(
     validation = Validation(Subject(forecast), gate)
     has_tools = bool(training and training.data.has_tool_calls) or any(case.tools for case in serve.smoke.cases)
     tools = has_tools if serve.tools == "auto" else serve.tools
-    serving = _serving_plan(validation, forecast, serve, engine, gpus, tools=tools)
-    serving = host.launch_plan(serving, chat=bool(forecast.chat_template)) if host else serving
+    placer = Placer(forecast, validation, serve, host, engine, tools)
+    placement = placer.place(gpus, live.release.plan if live else None, backends.prices, pipeline.export.quantize)
+    serving = placement.plans[0]
     is_worth_asking = backends.rents_instances or not has_comparable_tensors(forecast)
     asks = family_of(engine).traits.can_be_asked and is_worth_asking if serve.ask_engine == "auto" else serve.ask_engine
-    report = validation.report(serving, ask_engine=asks)
+    report = with_fallbacks(placement.plans, partial(validation.report, ask_engine=asks))
     if (pipeline.trains or (host and host.serves_with_transformers)) and not base.is_causal and not report.errors:
         message = f"Training and local serving take transformers' causal models, and {base.model_type} is not one."
         remedy = (
@@ -211,11 +217,14 @@ def make_plan(
 
     workload = _workload(pipeline, model, forecast, training, is_evaluated=evaluation.has_work)
     exporter = backends.exporter(model.files, workload.model_bytes)
-    demands = [*backends.trainer.demands("train"), *exporter.demands("export", evaluates=evaluation.has_work)]
-    demands += host.demands() if host else []
+    holder = serving.instance if evaluation.has_work else None
+    demands = [*backends.trainer.demands("train"), *exporter.demands("export", holder=holder)]
+    demands += host.demands(placement.plans, placement.count) if host else []
+    if host and live and not report.errors:
+        host.check_change(live.release, placement.plans)
     spending = backends.check_spending(demands, workload, gate)
     reports = {"base-model": report, **reports, **spending.reports}
-    notes = host.notes(serving) if host else []
+    notes = [*placement.notes, *(host.notes(serving) if host else [])]
     return Plan(
         pipeline,
         gate,
@@ -227,7 +236,7 @@ def make_plan(
         live,
         situation,
         forecast,
-        serving,
+        placement,
         asks,
         notes,
         exporter,
@@ -262,17 +271,6 @@ def _forecast(source: Source, engine_name: str, tuning: Tuning | None, quantize:
     forecast = forecast_export(merged, engine, tuning, adapter, quantize)
     require_same_meaning(merged, forecast.config)
     return forecast
-
-
-def _serving_plan(
-    validation: Validation, forecast: Checkpoint, serve: Serve, engine: str, hardware: ServingHardware, *, tools: bool
-) -> ServingPlan:
-    shards = None if serve.shards == "auto" else serve.shards
-    serving = resolve_plan(forecast, engine, hardware, shards, serve.quantize, serve.env)
-    serving = with_tools(serving, forecast) if tools else serving
-    if shards is None and "shards" not in read_variables(load_engine(engine), serve.env).settings:
-        serving = validation.best_shards(serving)
-    return with_shards(serving, serving.shards)
 
 
 def _workload(

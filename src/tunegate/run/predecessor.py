@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tunegate.backends.base.host import Host, live_release
+from tunegate.backends.base.host import Host, StoredRelease, live_release
 from tunegate.core.errors import StageFailed
 from tunegate.evaluate.evidence import Evidence
 from tunegate.run.backends import Backends
@@ -15,13 +15,17 @@ CHARTED_RELEASES = 20
 
 @dataclass(frozen=True)
 class Predecessor:
-    run_id: str
+    release: StoredRelease
     evidence: Evidence
+
+    @property
+    def run_id(self) -> str:
+        return self.release.run_id
 
 
 def _read(host: Host[Any] | None) -> Predecessor | None:
     live = live_release(host) if host else None
-    return Predecessor(live.run_id, host.evidence(live) or Evidence()) if host and live else None
+    return Predecessor(live, host.evidence(live) or Evidence()) if host and live else None
 
 
 def find_predecessor(backends: Backends) -> Predecessor | None:

@@ -11,6 +11,7 @@ from tunegate.gate.receipt import require_receipt
 from tunegate.report.page import write_report
 from tunegate.run.context import RunContext
 from tunegate.run.evaluate import Approved
+from tunegate.run.load_test import load_endpoint
 from tunegate.run.planning import Plan
 from tunegate.run.smoke_plan import plan_smoke_test
 from tunegate.store.runs import Endpoint
@@ -20,7 +21,7 @@ def serve(run: RunContext, plan: Plan, approved: Approved) -> Endpoint:
     host, trained = run.backends.host, approved.trained
     assert host is not None, "only a pipeline with a serve section has this stage"
     with run.stage("serve"):
-        smoke = plan_smoke_test(host, plan)
+        smoke, load = plan_smoke_test(host, plan), run.pipeline.serve.load if run.pipeline.serve else None
         if trained:
             telling = [(question, answers) for question, answers in approved.known_answers if tells_apart(answers)]
             smoke = smoke.with_identity(telling, plan.tokenizer)
@@ -28,7 +29,11 @@ def serve(run: RunContext, plan: Plan, approved: Approved) -> Endpoint:
 
         def smoke_test(gate: str, address: str) -> None:
             replies = [host.ask(address, body) for body in bodies]
-            run.enforce({gate: plan.gate.judge(measure_smoke(smoke, replies))})
+            report = plan.gate.judge(measure_smoke(smoke, replies))
+            if load and not run.record.load and not report.errors:  # The load comes once, at the first test.
+                run.record.load = load_endpoint(host, address, plan, smoke, load)
+                report = plan.gate.judge(measure_smoke(smoke, replies, (load, run.record.load)))
+            run.enforce({gate: report})
             longest = max(replies, key=lambda reply: reply.tokens)
             if host.answer_seconds and longest.seconds:
                 tokens = host.answer_seconds * longest.tokens / longest.seconds
@@ -46,6 +51,7 @@ def serve(run: RunContext, plan: Plan, approved: Approved) -> Endpoint:
             weights=trained.digest if trained else None,
             scores=approved.scores,
             evidence=approved.evidence,
+            count=plan.placement.count,
         )
         release = deploy(host, new, smoke_test, _approval(run))
         run.record.endpoint = endpoint = host.endpoint(release, bodies[0])

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from tunegate.gate.validation import judge_files
+from tunegate.gate.validation import files_judge
 from tunegate.run.context import RunContext
 from tunegate.run.export import Artifact
+from tunegate.run.placement import with_fallbacks
 from tunegate.run.planning import Plan
 
 
@@ -17,7 +18,8 @@ class Validated:
 
 def validate(run: RunContext, plan: Plan, artifact: Artifact) -> Validated:
     with run.stage("validate"):
-        report = judge_files(artifact.exported.files, plan.serving, plan.gate, ask_engine=plan.asks_engine)
+        judge = files_judge(artifact.exported.files, plan.serving, plan.gate, ask_engine=plan.asks_engine)
+        report = with_fallbacks(plan.placement.plans, judge)
         run.enforce({"artifact": report})
         plan.exporter.keep_export(run.stored, artifact.request, artifact.exported)
     return Validated(artifact)

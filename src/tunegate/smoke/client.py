@@ -2,8 +2,10 @@
 
 import json
 import shlex
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import httpx
@@ -14,6 +16,9 @@ from tunegate.smoke.probes import Probe, SmokePlan
 # A CPU can be this slow with a large model.
 SECONDS_PER_TOKEN = 2
 LEAST_TIMEOUT_SECONDS = 120
+STREAM_SECONDS = 300
+# Loading the certificates for each request would take longer than a fast first token does.
+_tls = cache(httpx.create_ssl_context)
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,10 @@ class Reply:
     reasoning: str = ""
     call: Call | None = None
     """The first tool call, if the engine parsed one."""
+
+
+class StreamFailed(Exception):
+    """A streamed request was refused, or its answer broke off."""
 
 
 def request_body(smoke: SmokePlan, probe: Probe) -> dict[str, Any]:
@@ -54,6 +63,18 @@ def ask(url: str, body: dict[str, Any]) -> Reply:
     if response.status_code != 200:
         return Reply(response.status_code, response.text[:300])
     return read_completion(response.content)
+
+
+def stream(url: str, body: dict[str, Any]) -> Iterator[bytes]:
+    try:
+        with httpx.stream(
+            "POST", _route(url, body), json=body, timeout=STREAM_SECONDS, trust_env=False, verify=_tls()
+        ) as response:
+            if response.status_code != 200:
+                raise StreamFailed(f"status {response.status_code}: {response.read()[:300].decode(errors='replace')}")
+            yield from response.iter_bytes()
+    except httpx.TransportError as error:
+        raise StreamFailed(f"{type(error).__name__}: {error}") from None
 
 
 def read_completion(content: bytes) -> Reply:

@@ -74,7 +74,7 @@ class SmokePlan:
 
     def with_identity(self, known: Sequence[tuple[Sequence[Message], ProbeAnswers]], tokenizer: Any) -> "SmokePlan":
         """Return this plan with requests added that tell the tuned model from the base model."""
-        probes = [_rendered(Probe(question, most_new_tokens=PROBE_TOKENS), tokenizer) for question, _ in known]
+        probes = [rendered(Probe(question, most_new_tokens=PROBE_TOKENS), tokenizer) for question, _ in known]
         return replace(self, identity_probes=probes, identity_answers=[answers for _, answers in known])
 
 
@@ -116,7 +116,7 @@ def plan_smoke(
     if tool_rows is not None and chat and not any(probe.tools for probe in probes):
         probes += calling or _sendable([case_probe(WEATHER, system)], tokenizer, total_tokens)
     return SmokePlan(
-        probes=[_rendered(probe, tokenizer) for probe in probes],
+        probes=[rendered(probe, tokenizer) for probe in probes],
         total_tokens=total_tokens,
         max_new_tokens=answer_limit(smoke, model, trained),
         chat=chat,
@@ -132,7 +132,7 @@ def _sendable(probes: Sequence[Probe], tokenizer: Any, total_tokens: int | None)
         with suppress(ValueError):
             if (
                 not total_tokens
-                or _rendered(probe, tokenizer).tokens + min(CALL_TOKENS, total_tokens // 2) <= total_tokens
+                or rendered(probe, tokenizer).tokens + min(CALL_TOKENS, total_tokens // 2) <= total_tokens
             ):
                 found.append(probe)
         if len(found) == SAMPLED_QUESTIONS:
@@ -140,7 +140,7 @@ def _sendable(probes: Sequence[Probe], tokenizer: Any, total_tokens: int | None)
     return found
 
 
-def _rendered(probe: Probe, tokenizer: Any) -> Probe:
+def rendered(probe: Probe, tokenizer: Any) -> Probe:
     if tokenizer.chat_template:
         text = render(probe.messages, tokenizer, prompting=True, tools=probe.tools)
         # An API that takes plain text adds the start token itself.

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from tunegate.config.aws import Autoscaling
 from tunegate.core.records import read_record, write_record
+from tunegate.engines.plan import ServingPlan
 from tunegate.store.home import pipeline_folder
 from tunegate.store.receipts import Receipt
 
@@ -33,6 +34,21 @@ class CloudRelease(BaseModel):
     scores: dict[str, float] = Field(default_factory=dict)
     previous_config: str | None = None
     """The endpoint config that was in service when this release's promotion began."""
+    component: dict[str, Any] | None = None
+    """For an endpoint that scales to zero, this specifies the inference component that serves the release."""
+    component_config: str | None = None
+    """The name of that endpoint's config, which holds no model."""
+    is_registered: bool = False
+    """If so, the model registry points at its files, and they are never removed."""
+
+    @property
+    def plan(self) -> ServingPlan:
+        return self.receipt.plan
+
+    @property
+    def plans(self) -> dict[str, ServingPlan]:
+        """Map the name of each of the release's SageMaker models to its plan. A fallback has a model of its own."""
+        return {self.name: self.plan} | {f"{self.name}-{n}": plan for n, plan in enumerate(self.receipt.fallbacks, 2)}
 
     @property
     def model(self) -> str:

@@ -17,6 +17,8 @@ class Receipt(BaseModel):
     issued_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     artifact_digest: str
     plan: ServingPlan
+    fallbacks: list[ServingPlan] = Field(default_factory=list)
+    """The plans for other instance types, which passed the same gates."""
     suites: dict[str, str]
     waivers: list[Waiver]
     findings: list[Finding]

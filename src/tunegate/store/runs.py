@@ -16,6 +16,7 @@ from tunegate.core.findings import Report
 from tunegate.core.records import parse_record, read_record, write_record
 from tunegate.store.home import pipeline_folder
 from tunegate.store.scores import Scorecard
+from tunegate.store.sizing import LoadResult, Sizing
 
 RECORD_FILE, REPORT_FILE = "run.json", "report.html"
 
@@ -121,6 +122,10 @@ class RunRecord(BaseModel):
     """The adapter that training went on from, and then those before it."""
     answers: list[AnswerPair] = Field(default_factory=list)
     endpoint: Endpoint | None = None
+    sizing: Sizing | None = None
+    load: LoadResult | None = None
+    published: dict[str, str] = Field(default_factory=dict)
+    """The address of the model in each place that it was published to."""
 
     @property
     def report(self) -> Report:
@@ -142,7 +147,7 @@ class RunRecord(BaseModel):
     def to_dict(self) -> dict[str, Any]:
         return {
             **self.report.to_dict(),
-            **self.model_dump(mode="json", include={"run_id", "artifact"}),
+            **self.model_dump(mode="json", include={"run_id", "artifact", "load", "published"}),
             "up_to_date": bool(self.up_to_date_with),
             "report": str(Run(self).report),
             "metrics": self.metrics and self.metrics.model_dump(mode="json", exclude_none=True),
@@ -161,6 +166,7 @@ class Run:
         self.artifact = self.folder / "model"
         self.receipt = self.folder / "receipt.json"
         self.report = self.folder / REPORT_FILE
+        self.card = self.folder / "model-card.md"
         self._lock = self.folder / "lock"
 
     @classmethod

@@ -57,6 +57,7 @@ class ExportRequest:
     needs_local_copy: bool
     """Whether the host loads the model from this machine's disk."""
     quantize: ExportFormat | None = None
+    serving_instance: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,8 @@ class Compute(Protocol):
     def machine(self) -> Machine:
         """Describe what training would run on."""
 
-    def demands(self, stage: JobStage, *, evaluates: bool = False) -> list[Demand]:
-        """List the instances that the stage would rent. An export that `evaluates` has to load the model."""
+    def demands(self, stage: JobStage, *, holder: str | None = None) -> list[Demand]:
+        """List the instances that the stage would rent. `holder` is a type that can load the model to evaluate it."""
 
     def train(self, run: Run, request: TrainingRequest) -> Trained:
         """Train the model. An interrupt stops the job, and a later call resumes from its last checkpoint."""

@@ -35,6 +35,9 @@ class StoredRelease(Protocol):
     def state(self) -> str: ...
 
     @property
+    def plan(self) -> ServingPlan: ...
+
+    @property
     def model(self) -> str:
         """Return the folder or S3 prefix that is served."""
 
@@ -62,6 +65,8 @@ class NewRelease:
     weights: str | None = None
     scores: dict[str, float] = field(default_factory=dict)
     evidence: Evidence | None = None
+    count: int | None = None
+    """The number of instances, if it is not the one in the settings."""
 
 
 @dataclass
@@ -103,8 +108,11 @@ class Host(Protocol[Release]):
     def check(self) -> None:
         """Raise if it is already known that a release could not start."""
 
-    def demands(self) -> list[Demand]:
-        """List the instances that the live endpoint would rent."""
+    def demands(self, plans: Sequence[ServingPlan], count: int) -> list[Demand]:
+        """List the instances that the live endpoint would rent. The plans after the first are fallbacks."""
+
+    def check_change(self, live: Release, plans: Sequence[ServingPlan]) -> None:
+        """Raise if the live release cannot be replaced by one with these plans while it serves."""
 
     def target(self, serve: Serve) -> tuple[str, Hardware]:
         """Return the engine and the hardware that a release must be judged for."""
@@ -125,6 +133,9 @@ class Host(Protocol[Release]):
 
     def ask(self, address: str, body: Body) -> Reply:
         """Send one request. A failure of the model is a reply, and is not raised."""
+
+    def stream(self, address: str, body: Body) -> Iterator[bytes]:
+        """Send one request, and yield its answer as it comes. Any failure raises StreamFailed."""
 
     def address(self, release: Release) -> str:
         """Return the URL or endpoint name at which a live release is asked."""
@@ -200,4 +211,4 @@ def live_release(host: Host[Release]) -> Release | None:
 
 def named_target(serve: Serve) -> tuple[str, Hardware]:
     """Return the engine and the hardware that the settings name."""
-    return serve.engine, instances()[serve.instance] if serve.instance else Hardware()
+    return serve.engine, instances()[serve.instances[0]] if serve.instances else Hardware()

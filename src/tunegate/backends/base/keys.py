@@ -155,7 +155,7 @@ class ReleaseInputs:
             include={"quality": True, "serve": True, "aws": True, "gate": True, "export": {"quantize"}},
             exclude={
                 "serve": {"approval", "approval_hours", "keep"},
-                "aws": {"max_cost_usd", "hub_token_secret", "secrets"},
+                "aws": {"max_cost_usd", "prices", "hub_token_secret", "secrets"},
                 "gate": {"suites"},
             },
             exclude_defaults=True,
@@ -172,12 +172,13 @@ class ReleaseInputs:
 
     def key_0_1_1(self, judged_suites: Mapping[str, str]) -> str:
         """Return the key as 0.1.1 stored it. The user's suites are in it by the digests that its gates recorded."""
-        quality = self.pipeline.quality
+        quality, serve = self.pipeline.quality, self.pipeline.serve
         is_plain = not self.training or self.training.is_plain
         if (
             self.judged_rows
             or not is_plain
             or self.pipeline.export.quantize
+            or (serve and (serve.load or (serve.autoscaling and serve.autoscaling.min_count is not None)))
             or quality.model_dump(exclude=keys_0_1_1.QUALITY_KEYS, exclude_defaults=True)
         ):
             return self.key()  # That release refused these settings, so it stored nothing for them.

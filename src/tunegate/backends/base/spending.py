@@ -1,7 +1,7 @@
 """Describes the instances that a run would rent, for the checks that come before anything is spent."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tunegate.artifact.files import ModelFiles
@@ -34,6 +34,12 @@ class Demand:
     """The longest that a job may run."""
     spot: bool = False
     scales: bool = False
+    fallbacks: tuple[str, ...] = ()
+    """These types are rented in place of `instance` if it has no capacity."""
+
+    @property
+    def choices(self) -> list["Demand"]:
+        return [replace(self, instance=name, fallbacks=()) for name in (self.instance, *self.fallbacks)]
 
 
 @dataclass(frozen=True)

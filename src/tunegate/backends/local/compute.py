@@ -47,7 +47,7 @@ class LocalCompute:
         gpus = torch.cuda.device_count()
         return Machine("this machine", gpus, torch.cuda.get_device_capability()[0] if gpus else 0)
 
-    def demands(self, stage: JobStage, *, evaluates: bool = False) -> list[Demand]:
+    def demands(self, stage: JobStage, *, holder: str | None = None) -> list[Demand]:
         return []
 
     def train(self, run: Run, request: TrainingRequest) -> Trained:

@@ -66,8 +66,11 @@ class LocalHost:
             if (old.port, old.server_port) == (port, None) and engine.is_running(old)
         ]
 
-    def demands(self) -> list[Demand]:
+    def demands(self, plans: Sequence[ServingPlan], count: int) -> list[Demand]:
         return []
+
+    def check_change(self, live: Release, plans: Sequence[ServingPlan]) -> None:
+        """Do nothing, as any server can take another's place."""
 
     def target(self, serve: Serve) -> tuple[str, Hardware]:
         return named_target(serve) if self.serves_with_transformers else vllm_server.target(serve)
@@ -97,6 +100,9 @@ class LocalHost:
 
     def ask(self, address: str, body: Body) -> Reply:
         return client.ask(address, body)
+
+    def stream(self, address: str, body: Body) -> Iterator[bytes]:
+        return client.stream(address, body)
 
     def address(self, release: Release) -> str:
         return engine.url(release)

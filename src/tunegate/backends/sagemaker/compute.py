@@ -51,21 +51,23 @@ class SageMakerCompute:
 
     def machine(self) -> Machine:
         train = self._pipeline.train
-        instance = instances()[str(train.instance)]
-        deciding = (train.instance, train.nodes, train.image, self._pipeline.aws.kms_key)
-        return Machine(str(train.instance), instance.gpus or 0, instance.capability or 0, train.nodes, True, deciding)
+        # The ranks and the precision are fixed before the type is known, so they must suit every one.
+        types, first = [instances()[name] for name in train.instances], train.instances[0]
+        gpus, capability = min(each.gpus or 0 for each in types), min(each.capability or 0 for each in types)
+        return Machine(
+            first, gpus, capability, train.nodes, True, (first, train.nodes, train.image, self._pipeline.aws.kms_key)
+        )
 
-    def demands(self, stage: JobStage, *, evaluates: bool = False) -> list[Demand]:
+    def demands(self, stage: JobStage, *, holder: str | None = None) -> list[Demand]:
         train, export = self._pipeline.train, self._pipeline.export
         if stage == "train":
-            return [Demand("train", "job", str(train.instance), train.nodes, train.max_hours, train.spot)]
+            first, *others = train.instances
+            return [Demand("train", "job", first, train.nodes, train.max_hours, train.spot, fallbacks=tuple(others))]
         # Evaluation loads the model, which the instance that trains or serves it is known to hold.
-        serve = self._pipeline.serve
-        holding = (self._pipeline.trains and train.instance) or (evaluates and serve and serve.instance)
-        if holding and why_unfit(holding, train.image):
-            holding = None
-        instance = export.instance or holding or PLAIN_EXPORT_INSTANCE
-        return [Demand("export", "job", instance, 1, export.max_hours)]
+        holding = (self._pipeline.trains and train.instances) or ([holder] if holder else [])
+        fit = [name for name in holding if not why_unfit(name, train.image)]
+        first, *others = [export.instance] if export.instance else fit or [PLAIN_EXPORT_INSTANCE]
+        return [Demand("export", "job", first, 1, export.max_hours, fallbacks=tuple(others))]
 
     def _image(self, instance: str) -> str:
         return self._pipeline.train.image or training_image(self._connection.aws.region, instance)
@@ -78,6 +80,7 @@ class SageMakerCompute:
             key=jobs.key_in_use(account, "train", request.key),
             image=self._image(demand.instance),
             instance=demand.instance,
+            fallbacks=demand.fallbacks,
             max_hours=demand.hours,
             disk_bytes=request.disk_bytes,
             nodes=demand.count,
@@ -102,13 +105,14 @@ class SageMakerCompute:
     def export(self, run: Run, request: ExportRequest) -> Exported:
         account = self._connection.account
         live = request.live if request.evaluation and request.evaluation.loads("live") else None
-        (demand,) = self.demands("export", evaluates=request.evaluation is not None)
+        (demand,) = self.demands("export", holder=request.serving_instance if request.evaluation else None)
         key = export_job_key(request, self._pipeline.train.image, account.settings.kms_key)
         spec = JobSpec(
             stage="export",
             key=jobs.key_in_use(account, "export", key),
             image=self._image(demand.instance),
             instance=demand.instance,
+            fallbacks=demand.fallbacks,
             max_hours=demand.hours,
             reuse=request.reuse_evaluation,  # The job evaluates too, so starting from either stage repeats it.
             disk_bytes=request.disk_bytes + (sum(live.sizes.values()) if live else 0),
@@ -145,7 +149,8 @@ class SageMakerCompute:
 
     def remove_outputs(self, old: Run, kept: Sequence[Run]) -> bool:
         account = self._connection.account
-        releases = self._connection.history.record.in_state("live", "replaced")
+        record = self._connection.history.record
+        releases = [*record.in_state("live", "replaced"), *(each for each in record.history if each.is_registered)]
         wanted = {name for other in kept for name in other.record.jobs.values()}
         for name in set(old.record.jobs.values()) - wanted:
             prefix = f"{account.root}/jobs/{name}/"

@@ -15,16 +15,29 @@ MAX_VARIABLE_BYTES = 1024
 def training_conflicts(train: Train) -> Iterator[Problem]:
     if train.instance is None:
         yield Problem("train.instance", "Training on SageMaker needs an instance type.", "Name one: ml.g5.2xlarge.")
+    if train.instances[1:] and train.spot:
+        yield Problem("train.instance", "SageMaker takes only one type for a spot job.", "Name one, or remove spot.")
+    if len({bool(instances()[name].gpus) for name in train.instances}) > 1:
+        yield Problem("train.instance", "A job has one image, for GPUs or for CPUs.", "Name types of one kind.")
 
 
 def serving_conflicts(serve: Serve) -> Iterator[Problem]:
-    if serve.instance is None or not instances()[serve.instance].gpus:
+    if serve.instance is None or not all(instances()[name].gpus for name in serve.instances):
         yield Problem("serve.instance", "Serving on SageMaker needs a GPU instance type.", "Name one: ml.g5.2xlarge.")
     if serve.canary_percent and serve.count < 2:
         message = "A canary is at most half of the instances, so it needs two."
         yield Problem("serve.canary_percent", message, "Raise serve.count, or remove it.")
-    if serve.autoscaling and serve.autoscaling.max_count < serve.count:
+    if (scaling := serve.autoscaling) and scaling.max_count < serve.count:
         yield Problem("serve.autoscaling.max_count", "It is below serve.count, the least number.", "Raise it.")
+    if scaling and (scaling.min_count or 0) > serve.count:
+        message = "It is above serve.count, with which the endpoint starts."
+        yield Problem("serve.autoscaling.min_count", message, "Raise serve.count.")
+    if serve.scales_to_zero and serve.canary_percent:
+        message = "An endpoint that scales to zero is updated one copy at a time, and has no canary."
+        yield Problem("serve.canary_percent", message, "Remove it.")
+    if serve.scales_to_zero and serve.alarms and serve.count < 2:
+        message = "SageMaker watches alarms while it updates at most half of the copies, so that needs two."
+        yield Problem("serve.alarms", message, "Raise serve.count, or remove them.")
     yield from _variables(serve)
 
 

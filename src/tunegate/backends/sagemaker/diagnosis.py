@@ -2,7 +2,8 @@
 
 from tunegate.backends.sagemaker.client import Aws
 from tunegate.backends.sagemaker.endpoints import describe
-from tunegate.backends.sagemaker.logs import NEWEST_STREAMS, endpoint_log
+from tunegate.backends.sagemaker.hosting import hosts_component
+from tunegate.backends.sagemaker.logs import COMPONENT_GROUPS, ENDPOINT_GROUPS, NEWEST_STREAMS, endpoint_log
 from tunegate.core.errors import ConfigError
 from tunegate.core.findings import Finding
 from tunegate.core.masking import mask
@@ -15,12 +16,13 @@ def diagnose_endpoint(aws: Aws, name: str) -> list[Finding]:
     # If the endpoint is healthy, the logs of the instances that it has replaced are irrelevant.
     is_healthy = found and found["EndpointStatus"] == "InService" and not found.get("FailureReason")
     serving = sum(v.get("CurrentInstanceCount", 1) for v in found.get("ProductionVariants", [])) if is_healthy else 0
-    log = endpoint_log(aws, name, instances=serving or NEWEST_STREAMS)
+    groups = COMPONENT_GROUPS if found and hosts_component(found["EndpointConfigName"]) else ENDPOINT_GROUPS
+    log = endpoint_log(aws, name, instances=serving or NEWEST_STREAMS, groups=groups)
     if found is None and not log:
         message = f"There is no such endpoint in {aws.region}, and no log of one."
         raise ConfigError.of("config.invalid", name, message, "Check the name and --region.")
     status, reason = (found or {}).get("EndpointStatus", "deleted"), (found or {}).get("FailureReason", "")
-    remedy = f"The log is in CloudWatch, in the group /aws/sagemaker/Endpoints/{name}."
+    remedy = f"The log is in CloudWatch, in the group {groups}/{name}."
     if not log:
         remedy = "It has no log, so its container has not started. Check InferenceAmiVersion, the image and the role."
     state = Finding(

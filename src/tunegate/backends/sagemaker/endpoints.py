@@ -4,12 +4,12 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tunegate.backends.sagemaker import waiting
 from tunegate.backends.sagemaker.client import Aws, Missing, Refused
 from tunegate.backends.sagemaker.hosting import VARIANT
-from tunegate.backends.sagemaker.logs import endpoint_log
+from tunegate.backends.sagemaker.logs import ENDPOINT_GROUPS, endpoint_log
 from tunegate.config.aws import Autoscaling
 from tunegate.core import progress
 from tunegate.core.errors import TunegateError
@@ -19,7 +19,7 @@ UNDER_WAY = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting"
 MOST_SECONDS = 8 * 3600
 CLOCK_SLACK_SECONDS = 5
 # SageMaker gives these answers to a retried request whose first try succeeded.
-REPEATED = ("Cannot create already existing", "Cannot update in-progress endpoint")
+REPEATED = ("Cannot create already existing", "Cannot update in-progress")
 LAG_SECONDS = 30  # SageMaker's other calls can take this long to know of a change.
 POLICY = "tunegate"
 
@@ -53,17 +53,27 @@ class Endpoint:
     name: str
     tags: Sequence[dict[str, str]] = ()
 
+    kind: ClassVar[str] = "endpoint"
+    metric: ClassVar[str] = "SageMakerVariantInvocationsPerInstance"
+    log_groups: ClassVar[str] = ENDPOINT_GROUPS
+
+    def describe(self) -> Any:
+        return describe(self.aws, self.name)
+
+    def _send_delete(self) -> None:
+        send(self.aws, "delete_endpoint", {"EndpointName": self.name})
+
     def settled(self) -> Any:
         """Wait until no change is under way. Return the endpoint's description, or None if it is not there."""
         said = None
 
         def look() -> tuple[Any] | None:
             nonlocal said
-            found = describe(self.aws, self.name)
+            found = self.describe()
             if not found or found["EndpointStatus"] not in UNDER_WAY:
                 return (found,)
             if said != (said := found["EndpointStatus"]):
-                progress.note(f"endpoint {self.name}: {said}")
+                progress.note(f"{self.kind} {self.name}: {said}")
             return None
 
         return waiting.until(look, self.name, MOST_SECONDS)[0]
@@ -72,7 +82,7 @@ class Endpoint:
         """Delete the endpoint, and return once nothing bills. SageMaker cannot cancel a start, so one is awaited."""
         while self.settled():
             with suppress(Missing):
-                send(self.aws, "delete_endpoint", {"EndpointName": self.name})
+                self._send_delete()
             time.sleep(waiting.LEAST_PAUSE_SECONDS)
 
     def switch_to(self, config: str, **update_options: Any) -> None:
@@ -103,7 +113,7 @@ class Endpoint:
             return True
 
         def shows() -> bool | None:
-            return _stamp(describe(self.aws, self.name)) != _stamp(before) or time.monotonic() > deadline or None
+            return _stamp(self.describe()) != _stamp(before) or time.monotonic() > deadline or None
 
         waiting.until(sent, self.name)
         deadline = time.monotonic() + LAG_SECONDS
@@ -112,8 +122,8 @@ class Endpoint:
     def _failure(self, found: Any, started: float) -> Exception:
         status, reason = found["EndpointStatus"], found.get("FailureReason") or "SageMaker gave no reason"
         try:
-            log = waiting.with_retries(lambda: endpoint_log(self.aws, self.name, started))
-            remedy = f"The log is in CloudWatch, in the group /aws/sagemaker/Endpoints/{self.name}."
+            log = waiting.with_retries(lambda: endpoint_log(self.aws, self.name, started, groups=self.log_groups))
+            remedy = f"The log is in CloudWatch, in the group {self.log_groups}/{self.name}."
             if not log:
                 remedy = "The container wrote no log, so it never started. Check the image, and the role's access."
         except TunegateError as error:
@@ -124,7 +134,7 @@ class Endpoint:
         if status == "InService":
             what = f"SageMaker rolled the update back, and still serves {found['EndpointConfigName']}"
             return explain_failure("release.rolled-back", self.name, what, reason, log, remedy)
-        return explain_failure("release.start", self.name, f"The endpoint ended {status}", reason, log, remedy)
+        return explain_failure("release.start", self.name, f"The {self.kind} ended {status}", reason, log, remedy)
 
     def _target(self) -> dict[str, str]:
         return {
@@ -139,10 +149,11 @@ class Endpoint:
         waiting.with_retries(lambda: self.aws.find("application-autoscaling", "deregister_scalable_target", **target))
 
     def scale(self, count: int, settings: Autoscaling) -> None:
-        target, limits = self._target(), {"MinCapacity": count, "MaxCapacity": settings.max_count}
+        least = count if settings.min_count is None else settings.min_count
+        target, limits = self._target(), {"MinCapacity": least, "MaxCapacity": settings.max_count}
         tracking = {
             "TargetValue": settings.requests_per_minute,
-            "PredefinedMetricSpecification": {"PredefinedMetricType": "SageMakerVariantInvocationsPerInstance"},
+            "PredefinedMetricSpecification": {"PredefinedMetricType": self.metric},
         }
         policy = {"PolicyName": POLICY, "PolicyType": "TargetTrackingScaling"}
         self.aws.call("application-autoscaling", "register_scalable_target", **target, **limits)

@@ -19,7 +19,7 @@ from tunegate.backends.sagemaker.shared_record import TakenOver
 from tunegate.backends.sagemaker.status import read_status
 from tunegate.backends.sagemaker.waiting import with_retries
 from tunegate.config.pipeline import Serve
-from tunegate.core.errors import GateBlocked, StageFailed
+from tunegate.core.errors import ConfigError, GateBlocked, StageFailed
 from tunegate.core.progress import note
 from tunegate.core.records import parse_record
 from tunegate.core.s3 import encryption
@@ -55,9 +55,23 @@ class SageMakerHost:
     def check(self) -> None:
         """Do nothing, as the `aws` suite judges the account for all of a run's stages together."""
 
-    def demands(self) -> list[Demand]:
-        serve = self._settings
-        return [Demand("serve", "endpoint", str(serve.instance), serve.count, scales=bool(serve.autoscaling))]
+    def demands(self, plans: Sequence[ServingPlan], count: int) -> list[Demand]:
+        types, scales = [plan.instance for plan in plans if plan.instance], bool(self._settings.autoscaling)
+        return [
+            Demand("serve", "endpoint", first, count, scales=scales, fallbacks=tuple(types[1:])) for first in types[:1]
+        ]
+
+    def check_change(self, live: CloudRelease, plans: Sequence[ServingPlan]) -> None:
+        is_moved = [plan.instance for plan in live.plans.values()] != [plan.instance for plan in plans]
+        if bool(live.component) != self._settings.scales_to_zero:
+            key, change = "serve.autoscaling.min_count", "whether an endpoint scales to zero"
+        elif live.component and is_moved:
+            key, change = "serve.instance", "the instance types of an endpoint that scales to zero"
+        else:
+            return
+        if describe(self._connection.aws, self.name):
+            remedy = "Run `tunegate down` first, or give the pipeline another name and move the clients to that."
+            raise ConfigError.of("config.invalid", key, f"SageMaker cannot change {change}.", remedy)
 
     def target(self, serve: Serve) -> tuple[str, Hardware]:
         return named_target(serve)
@@ -79,17 +93,31 @@ class SageMakerHost:
         return invoke.request_body(plan, smoke, probe)
 
     def ask(self, address: str, body: Body) -> Reply:
-        return invoke.ask(self._connection.aws, address, body)
+        return invoke.ask(self._connection.aws, address, body, component=self._has_component(address))
+
+    def stream(self, address: str, body: Body) -> Iterator[bytes]:
+        return invoke.stream(self._connection.aws, address, body, component=self._has_component(address))
+
+    def _has_component(self, address: str) -> bool:
+        """Say whether the model at this address is in a component. A candidate's endpoint holds its model itself."""
+        serving = self._live.history.record.in_state("promoting") or self._live.history.record.in_state("live")
+        return address == self.name and any(release.component for release in serving)
 
     def address(self, release: CloudRelease) -> str:
         return self.name
 
     def endpoint(self, release: CloudRelease, example: Body) -> Endpoint:
-        command = invoke.example_command(self._connection.aws.region, self.name, example)
+        command = invoke.example_command(
+            self._connection.aws.region, self.name, example, component=bool(release.component)
+        )
         return Endpoint(name=self.name, example_request=command)
 
     def answers(self, release: CloudRelease) -> bool:
-        return self._live.serves(release) and self.ask(self.name, release.example_request).status == 200
+        if not self._live.serves(release):
+            return False
+        # A scheduled run with nothing to do must not wake the endpoint.
+        is_asleep = bool(release.component) and self._live.component.is_asleep()
+        return is_asleep or self.ask(self.name, release.example_request).status == 200
 
     def require_answer(self, release: CloudRelease) -> None:
         reply = self.ask(self.name, release.example_request)
@@ -128,7 +156,7 @@ class SageMakerHost:
             weights=new.weights,
             training_key=new.training_key,
             scores=new.scores,
-            count=self._settings.count,
+            count=new.count or self._settings.count,
             autoscaling=self._settings.autoscaling,
             example_request=new.example_request,
         )
@@ -151,7 +179,14 @@ class SageMakerHost:
         stored = aws.s3.objects(release.model_data)
         release.model_data_digest = listing_digest(stored)
         size_bytes = sum(item["Size"] for item in stored.values())
-        send(aws, "create_model", hosting.model_request(account, release))
+        for request in hosting.model_requests(account, release):
+            send(aws, "create_model", request)
+        if self._settings.scales_to_zero:
+            send(
+                aws, "create_endpoint_config", config := hosting.component_config_request(account, release, size_bytes)
+            )
+            release.component_config = config["EndpointConfigName"]
+            release.component = hosting.component_specification(release, size_bytes)
         send(aws, "create_endpoint_config", hosting.config_request(account, release, size_bytes))
         if not self._settings.candidate:
             return None
@@ -163,7 +198,8 @@ class SageMakerHost:
 
     def promote(self, release: CloudRelease) -> str:
         # A rollback goes back at once, with no canary and no alarms.
-        self._live.promote(release, None if release.was_live else hosting.deployment_config(self._settings))
+        deployment = hosting.rolling_update if release.component else hosting.deployment_config
+        self._live.promote(release, None if release.was_live else deployment(self._settings))
         return self.name
 
     def commit(self, release: CloudRelease) -> None:

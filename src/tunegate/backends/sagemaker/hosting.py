@@ -1,12 +1,18 @@
 """The model and the endpoint config that launch a serving plan."""
 
 import math
+import re
+from collections.abc import Iterable
 from typing import Any
 
 from tunegate.backends.sagemaker.account import Account
+from tunegate.backends.sagemaker.images import CUDA_13_HOST
 from tunegate.config.pipeline import Serve
 from tunegate.engines.families import family_of
+from tunegate.engines.instances import MIB
+from tunegate.engines.plan import ServingPlan
 from tunegate.store.cloud import CloudRelease
+from tunegate.store.reuse import digest_of
 
 VARIANT = "AllTraffic"
 LEAST_SECONDS, MOST_SECONDS = 600, 3600
@@ -14,6 +20,7 @@ LEAST_SECONDS, MOST_SECONDS = 600, 3600
 DOWNLOAD_SECONDS_PER_GB = 20
 LOAD_SECONDS_PER_GB = 15
 MOST_VOLUME_GB = 512
+PROVISION_SECONDS = 1800
 
 
 def start_seconds(size_bytes: int, *, quantizes: bool) -> tuple[int, int]:
@@ -23,36 +30,100 @@ def start_seconds(size_bytes: int, *, quantizes: bool) -> tuple[int, int]:
     return download, load
 
 
-def model_request(account: Account, release: CloudRelease) -> dict[str, Any]:
-    plan = release.receipt.plan
+def container(release: CloudRelease, plan: ServingPlan) -> dict[str, Any]:
     env = dict(family_of(plan.engine).traits.sagemaker_defaults) | plan.env
     source = {"S3Uri": release.model_data, "S3DataType": "S3Prefix", "CompressionType": "None"}
-    return {
-        "ModelName": release.name,
-        "ExecutionRoleArn": account.role,
-        "PrimaryContainer": {"Image": plan.image, "Environment": env, "ModelDataSource": {"S3DataSource": source}},
-        "Tags": account.tags,
-        **account.vpc,
-    }
+    return {"Image": plan.image, "Environment": env, "ModelDataSource": {"S3DataSource": source}}
 
 
-def config_request(account: Account, release: CloudRelease, size_bytes: int) -> dict[str, Any]:
-    plan, kms_key = release.receipt.plan, account.settings.kms_key
-    download, load = start_seconds(size_bytes, quantizes=bool(plan.quantize))
-    variant = {
-        "VariantName": VARIANT,
-        "ModelName": release.name,
-        "InstanceType": plan.instance,
-        "InitialInstanceCount": release.count,
-        "InferenceAmiVersion": plan.host_image,
-        "ModelDataDownloadTimeoutInSeconds": download,
-        "ContainerStartupHealthCheckTimeoutInSeconds": load,
-    }
-    request = {"EndpointConfigName": release.name, "ProductionVariants": [variant], "Tags": account.tags}
-    if plan.hardware.disk_gb:
+def model_requests(account: Account, release: CloudRelease) -> list[dict[str, Any]]:
+    shared = {"ExecutionRoleArn": account.role, "Tags": account.tags, **account.vpc}
+    return [
+        {"ModelName": name, "PrimaryContainer": container(release, plan), **shared}
+        for name, plan in release.plans.items()
+    ]
+
+
+def _start_limits(release: CloudRelease, size_bytes: int) -> dict[str, int]:
+    download, load = start_seconds(size_bytes, quantizes=bool(release.plan.quantize))
+    return {"ModelDataDownloadTimeoutInSeconds": download, "ContainerStartupHealthCheckTimeoutInSeconds": load}
+
+
+def host_image(plans: Iterable[ServingPlan]) -> str:
+    """Return the host image for all of an endpoint's types. The newer one's driver runs any container."""
+    images = {str(plan.host_image) for plan in plans}
+    return CUDA_13_HOST if CUDA_13_HOST in images else images.pop()
+
+
+def _config(account: Account, release: CloudRelease, size_bytes: int, *, with_models: bool) -> dict[str, Any]:
+    plans, kms_key = release.plans, account.settings.kms_key
+    variant: dict[str, Any] = {"VariantName": VARIANT, "InferenceAmiVersion": host_image(plans.values())}
+    variant |= {"InitialInstanceCount": release.count} | ({"ModelName": release.name} if with_models else {})
+    if len(plans) == 1:
+        variant["InstanceType"] = release.plan.instance
+    else:
+        variant["InstancePools"] = [
+            {"InstanceType": plan.instance, "Priority": priority} | ({"ModelNameOverride": name} if with_models else {})
+            for priority, (name, plan) in enumerate(plans.items(), 1)
+        ]
+        variant["VariantInstanceProvisionTimeoutInSeconds"] = PROVISION_SECONDS
+    if len(plans) > 1 or not with_models:
+        variant["RoutingConfig"] = {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"}
+    request = {"ProductionVariants": [variant], "Tags": account.tags}
+    if any(plan.hardware.disk_gb for plan in plans.values()):
         return request
     variant["VolumeSizeInGB"] = min(MOST_VOLUME_GB, 30 + math.ceil(size_bytes / 1e9))
     return request | ({"KmsKeyId": kms_key} if kms_key else {})
+
+
+def config_request(account: Account, release: CloudRelease, size_bytes: int) -> dict[str, Any]:
+    request = _config(account, release, size_bytes, with_models=True)
+    request["ProductionVariants"][0] |= _start_limits(release, size_bytes)
+    return {"EndpointConfigName": release.name, **request}
+
+
+def component_config_request(account: Account, release: CloudRelease, size_bytes: int) -> dict[str, Any]:
+    """Build the config of an endpoint that scales to zero. It is named for its content, so releases can share it."""
+    assert release.autoscaling is not None
+    request = _config(account, release, size_bytes, with_models=False)
+    request |= {"ExecutionRoleArn": account.role, **account.vpc}
+    # An update starts a new copy before it stops an old one, which takes one more instance.
+    scaling = {"Status": "ENABLED", "MinInstanceCount": 0, "MaxInstanceCount": release.autoscaling.max_count + 1}
+    request["ProductionVariants"][0] |= {"ManagedInstanceScaling": scaling}
+    return {"EndpointConfigName": f"{account.name}-zero-{digest_of(request)[:8]}", **request}
+
+
+def hosts_component(config: str) -> bool:
+    return bool(re.search(r"-zero-[0-9a-f]{8}$", config))
+
+
+def component_specification(release: CloudRelease, size_bytes: int) -> dict[str, Any]:
+    """Give each copy all of an instance's GPUs, so that the copies count the instances."""
+    by_type = {
+        plan.instance: {
+            "ModelName": name,
+            "StartupParameters": _start_limits(release, size_bytes),
+            "ComputeResourceRequirements": {
+                "NumberOfAcceleratorDevicesRequired": plan.hardware.gpus,
+                "MinMemoryRequiredInMb": (plan.hardware.ram_bytes or 0) // MIB // 4,
+            },
+        }
+        for name, plan in release.plans.items()
+    }
+    if len(by_type) == 1:
+        return {"Specification": by_type[release.plan.instance]}
+    return {"Specifications": [{"InstanceType": name, **each} for name, each in by_type.items()]}
+
+
+def rolling_update(serve: Serve) -> dict[str, Any] | None:
+    """Return how a component's update watches the alarms. Without any, SageMaker's default does."""
+    policy = {"MaximumBatchSize": {"Type": "COPY_COUNT", "Value": 1}, "WaitIntervalInSeconds": serve.bake_seconds}
+    return {"RollingUpdatePolicy": policy, **_alarms(serve)} if serve.alarms else None
+
+
+def _alarms(serve: Serve) -> dict[str, Any]:
+    alarms = [{"AlarmName": name} for name in serve.alarms]
+    return {"AutoRollbackConfiguration": {"Alarms": alarms}} if alarms else {}
 
 
 def watch_seconds(serve: Serve) -> tuple[int, int]:
@@ -71,5 +142,4 @@ def deployment_config(serve: Serve) -> dict[str, Any]:
         "TerminationWaitInSeconds": final_seconds,
         "MaximumExecutionTimeoutInSeconds": 3 * MOST_SECONDS + canary_seconds + final_seconds,
     }
-    alarms = {"AutoRollbackConfiguration": {"Alarms": [{"AlarmName": name} for name in serve.alarms]}}
-    return {"BlueGreenUpdatePolicy": policy, **(alarms if serve.alarms else {})}
+    return {"BlueGreenUpdatePolicy": policy, **_alarms(serve)}

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from tunegate.backends.sagemaker import jobs
 from tunegate.backends.sagemaker.account import ROOT_TAG, tags_of
 from tunegate.backends.sagemaker.client import Aws
-from tunegate.backends.sagemaker.endpoints import Endpoint, delete_config, delete_model, describe
+from tunegate.backends.sagemaker.components import delete_endpoint
+from tunegate.backends.sagemaker.endpoints import delete_config, delete_model, describe
 from tunegate.backends.sagemaker.history import History
 from tunegate.backends.sagemaker.lease import leased
 from tunegate.backends.sagemaker.live_endpoint import LiveEndpoint
@@ -32,6 +33,8 @@ def fleets(aws: Aws, kind: str, name: str) -> list[Fleet]:
     if kind == "job":
         job = jobs.describe(aws, name) or {}
         resources, spot = job.get("ResourceConfig", {}), job.get("EnableManagedSpotTraining", False)
+        if preferred := resources.get("InstancePreferences"):
+            resources |= {"InstanceType": resources.get("SelectedInstanceType") or preferred[0]["InstanceType"]}
         groups = resources.get("InstanceGroups") or [resources]
         return [
             Fleet(name, group["InstanceType"], group.get("InstanceCount", 1), spot)
@@ -41,15 +44,21 @@ def fleets(aws: Aws, kind: str, name: str) -> list[Fleet]:
     if not (found := describe(aws, name)) or found["EndpointStatus"] == "Failed":
         return []
     config = found["EndpointConfigName"]
-    counts = {v["VariantName"]: v.get("CurrentInstanceCount") for v in found.get("ProductionVariants", [])}
+    running = {variant["VariantName"]: variant for variant in found.get("ProductionVariants", [])}
     described = aws.find("sagemaker", "describe_endpoint_config", EndpointConfigName=config)
     if described is None:  # An endpoint goes on billing after its config is deleted.
-        return [Fleet(name, "an unknown type", sum(filter(None, counts.values())) or 1, config=config)]
-    return [
-        Fleet(name, v["InstanceType"], counts.get(v["VariantName"]) or v.get("InitialInstanceCount", 1), config=config)
-        for v in described["ProductionVariants"]
-        if "InstanceType" in v
-    ]
+        count = sum(variant.get("CurrentInstanceCount") or 0 for variant in running.values())
+        return [Fleet(name, "an unknown type", count or 1, config=config)]
+    held = []
+    for variant in described["ProductionVariants"]:
+        now = running.get(variant["VariantName"], {})
+        first = next(iter(variant.get("InstancePools", [])), variant)
+        for pool in now.get("InstancePools") or [first | now]:
+            count = pool.get("CurrentInstanceCount", variant.get("InitialInstanceCount", 1))
+            held += (
+                [Fleet(name, pool["InstanceType"], count, config=config)] if count and "InstanceType" in pool else []
+            )
+    return held
 
 
 def find_live_endpoint(aws: Aws, pipeline: str) -> LiveEndpoint:
@@ -102,6 +111,6 @@ def _remove(aws: Aws, resource: Resource) -> None:
     if resource.kind == "job":
         jobs.stop(aws, resource.name)
     elif resource.kind == "endpoint":
-        Endpoint(aws, resource.name).delete()  # This ends its autoscaling too.
+        delete_endpoint(aws, resource.name)  # This ends its autoscaling too.
     else:
         (delete_config if resource.kind == "config" else delete_model)(aws, resource.name)

@@ -32,6 +32,7 @@ class JobSpec:
     instance: str
     max_hours: float
     disk_bytes: int
+    fallbacks: Sequence[str] = ()
     nodes: int = 1
     ranks_per_node: int | None = None
     """The processes that torchrun starts on each node, or None for one plain process."""
@@ -59,6 +60,8 @@ def job_request(account: Account, spec: JobSpec, name: str, job_folder: Path) ->
             return account.bucket, None
 
     settings, seconds = account.settings, math.ceil(spec.max_hours * 3600)
+    types = [spec.instance, *spec.fallbacks]
+    has_disk = [bool(instances()[name].disk_gb) or "d." in name for name in types]
     volume = {
         "volume_size_in_gb": LEAST_VOLUME_GB + math.ceil(spec.disk_bytes / 1e9),
         "volume_kms_key_id": settings.kms_key,
@@ -84,7 +87,7 @@ def job_request(account: Account, spec: JobSpec, name: str, job_folder: Path) ->
                 instance_type=spec.instance,
                 instance_count=spec.nodes,
                 enable_managed_spot_training=spec.spot,
-                **({} if instances()[spec.instance].disk_gb or "d." in spec.instance else volume),
+                **({} if all(has_disk) else volume | {"volume_kms_key_id": None} if any(has_disk) else volume),
             ),
             stopping_condition=configs.StoppingCondition(
                 max_runtime_in_seconds=seconds, **waiting or {"max_pending_time_in_seconds": CAPACITY_SECONDS}
@@ -100,6 +103,9 @@ def job_request(account: Account, spec: JobSpec, name: str, job_folder: Path) ->
         sources = {"job": str(job_folder), **spec.channels}
         channels = [configs.InputData(channel_name=key, data_source=source) for key, source in sources.items()]
         request: dict[str, Any] = trainer._create_training_job_args(channels, boto3=True)
+    if spec.fallbacks:
+        del request["ResourceConfig"]["InstanceType"]
+        request["ResourceConfig"]["InstancePreferences"] = [{"InstanceType": name} for name in types]
     if spec.ranks_per_node:
         request["AlgorithmSpecification"]["MetricDefinitions"] = [LOSS_METRIC]
     return request | account.vpc | {"TrainingJobName": name, "Tags": account.tags}

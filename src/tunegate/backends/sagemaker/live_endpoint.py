@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tunegate.backends.sagemaker.account import ROOT_TAG, tags_of
+from tunegate.backends.sagemaker.components import Component, delete_endpoint
 from tunegate.backends.sagemaker.endpoints import Endpoint, delete_config, delete_model, serves
 from tunegate.backends.sagemaker.history import History
+from tunegate.backends.sagemaker.hosting import hosts_component
 from tunegate.backends.sagemaker.waiting import with_retries
 from tunegate.core.errors import StageFailed
 from tunegate.core.progress import note
@@ -21,20 +23,25 @@ class LiveEndpoint:
         self._aws = history.aws
         self._tags = tags
         self._live = Endpoint(self._aws, self._record.name, tags)
+        self.component = Component(self._aws, self._record.name, tags)
 
     def candidate(self, release: CloudRelease) -> Endpoint:
         return Endpoint(self._aws, release.name, self._tags)
 
     def serves(self, release: CloudRelease) -> bool:
-        return serves(self._live.settled(), release.name)
+        return serves(self._holder(release).settled(), release.name)
+
+    def _holder(self, release: CloudRelease) -> Endpoint:
+        """Return what holds this release's model while it is live, and so is what scales."""
+        return self.component if release.component else self._live
 
     def _description(self) -> Any:
-        """Describe the endpoint once it has settled, and refuse one that is not this pipeline's."""
+        """Describe the endpoint or its component once settled, and refuse an endpoint that is not this pipeline's."""
         found = self._live.settled()
         if found and with_retries(lambda: tags_of(self._aws, found["EndpointArn"])).get(ROOT_TAG) != self.history.root:
             message = "An endpoint of this name is there, and lacks this pipeline's tags."
             raise StageFailed.of("aws.not-ours", self._live.name, message, "Give the pipeline another name.")
-        return found
+        return self.component.settled() if found and hosts_component(found["EndpointConfigName"]) else found
 
     def promote(self, release: CloudRelease, deployment: dict[str, Any] | None) -> None:
         found = self._description()
@@ -69,7 +76,11 @@ class LiveEndpoint:
     def _switch(self, old: CloudRelease | None, config: str, deployment: dict[str, Any] | None = None) -> None:
         new = self._record.named(config)
         if old and old.autoscaling:
-            self._live.stop_scaling()
+            self._holder(old).stop_scaling()
+        if new and new.component_config:
+            self._live.switch_to(new.component_config)
+            self.component.serve(new, deployment)
+            return
         # A fleet that has grown keeps its size, unless the settings for it have changed.
         keeps_size = bool(old and new and old.count == new.count and (new.autoscaling or not old.autoscaling))
         options = {"RetainAllVariantProperties": keeps_size} | ({"DeploymentConfig": deployment} if deployment else {})
@@ -77,7 +88,7 @@ class LiveEndpoint:
 
     def _scale(self, release: CloudRelease | None) -> None:
         if release and (settings := release.autoscaling):
-            with_retries(lambda: self._live.scale(release.count, settings))
+            with_retries(lambda: self._holder(release).scale(release.count, settings))
 
     def undo(self, release: CloudRelease) -> None:
         self.candidate(release).delete()
@@ -92,8 +103,8 @@ class LiveEndpoint:
         found, previous = self._description(), release.previous_config
         if previous is None:
             if release.autoscaling:
-                self._live.stop_scaling()
-            self._live.delete()
+                self._holder(release).stop_scaling()
+            delete_endpoint(self._aws, self._live.name)
         elif not found:
             note(f"{self._live.name} was deleted by someone else, and is not created again")
             for old in self._record.in_state("live"):
@@ -105,9 +116,10 @@ class LiveEndpoint:
 
     def _remove(self, release: CloudRelease) -> None:
         delete_config(self._aws, release.name)
-        delete_model(self._aws, release.name)
+        for model in release.plans:
+            delete_model(self._aws, model)
         self._aws.s3.delete_prefix(self.history.evidence_prefix(release))
-        if release.model_data.startswith(f"{self.history.root}/models/"):
+        if release.model_data.startswith(f"{self.history.root}/models/") and not release.is_registered:
             self._aws.s3.delete_prefix(release.model_data)
 
     def prune(self, keep: int) -> None:
@@ -115,7 +127,8 @@ class LiveEndpoint:
         for release in self._record.in_state("live", "replaced", "rolled-back"):
             if release not in kept:
                 self._remove(release)
-                is_shared = release.model_data in [other.model_data for other in kept]
+                registered = [other for other in self._record.history if other.is_registered]
+                is_shared = release.model_data in [other.model_data for other in kept + registered]
                 if release.model_data.startswith(f"{self.history.root}/jobs/") and not is_shared:
                     # The job's result goes too, so that the job no longer counts as done.
                     self._aws.s3.delete_prefix(release.model_data.removesuffix("/").rpartition("/")[0] + "/")

@@ -6,6 +6,8 @@ from typing import Any
 from tunegate.backends.sagemaker.client import Aws, Missing
 from tunegate.core.masking import mask
 
+ENDPOINT_GROUPS = "/aws/sagemaker/Endpoints"
+COMPONENT_GROUPS = "/aws/sagemaker/InferenceComponents"
 JOB_GROUP = "/aws/sagemaker/TrainingJobs"
 NEWEST_STREAMS = 4
 
@@ -43,9 +45,11 @@ class JobLog:
                     break
 
 
-def endpoint_log(aws: Aws, endpoint: str, since_seconds: float = 0, instances: int = NEWEST_STREAMS) -> str:
+def endpoint_log(
+    aws: Aws, endpoint: str, since_seconds: float = 0, instances: int = NEWEST_STREAMS, groups: str = ENDPOINT_GROUPS
+) -> str:
     """Return the ends of the newest instances' logs. `since_seconds` leaves out those of earlier releases."""
-    group = f"/aws/sagemaker/Endpoints/{endpoint}"
+    group = f"{groups}/{endpoint}"
     found = aws.find("logs", "describe_log_streams", logGroupName=group, orderBy="LastEventTime", descending=True)
     streams = [entry for entry in (found or {}).get("logStreams", []) if entry["creationTime"] >= 1000 * since_seconds]
     newest = sorted(streams, key=lambda entry: entry["creationTime"])[-min(instances, NEWEST_STREAMS) :]

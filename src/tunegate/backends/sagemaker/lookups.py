@@ -5,13 +5,14 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tunegate.backends.base.spending import Demand
 from tunegate.backends.sagemaker import inventory, owned
 from tunegate.backends.sagemaker.account import PIPELINE_TAG, ROOT_TAG, Account, tags_of
 from tunegate.backends.sagemaker.client import Denied
 from tunegate.backends.sagemaker.endpoints import describe
+from tunegate.backends.sagemaker.prices import hourly_prices
 from tunegate.core.errors import TransientFailure
 from tunegate.facts.tables import AwsResource, Quota
 
@@ -171,18 +172,8 @@ class Lookups:
     def hourly_price(self, demand: Demand) -> float | None:
         """Return the on-demand price, which a spot price never exceeds."""
         aws, component = self.account.aws, "Training" if demand.kind == "job" else "Hosting"
-        terms = {"regionCode": aws.region, "instanceName": demand.instance, "component": component}
-        filters = [{"Type": "TERM_MATCH", "Field": key, "Value": value} for key, value in terms.items()]
-        products: Any = self.attempt(
-            "prices",
-            lambda: aws.listed("pricing", "get_products", "PriceList", ServiceCode="AmazonSageMaker", Filters=filters),
-        )
-        prices = [
-            float(dimension["pricePerUnit"].get("USD", 0))
-            for product in products or []
-            for term in json.loads(product).get("terms", {}).get("OnDemand", {}).values()
-            for dimension in term["priceDimensions"].values()
-        ]
-        if products is not None and not any(prices):
+        terms = {"instanceName": demand.instance, "component": component}
+        prices = self.attempt("prices", lambda: hourly_prices(aws, terms))
+        if prices == {}:
             self.not_checked.append(f"the price of {demand.instance} (AWS lists none for {aws.region})")
-        return max(prices, default=0) or None
+        return max(prices.values()) if prices else None

@@ -13,6 +13,7 @@ from tunegate.backends.sagemaker.lookups import Lookups
 from tunegate.config.pipeline import Pipeline
 from tunegate.engines.instances import GIB, instances
 from tunegate.facts.tables import AwsResource, Cost, Facts, JobRoom, NotChecked, Table
+from tunegate.smoke.load import MOST_SECONDS as LOAD_SECONDS
 
 
 def _most_hours(demand: Demand, pipeline: Pipeline, model_bytes: int) -> float:
@@ -20,7 +21,7 @@ def _most_hours(demand: Demand, pipeline: Pipeline, model_bytes: int) -> float:
         return demand.hours
     serve = pipeline.serve
     start = sum(hosting.start_seconds(model_bytes, quantizes=bool(serve.quantize)))
-    smoke = 60 * max(3, len(serve.smoke.cases))
+    smoke = 60 * max(3, len(serve.smoke.cases)) + (LOAD_SECONDS if serve.load else 0)
     # Instances start up to three times: for the candidate, for the update, and for a rollback.
     return ((2 + serve.candidate) * (start + smoke) + sum(hosting.watch_seconds(serve))) / 3600
 
@@ -28,8 +29,10 @@ def _most_hours(demand: Demand, pipeline: Pipeline, model_bytes: int) -> float:
 def _price(lookups: Lookups, pipeline: Pipeline, demands: Sequence[Demand], work: Workload) -> Price | None:
     most = live = 0.0
     for demand in demands:
-        if (hourly := lookups.hourly_price(demand)) is None:
+        prices = list(filter(None, map(lookups.hourly_price, demand.choices)))
+        if len(prices) < len(demand.choices):
             return None
+        hourly = max(prices)
         most += hourly * demand.count * _most_hours(demand, pipeline, work.model_bytes)
         live += hourly * demand.count * (demand.kind == "endpoint")
     return Price(round(most, 2), round(live, 2))
@@ -92,10 +95,11 @@ def measure_aws(
     """Measure the run against the account. Without an account, measure only what follows from the instance types."""
     unknown = NotChecked("the account's resources, quotas and prices")
     tables: dict[str, Table] = {"resources": unknown, "quotas": unknown, "cost": unknown}
-    tables["room"] = list(_room(pipeline, demands, work))
+    choices = [choice for demand in demands for choice in demand.choices]
+    tables["room"] = list(_room(pipeline, choices, work))
     if account is None:
         return Facts("aws", tables, {"region": ""}), None
-    jobs = [demand for demand in demands if demand.kind == "job"]
+    jobs = [demand for demand in choices if demand.kind == "job"]
     for job in jobs:
         require_fit(job, pipeline.train.image)
     for job in [] if pipeline.train.image else jobs:
@@ -106,7 +110,7 @@ def measure_aws(
         *lookups.resources(serve.alarms if serve else [], serves=bool(serve), has_instances=bool(demands)),
         *_sources(lookups, work.models if jobs else []),
     ]
-    tables["quotas"] = list(lookups.quotas(list(demands))) if demands else []
+    tables["quotas"] = list(lookups.quotas(choices)) if demands else []
     price, limit = _price(lookups, pipeline, demands, work), pipeline.aws.max_cost_usd
     # A limit that cannot be checked is not taken as met.
     most = price.most_usd if price else float("nan")
@@ -117,8 +121,9 @@ def measure_aws(
 def cost_summary(demands: Sequence[Demand], price: Price | None) -> list[str]:
     lines = []
     for demand in demands:
+        types = " or ".join(choice.instance for choice in demand.choices)
         limit = f", for at most {demand.hours:g} hours" if demand.hours else ""
-        lines.append(f"{demand.stage} on SageMaker: {demand.count} x {demand.instance}{limit}")
+        lines.append(f"{demand.stage} on SageMaker: {demand.count} x {types}{limit}")
     if price and demands:
         hourly = price.live_usd_per_hour
         live = f", and the live endpoint {hourly:,.2f} USD an hour" if hourly else ""

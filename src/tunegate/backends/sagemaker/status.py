@@ -1,13 +1,14 @@
 """Collects a pipeline's endpoints, and the resources that AWS is billing for, in one region."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from tunegate.backends.base.host import Status
 from tunegate.backends.sagemaker import inventory, owned
 from tunegate.backends.sagemaker.client import Aws
+from tunegate.backends.sagemaker.components import component_of
 from tunegate.backends.sagemaker.connection import Connection
+from tunegate.backends.sagemaker.endpoints import Endpoint
 from tunegate.backends.sagemaker.history import History
 from tunegate.backends.sagemaker.run_store import recent_runs
 from tunegate.core.errors import TunegateError
@@ -30,18 +31,20 @@ def read_status(connection: Connection) -> Status:
         for fleet in fleets:
             status.billing.append(where | {"status": resource.status, "instance": fleet.instance, "count": fleet.count})
         if resource.kind == "endpoint":
-            place = f"on SageMaker in {aws.region} ({resource.status})"
-            status.endpoints.append((place, _endpoint(aws, resource, fleets)))
+            is_asleep = resource.status == "InService" and not fleets
+            place = f"on SageMaker in {aws.region} ({'asleep' if is_asleep else resource.status})"
+            status.endpoints.append((place, _endpoint(aws, resource) | {"asleep": is_asleep}))
     return status
 
 
-def _endpoint(aws: Aws, resource: owned.Resource, fleets: Sequence[inventory.Fleet]) -> dict[str, Any]:
+def _endpoint(aws: Aws, resource: owned.Resource) -> dict[str, Any]:
     try:
         record = History(aws, resource.root).record
     except TunegateError:
         record = CloudReleases(name=resource.pipeline)
     is_live = resource.name == resource.pipeline
-    served = record.named(fleets[0].config if fleets else resource.name)
+    found = (component_of(aws, resource.name) or Endpoint(aws, resource.name)).describe()
+    served = record.named(found["EndpointConfigName"] if found and resource.status != "Failed" else resource.name)
     kept = record.in_state("live", "replaced") if is_live else []
     return {
         "name": resource.name,

@@ -20,6 +20,7 @@ class Lmi(Vllm):
         image_pattern=r"-lmi(\d+\.\d+\.\d+)|(?m:^option\.\w+ ?=)",
         flag_prefix=options.PREFIX,
         load_time_quantizations=("fp8",),
+        ignores_stop=True,
         can_be_asked=True,
     )
 

@@ -32,6 +32,7 @@ class Vllm(PlainSettings):
         flag_prefix=entrypoint.FLAG_PREFIX,
         versions_offered=2,
         load_time_quantizations=("fp8",),
+        ignores_stop=True,
         can_be_asked=True,
         # LMCache would take half of the RAM for each shard. A requirements.txt could replace the judged libraries.
         sagemaker_defaults=(("HF_ENABLE_LMCACHE", "0"), ("STANDARD_AUTO_INSTALL_REQ", "false")),

@@ -1,0 +1,65 @@
+"""Implements `tunegate size`, which ranks the ways to serve a model from its headers."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from tunegate.api.checking import read_model, serving_gate
+from tunegate.artifact.packing import FLOAT
+from tunegate.backends.sagemaker.client import Aws
+from tunegate.backends.sagemaker.prices import hosting_prices, prices_if_signed_in
+from tunegate.config.size_options import SizeOptions
+from tunegate.core.errors import GateBlocked, StageFailed
+from tunegate.core.findings import Report
+from tunegate.engines.catalog import load_engine
+from tunegate.engines.instances import Hardware, instances
+from tunegate.engines.launch import resolve_plan
+from tunegate.engines.plan import ExportFormat
+from tunegate.export.plan import forecast_export
+from tunegate.facts.subject import Subject
+from tunegate.gate.validation import Validation
+from tunegate.sizing.hardware import Prices, choose_prices
+from tunegate.sizing.options import Sizer, ranked, variants
+from tunegate.store.sizing import Option, Sizing
+
+
+def _prices(options: SizeOptions) -> Prices:
+    if not options.region:
+        return choose_prices(prices_if_signed_in(), options.price)
+    if not (listed := hosting_prices(Aws(options.region))):
+        raise StageFailed.of("aws.region", options.region, "AWS lists no prices for it.", "Check its spelling.")
+    return choose_prices(listed, options.price)
+
+
+def _options(sizer: Sizer, engine: str) -> Iterator[Option]:
+    for instance in sizer.prices.usd_per_hour:
+        for plan, env in variants(resolve_plan(sizer.model, engine, instances()[instance]), sizer.shorter_context()):
+            if option := sizer.cheapest(plan):
+                yield option.model_copy(update={"env": env})
+                break
+
+
+def size(model: str, options: SizeOptions) -> tuple[Report, Sizing]:
+    """Rank the model as an export would write it, both as it is and in FP8. Raise GateBlocked if nothing passes."""
+    stored, adapter = read_model(model, options.revision, options.base)
+    engine, load, prices = load_engine(options.engine), options.load, _prices(options)
+
+    def sizer(quantize: ExportFormat | None) -> Sizer:
+        forecast = forecast_export(stored, engine, adapter=adapter, quantize=quantize)
+        subject = Subject(forecast, "check", "sizing reads only headers", adapter, is_exported=True)
+        subject = subject if adapter and adapter.base_failure else replace(subject, adapter=None)
+        return Sizer(forecast, Validation(subject, serving_gate(())), load, prices, quantize)
+
+    plain = sizer(None)
+    found = list(_options(plain, engine.name))
+    if stored.packing.stored == FLOAT:
+        with suppress(StageFailed):  # Not every architecture has an FP8 form.
+            found += _options(sizer("fp8"), engine.name)
+    judged = plain.validation.report(resolve_plan(plain.model, engine.name, Hardware()))
+    if found:
+        warnings = [finding for finding in judged.findings if finding.severity == "warning"]
+        report = Report(findings=warnings, not_checked=["the weights' values (run: tunegate check)"])
+        return report, Sizing(engine=engine.name, load=load, prices=prices.source, options=ranked(found))
+    if judged.errors:
+        raise GateBlocked(judged)
+    raise plain.nothing_fits(stored.files.label)

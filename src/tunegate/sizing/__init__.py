@@ -1,0 +1,1 @@
+"""Forecasts what serving a model costs, and how fast it is."""

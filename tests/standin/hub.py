@@ -1,0 +1,74 @@
+"""The Hub's API for pushing a model. Files arrive inside the commit, and not through its store for large files."""
+
+import base64
+import json
+import re
+import threading
+
+from werkzeug import Request, Response
+from werkzeug.serving import make_server
+
+WRITER, READER = "hf_writer", "hf_reader"
+
+
+class Hub:
+    def __init__(self):
+        self.repositories, self.faults = {}, []
+        """The next commits suffer these faults: "refused", or "answer lost" after the commit is made."""
+        self.server = make_server("127.0.0.1", 0, self.answer, threaded=True)
+        self.url = f"http://127.0.0.1:{self.server.server_port}"
+        threading.Thread(target=self.server.serve_forever, args=(0.02,), daemon=True).start()
+
+    @Request.application
+    def answer(self, request):
+        status, body = self.route(request, request.headers.get("Authorization", "").removeprefix("Bearer "))
+        return Response(json.dumps(body), status, {"X-Error-Code": "RepoNotFound"} if status == 404 else {})
+
+    def route(self, request, token):
+        if request.path == "/api/validate-yaml":
+            return 200, {}
+        if token not in (WRITER, READER):
+            return 401, {"error": "Invalid credentials"}
+        if request.path == "/api/whoami-v2":
+            role = "write" if token == WRITER else "read"
+            return 200, {"name": "ada", "orgs": [{"name": "acme"}], "auth": {"accessToken": {"role": role}}}
+        if request.method == "POST" and token != WRITER:
+            return 403, {"error": "Forbidden"}
+        if request.path == "/api/repos/create":
+            asked = request.json
+            name, is_private = f"{asked['organization']}/{asked['name']}", asked.get("visibility") == "private"
+            status = 409 if name in self.repositories else 200
+            self.repositories.setdefault(
+                name, {"private": asked.get("private", is_private), "files": {}, "commits": []}
+            )
+            return status, {"url": f"{self.url}/{name}"}
+        name, action = re.match(r"/api/models/([^/]+/[^/]+)/?(\w*)", request.path).groups()
+        if not (repository := self.repositories.get(name)):
+            return 404, {"error": "Repository not found"}
+        if action == "preupload":
+            files = request.json["files"]
+            return 200, {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]}
+        if action == "commits":
+            return 200, repository["commits"][::-1]
+        if action == "commit":
+            return self.commit(name, repository, map(json.loads, request.get_data().splitlines()))
+        return 200, {
+            "id": name,
+            "private": repository["private"],
+            "siblings": [{"rfilename": f} for f in repository["files"]],
+        }
+
+    def commit(self, name, repository, lines):
+        if (fault := self.faults.pop(0) if self.faults else None) == "refused":
+            return 400, {"error": "The storage limit is reached"}
+        commit = f"{len(repository['commits']) + 1:040x}"
+        for line in lines:
+            value = line["value"]
+            if line["key"] == "header":
+                about = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "message": ""}
+                repository["commits"].append({"id": commit, "title": value["summary"], **about})
+            elif line["key"] == "file":
+                repository["files"][value["path"]] = base64.b64decode(value["content"])
+            else:
+                del repository["files"][value["path"]]
+        return (400, {}) if fault else (200, {"commitOid": commit, "commitUrl": f"{self.url}/{name}/commit/{commit}"})

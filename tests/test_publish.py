@@ -1,0 +1,142 @@
+"""Handing a release on: its card, the Hub and the model registry. A failure there never costs the release."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import killed_run
+import pytest
+import tiny
+import yaml
+from standin import hub as standin
+from test_sagemaker_release import ROOT, live_answer, ship, states  # noqa: F401
+
+from tunegate import TunegateError
+from tunegate.core.findings import Finding, Report
+from tunegate.export.hub_upload import check_repository
+from tunegate.report.junit import junit_xml
+from tunegate.report.summary import outcome
+from tunegate.store.runs import stored_runs
+
+full = pytest.mark.full
+BOTH = ("serve.candidate=false", "publish={hub: acme/bot, registry: bots}")
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    hub = standin.Hub()
+    monkeypatch.setenv("HF_TOKEN", standin.WRITER)
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    yield hub
+    hub.server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("name", "token", "repository", "words"),
+    [
+        ("acme/bot", "hf_stale", None, "refuses the token"),
+        ("acme/bot", standin.READER, None, "may not write"),
+        ("other/bot", standin.WRITER, None, "may not write"),
+        ("acme/bot", standin.WRITER, {"private": False, "files": {}}, "is public"),
+        ("acme/bot", standin.WRITER, {"private": True, "files": {"model.safetensors": b""}}, "did not put there"),
+    ],
+)
+def test_a_push_that_would_fail_or_do_harm_is_known_beforehand(hub, monkeypatch, name, token, repository, words):
+    check_repository("acme/bot", private=True)
+    monkeypatch.setenv("HF_TOKEN", token)
+    hub.repositories[name] = repository
+    with pytest.raises(TunegateError, match=words):
+        check_repository(name, private=True)
+
+
+def test_a_failed_publication_leaves_the_release_and_a_rerun_completes_it(aws, hub, ship):  # noqa: F811
+    hub.faults.append("refused")
+    with pytest.raises(TunegateError, match="publish.hub"):
+        ship("old", *BOTH)
+    failed = next(stored_runs("bot")).record
+    assert (live_answer(aws), states(), list(failed.published)) == ("old news", ["live"], ["registry"])
+    assert "serves at the SageMaker endpoint bot, and is not published yet" in outcome(failed)
+
+    again = ship("old", *BOTH).record
+    repository = hub.repositories["acme/bot"]
+    assert (again.up_to_date_with, again.published["hub"]) == (failed.run_id, f"acme/bot@{1:040x}")
+    assert repository["private"]
+    assert repository["files"]["model.safetensors"] == Path(failed.artifact, "model.safetensors").read_bytes()
+    assert "--model-id acme/bot" in repository["files"]["README.md"].decode()
+    assert ship("old", *BOTH).record.published == again.published
+    assert (len(repository["commits"]), len(aws.packages)) == (1, 1)
+
+
+@full
+def test_a_later_release_replaces_the_hubs_model_and_a_registered_one_is_kept(aws, hub, ship):  # noqa: F811
+    first = ship("old", *BOTH).record
+    files = hub.repositories["acme/bot"]["files"]
+    files |= {"model-00002-of-00002.safetensors": b"stale", "notes.md": b"mine"}
+    hub.faults.append("answer lost")
+    with pytest.raises(TunegateError, match="publish.hub"):
+        ship("new", *BOTH, "serve.keep=1")
+    ship("new", *BOTH, "serve.keep=1")
+    assert (len(hub.repositories["acme/bot"]["commits"]), len(aws.packages), states()) == (2, 2, ["removed", "live"])
+    assert ("notes.md" in files, "model-00002-of-00002.safetensors" in files) == (True, False)
+    assert "model.safetensors" in aws.keys(f"{ROOT}/models/{first.run_id}/")
+
+
+@full
+@pytest.mark.parametrize("moment", ["publish", "pushing"])
+def test_a_run_that_is_killed_while_it_publishes_is_completed(aws, hub, ship, taught, moment):  # noqa: F811
+    ship("old", "serve.candidate=false")
+    settings = [*BOTH, f"model={taught['old news']}", f"serve.smoke.cases=[{{prompt: '{tiny.ROWS[7]['prompt']}'}}]"]
+    arguments = [sys.executable, killed_run.__file__, moment, "run", *(f"--set={word}" for word in settings)]
+    assert subprocess.run(arguments, capture_output=True).returncode == -signal.SIGKILL
+    record = tiny.run_stages("tunegate.yaml", *settings).record
+    assert (bool(record.up_to_date_with), states()) == (True, ["replaced", "live"])
+    assert (len(hub.repositories["acme/bot"]["commits"]), len(aws.packages)) == (1, 1)
+
+
+@full
+def test_the_card_and_the_package_say_how_a_model_was_made_and_scored(aws, hub, base, tmp_path):
+    path = tiny.write_pipeline(tmp_path, base, ranks=1, name="bot")
+    run = tiny.run_stages(path, *BOTH, "serve.backend=sagemaker", "serve.instance=ml.g5.xlarge")
+    card = run.stored.card.read_text()
+    assert yaml.safe_load(card.split("---\n")[1])["tags"] == ["tunegate"]
+    for words in (run.record.data_digest, "SFT of LoRA", "| exact |", "tgi:3.3.6 on ml.g5.xlarge", "--num-shard 1"):
+        assert words in card
+    for private in (str(tmp_path.parent), "status of unit", tiny.ANSWER):
+        assert private not in card
+    (package,) = aws.packages
+    assert (package["ModelApprovalStatus"], package["CustomerMetadataProperties"]["score.exact"]) == (
+        "Approved",
+        "1.0000",
+    )
+    ((bucket, key),) = aws.keys(package["ModelMetrics"]["ModelQuality"]["Statistics"]["S3Uri"]).values()
+    assert json.load(aws.s3.get_object(Bucket=bucket, Key=key)["Body"])["scores"]["exact"] == {"value": 1}
+
+
+@full
+def test_a_pipeline_that_serves_nothing_publishes_its_export(hub, taught, tmp_path):
+    path = tmp_path / "tunegate.yaml"
+    path.write_text(f"{{name: a, model: {taught['old news']}, serve: null, publish: {{hub: ada/a, private: false}}}}")
+    run = tiny.run_stages(path)
+    assert not hub.repositories["ada/a"]["private"]
+    assert hub.repositories["ada/a"]["files"].keys() == {"README.md", *(p.name for p in run.stored.artifact.iterdir())}
+
+
+def test_check_writes_its_findings_for_ci(exported):
+    for shards, status in ((1, 0), (3, 1)):
+        done = tiny.command("check", exported, "--quick", "--shards", shards, "--junit", "out/junit.xml", "--json")
+        suite = ElementTree.parse("out/junit.xml").find("testsuite")
+        errors = [found["rule"] for found in json.loads(done.stdout)["findings"] if found["severity"] == "error"]
+        assert [case.get("classname") for case in suite.findall("testcase[failure]")] == errors
+        assert (done.returncode, int(suite.get("failures")), bool(errors)) == (status, len(errors), bool(status))
+
+
+def test_a_users_text_stays_text_in_junit():
+    finding = Finding(rule="a.b", subject='<x y="\0\x1b\ufffe">', message="]]> & </failure>", remedy="Fix.")
+    case = ElementTree.fromstring(junit_xml(Report(findings=[finding]), "m")).find(".//testcase")
+    assert (case.get("name")[:6], case.find("failure").get("message")) == ('<x y="', finding.message)
