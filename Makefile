@@ -36,6 +36,7 @@ benchmark: install
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/check.py
 	$(BIN)/python benchmarks/export.py
+	$(BIN)/python benchmarks/speed_model.py
 
 verdicts: install
 	$(BIN)/python tests/verdicts.py

@@ -1,4 +1,4 @@
-"""Compares the time and peak memory of `tunegate export` with PEFT, transformers and cp. It needs 36 GB of disk.
+"""Compares the time and peak memory of `tunegate export` with its peers and cp. It needs 36 GB of disk.
 
 python benchmarks/export.py [FOLDER]    # with FOLDER, the inputs are kept there for another run
 """
@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from harness import QWEN_7B, build, compare, fill_with_weights, sparse
+from harness import QWEN_7B, build, compare, fill_with_weights, llm_compressor, sparse
 from peft import LoraConfig
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -27,6 +27,15 @@ PEFT_MERGE = """
 import sys, peft, transformers
 base = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="auto")
 peft.PeftModel.from_pretrained(base, sys.argv[2]).merge_and_unload().save_pretrained(sys.argv[3])
+"""
+# Both steps share one process, so that the peers import torch only once.
+IN_TURN = """
+import sys
+merge, quantize, peer, base, adapter, out = sys.argv[1:]
+sys.argv[1:] = [base, adapter, f"{out}/floats"]
+exec(merge, {})
+sys.argv[1:] = [peer, f"{out}/floats", f"{out}/fp8"]
+exec(quantize, {})
 """
 DEQUANTIZE = """
 import sys, torch, transformers
@@ -83,6 +92,10 @@ def run(folder: Path) -> None:
     base, adapter = with_adapter(folder / "1b", LLAMA_1B)
     peft = [python, "-c", PEFT_MERGE, base, adapter, out]
     compare({"1.1B merge": export(adapter), "PEFT": (peft, 0), "cp": (["cp", "-r", base, out], 0)}, 3, clear)
+    peer = llm_compressor.install(folder / "llm-compressor")
+    fp8 = [*export(adapter)[0], "--quantize", "fp8"]
+    both = [python, "-c", IN_TURN, PEFT_MERGE, llm_compressor.QUANTIZE, peer, base, adapter, out]
+    compare({"1.1B merge and FP8": (fp8, 0), "PEFT, then llm-compressor": (both, 0)}, 3, clear)
     packed = as_nf4(base)
     compare({"1.1B dequantize": export(packed), "transformers": ([python, "-c", DEQUANTIZE, packed, out], 0)}, 3, clear)
     base, adapter = with_adapter(folder / "7b", QWEN_7B)

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+import llm_compressor  # noqa: F401 (the benchmarks import it from here)
 import sparse
 
 LLAMA_70B = sparse.MODELS[sparse.LLAMA_70B]["config"]

@@ -91,6 +91,7 @@ def test_bad_data_and_a_worse_shipped_model_leave_the_live_release_alone(base, t
     page = run.report.read_text()
     places = [page.index(f'id="{section}"') for section in ("scores", "worse", "confusions", "history", "gates")]
     assert places == sorted(places)
+    assert "<th>Reference</th>" in page
     assert run_markdown(run.record).split("\n\n")[2].startswith("| Score | Live | New | New less live |")
     assert approval_markdown(run.record).startswith("**Scores:** ")
     assert "%, live " in approval_markdown(run.record)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import current_models
 import numpy as np
@@ -164,3 +165,14 @@ def test_the_gates_judge_the_quantized_model_and_training_is_reused(base, tmp_pa
     assert run.record.metrics.tuned_loss != floats.metrics.tuned_loss
     assert not run.record.report.findings
     assert tiny.run_stages(path, "export.quantize=fp8").record.up_to_date_with == run.record.run_id
+
+
+@full
+@pytest.mark.downloads
+def test_the_demo_in_fp8_passes_its_gates():
+    done = tiny.command("run", "--json", "--set=export.quantize=fp8")
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert tiny.checkpoint(Path(result["artifact"])).packing.has_fp8
+    assert result["metrics"]["answers"]["json_valid"]["tuned"] > 0.9
+    print(result["metrics"], [finding["rule"] for finding in result["findings"]])

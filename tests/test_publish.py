@@ -57,7 +57,7 @@ def test_a_push_that_would_fail_or_do_harm_is_known_beforehand(hub, monkeypatch,
 
 def test_a_failed_publication_leaves_the_release_and_a_rerun_completes_it(aws, hub, ship):  # noqa: F811
     hub.faults.append("refused")
-    with pytest.raises(TunegateError, match="publish.hub"):
+    with pytest.raises(TunegateError, match="A call to the Hub failed"):
         ship("old", *BOTH)
     failed = next(stored_runs("bot")).record
     assert (live_answer(aws), states(), list(failed.published)) == ("old news", ["live"], ["registry"])
@@ -79,7 +79,7 @@ def test_a_later_release_replaces_the_hubs_model_and_a_registered_one_is_kept(aw
     files = hub.repositories["acme/bot"]["files"]
     files |= {"model-00002-of-00002.safetensors": b"stale", "notes.md": b"mine"}
     hub.faults.append("answer lost")
-    with pytest.raises(TunegateError, match="publish.hub"):
+    with pytest.raises(TunegateError, match="A call to the Hub failed"):
         ship("new", *BOTH, "serve.keep=1")
     ship("new", *BOTH, "serve.keep=1")
     assert (len(hub.repositories["acme/bot"]["commits"]), len(aws.packages), states()) == (2, 2, ["removed", "live"])

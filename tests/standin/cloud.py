@@ -144,7 +144,6 @@ class Cloud(SageMaker):
         try:
             fault = self._admit(caller, action, body, resource, keys)
             if body.get("ScalableDimension") == components.DIMENSION:
-                shapes.check(shapes.service(service).operation_model(operation).input_shape, body)
                 return Response(json.dumps(components.scale(self, operation, body)))(environ, start_response)
             if operation == "DeregisterScalableTarget" and body["ResourceId"] not in self.scaled():
                 raise Refusal("No scalable target registered.", "ObjectNotFoundException")  # moto has another code

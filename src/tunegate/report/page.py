@@ -20,10 +20,15 @@ WIDTH = 600
 HEIGHT = 160
 
 
+def _masked(value: object) -> object:
+    """Mask a value. A macro's output is markup, whose values have been masked and escaped already."""
+    return value if hasattr(value, "__html__") else mask(str(value))
+
+
 @cache
 def _template() -> jinja2.Template:
     options: dict[str, Any] = {"undefined": jinja2.StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
-    environment = jinja2.Environment(autoescape=True, finalize=lambda value: mask(str(value)), **options)
+    environment = jinja2.Environment(autoescape=True, finalize=_masked, **options)
     return environment.from_string((CONFIGS / "report.html").read_text(encoding="utf-8"))
 
 

@@ -21,7 +21,7 @@ def load_endpoint(host: Host[Any], address: str, plan: Plan, smoke: SmokePlan, l
         return host.stream(address, host.request_body(plan.serving, smoke, probe) | options)
 
     note(f"sending {load}")
-    result = run_load(load, plan.tokenizer, send)
+    result = run_load(load, plan.tokenizer, smoke.probes[0].messages, send)
     if result.first_token_ms is not None:
         speed = f", then {result.tokens_per_second:,.0f} tokens a second" if result.tokens_per_second else ""
         note(f"under load: the first token after {result.first_token_ms:,.0f} ms{speed}")

@@ -7,13 +7,14 @@ import random
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tunegate.config.load import Load
 from tunegate.core.masking import mask
+from tunegate.data.rows import Message
 from tunegate.smoke.client import StreamFailed
 from tunegate.smoke.probes import SPARE_TOKENS, Probe, rendered
 from tunegate.store.sizing import LoadResult
@@ -65,13 +66,20 @@ def time_stream(chunks: Iterable[bytes], clock: Callable[[], float] = time.monot
     return Timing(started, first, ended, tokens or pieces)
 
 
-def prompt_maker(tokenizer: Any, input_tokens: int) -> Callable[[int, int], Probe]:
-    """Return a function from a seed and an answer's length to a request. No two start alike, so no cache helps."""
+def prompt_maker(tokenizer: Any, input_tokens: int, question: Sequence[Message]) -> Callable[[int, int], Probe]:
+    """Return a function from a seed and an answer's length to a request.
+
+    Words in a random order fill the prompt, so that no cache helps. A real question follows them if there is room,
+    because a model that cannot be told to go on may answer mere words with nothing.
+    """
     lock = threading.Lock()
+    has_room = 2 * rendered(Probe(question), tokenizer).tokens <= input_tokens and question[-1]["role"] == "user"
+    *earlier, last = question if has_room else [{"role": "user", "content": ""}]
 
     def probe_of(words: list[str]) -> Probe:
+        filled = {"role": "user", "content": f"{' '.join(words)}\n\n{last['content']}".strip()}
         with lock:
-            return rendered(Probe([{"role": "user", "content": " ".join(words)}]), tokenizer)
+            return rendered(Probe([*earlier, filled]), tokenizer)
 
     words = random.Random(0).choices(WORDS.split(), k=input_tokens)
     fitting = bisect.bisect(
@@ -85,9 +93,9 @@ def prompt_maker(tokenizer: Any, input_tokens: int) -> Callable[[int, int], Prob
     return make
 
 
-def run_load(load: Load, tokenizer: Any, send: Send) -> LoadResult:
+def run_load(load: Load, tokenizer: Any, question: Sequence[Message], send: Send) -> LoadResult:
     """Keep `load.concurrency` requests under way, for a few rounds or at most about `MOST_SECONDS`."""
-    make, clients, stop = prompt_maker(tokenizer, load.input_tokens), load.concurrency, threading.Event()
+    make, clients, stop = prompt_maker(tokenizer, load.input_tokens, question), load.concurrency, threading.Event()
     rounds, deadline = max(ROUNDS, math.ceil(LEAST_REQUESTS / clients)), time.monotonic() + MOST_SECONDS
     timings: list[Timing] = []
     errors: list[str] = []
