@@ -11,6 +11,7 @@ Floats = NDArray[np.float32]
 DTYPE_CODES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
 NUMPY_TYPES = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 LARGEST_FINITE = {"F16": 65519.0, "BF16": 3.39e38}
+CACHE_LINE_BYTES = 64
 
 _buffers = threading.local()
 
@@ -23,17 +24,28 @@ def scratch(purpose: str, shape: tuple[int, ...], dtype: Any = np.float32) -> ND
     size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
     held = getattr(_buffers, purpose, None)
     if held is None or held.size < size_bytes:
-        held = np.empty(size_bytes, np.uint8)
+        held = np.empty(size_bytes + CACHE_LINE_BYTES, np.uint8)
+        held = held[-held.ctypes.data % CACHE_LINE_BYTES :]
         setattr(_buffers, purpose, held)
     return np.ndarray(shape, dtype, held)
+
+
+def _from_upper_halves(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """View the memory two bytes further on, so that the upper half of each value but the last is a lower half.
+
+    A cast to or from this view then needs no shift, which saves a pass over the values.
+    """
+    return bits.view(np.uint16)[1:-1].view(np.uint32)
 
 
 def to_float32(raw: NDArray[np.uint8], dtype: str, out: Floats) -> None:
     """Convert the stored bytes of `dtype` values to float32, into `out`."""
     if dtype == "BF16":  # A bfloat16 is the upper 16 bits of a float32.
         bits = out.reshape(-1).view(np.uint32)
-        np.copyto(bits, raw.view(np.uint16))
-        bits <<= 16
+        halves = raw.view(np.uint16)
+        bits[:1] = 0
+        np.copyto(_from_upper_halves(bits), halves[:-1])
+        bits.view(np.uint16)[-1:] = halves[-1:]
     else:
         np.copyto(out.reshape(-1), raw.view(NUMPY_TYPES[dtype]), casting="same_kind")
 
@@ -54,7 +66,9 @@ def from_float32(values: Floats, dtype: str, out: NDArray[np.uint8]) -> None:
     if dtype != "BF16":
         np.copyto(out.view(NUMPY_TYPES[dtype]), values.reshape(-1), casting="same_kind")
         return
-    np.right_shift(_carry_into_upper_half(values), 16, out=out.view(np.uint16), casting="unsafe")
+    bits, halves = _carry_into_upper_half(values), out.view(np.uint16)
+    np.copyto(halves[:-1], _from_upper_halves(bits), casting="unsafe")
+    halves[-1:] = bits.view(np.uint16)[-1:]
 
 
 def round_to(values: Floats, dtype: str) -> None:

@@ -17,6 +17,9 @@ from tunegate.artifact.layout import Shape
 from tunegate.export.floats import Floats, scratch, to_float32
 
 PASS_VALUES = 1 << 21
+# OpenBLAS multiplies small matrices where they lie, which is twice as fast as its way with large ones.
+SMALL_PRODUCT = 10**6
+ROWS_TOGETHER = 4
 
 Fill = Callable[[int, Floats], None]
 """A function that fills a matrix with a tensor's rows, starting at the given row. It is thread-safe."""
@@ -155,10 +158,14 @@ class WithLowRankUpdate(Derived):
     def prepare(self) -> Fill:
         fill_base = self.base.prepare()
         left, right = map(np.ascontiguousarray, self.factors())
+        is_small = ROWS_TOGETHER * right.size <= SMALL_PRODUCT
 
         def fill(start: int, out: Floats) -> None:
             fill_base(start, out)
-            out += np.matmul(left[start : start + len(out)], right, out=scratch("delta", out.shape))
+            rows = ROWS_TOGETHER if is_small and len(out) % ROWS_TOGETHER == 0 else len(out)
+            stack = left[start : start + len(out)].reshape(-1, rows, len(right))
+            delta = np.matmul(stack, right, out=scratch("delta", (len(stack), rows, self.columns)))
+            out += delta.reshape(out.shape)
 
         return fill
 

@@ -16,7 +16,7 @@ from tunegate.core.errors import StageFailed
 from tunegate.export.floats import fits_dtype, from_float32, scratch
 from tunegate.export.fp8 import Quantized, Scales
 from tunegate.export.outputs import Output
-from tunegate.export.recipes import Fill
+from tunegate.export.recipes import ROWS_TOGETHER, Fill
 
 PIECE_BYTES = 4 << 20
 # A block of this many values stays in the processor's cache, yet is large enough that threads seldom wait.
@@ -65,6 +65,10 @@ def _not_finite_error(name: str, dtype: str, *, is_overflow: bool) -> StageFaile
     return StageFailed.of("export.values", name, "Some of its values are NaN or infinite.", remedy)
 
 
+def _whole_groups(rows: int) -> int:
+    return rows - rows % ROWS_TOGETHER or max(1, rows)
+
+
 def _jobs(outputs: Iterable[tuple[str, Output]], *, is_remote: bool) -> Iterator[Job]:
     """Split the tensors into pieces. An unchanged tensor is copied as bytes, and any other is computed."""
     for name, output in outputs:
@@ -77,8 +81,8 @@ def _jobs(outputs: Iterable[tuple[str, Output]], *, is_remote: bool) -> Iterator
             fill = output.recipe.prepare()
             rows = output.recipe.rows
             row_bytes = output.size_bytes // rows
-            piece_rows = max(1, PIECE_BYTES // row_bytes)
-            block_rows = piece_rows if is_remote else max(1, CACHED_VALUES // output.recipe.columns)
+            piece_rows = _whole_groups(PIECE_BYTES // row_bytes)
+            block_rows = piece_rows if is_remote else _whole_groups(CACHED_VALUES // output.recipe.columns)
             for start in range(0, rows, piece_rows):
                 yield Job(
                     min(piece_rows, rows - start) * row_bytes,

@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import xxhash
 
@@ -72,14 +73,15 @@ def write_plan(plan: ExportPlan, manifest: Manifest, target: Target, progress: P
         digest = xxhash.xxh3_128()
         start = done_bytes
         for piece in pieces:
-            digest.update(piece)
+            hashed = hasher.submit(digest.update, piece)
             yield piece
+            hashed.result()  # The next piece may reuse this one's memory.
             done_bytes += len(piece)
             if progress:
                 progress(done_bytes, total_bytes)
         written[name] = ExportedFile(size_bytes=done_bytes - start, digest=f"xxh3-128:{digest.hexdigest()}")
 
-    with target.publishing(total_bytes, last=CONFIG) as write:
+    with target.publishing(total_bytes, last=CONFIG) as write, ThreadPoolExecutor(1) as hasher:
         plan.source.files.fetch(plan.source.weight_files)
         for file, shard in shards.items():
             pieces = tensor_bytes(shard.items(), plan.source.files.source)
