@@ -169,8 +169,12 @@ Resources:
           Condition: {"Null": {"aws:ResourceTag/tunegate:pipeline": "false"}}
         # A version of a package takes no tags.
         - Effect: Allow
-          Action: "sagemaker:CreateModelPackage"
+          Action: ["sagemaker:CreateModelPackage", "sagemaker:UpdateModelPackage"]
           Resource: {"Fn::Sub": "arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:model-package*"}
+        # A package has no role, so SageMaker looks its image up with the caller's rights.
+        - Effect: Allow
+          Action: ["ecr:BatchCheckLayerAvailability", "ecr:BatchGetImage", "ecr:DescribeImages", "ecr:GetDownloadUrlForLayer"]
+          Resource: {"Fn::Sub": "arn:${AWS::Partition}:ecr:${AWS::Region}:*:repository/*"}
         - Effect: Allow
           Action: "iam:PassRole"
           Resource: {"Fn::Sub": "${ExecutionRole.Arn}"}

@@ -201,6 +201,6 @@ def test_only_the_back_ends_and_their_chooser_ask_which_one_is_in_use():
     folders = [package, package / "flows", package / "tasks"]
     sources = {path for folder in folders for path in folder.rglob("*.py")}
     found = {path.relative_to(package).as_posix() for path in sources if asking.search(path.read_text())}
-    # `diagnose --endpoint` and the `sagemaker://` addresses of `compare` are for SageMaker alone.
+    # `diagnose --endpoint`, `size`'s prices and the `sagemaker://` addresses of `compare` are for SageMaker alone.
     outside = {name for name in found if not name.startswith(("backends/local/", "backends/sagemaker/"))}
-    assert outside == {"run/backends.py", "api/diagnosis.py", "api/contenders.py"}
+    assert outside == {"run/backends.py", "api/diagnosis.py", "api/contenders.py", "api/sizing.py"}

@@ -13,6 +13,7 @@ import tiny
 import yaml
 from standin import hub as standin
 from test_sagemaker_release import ROOT, live_answer, ship, states  # noqa: F401
+from test_sagemaker_savings import go_back
 
 from tunegate import TunegateError
 from tunegate.core.findings import Finding, Report
@@ -88,6 +89,17 @@ def test_a_later_release_replaces_the_hubs_model_and_a_registered_one_is_kept(aw
 
 
 @full
+def test_the_run_after_a_rollback_takes_the_publication_back(aws, hub, ship):  # noqa: F811
+    first = ship("old", *BOTH).record
+    ship("new", *BOTH)
+    go_back()
+    assert ship("old", *BOTH).record.published["registry"] == first.published["registry"]
+    assert [package["ModelApprovalStatus"] for package in aws.packages] == ["Approved", "Rejected"]
+    weights = hub.repositories["acme/bot"]["files"]["model.safetensors"]
+    assert weights == Path(first.artifact, "model.safetensors").read_bytes()
+
+
+@full
 @pytest.mark.parametrize("moment", ["publish", "pushing"])
 def test_a_run_that_is_killed_while_it_publishes_is_completed(aws, hub, ship, taught, moment):  # noqa: F811
     ship("old", "serve.candidate=false")
@@ -96,6 +108,7 @@ def test_a_run_that_is_killed_while_it_publishes_is_completed(aws, hub, ship, ta
     assert subprocess.run(arguments, capture_output=True).returncode == -signal.SIGKILL
     record = tiny.run_stages("tunegate.yaml", *settings).record
     assert (bool(record.up_to_date_with), states()) == (True, ["replaced", "live"])
+    assert not list(next(stored_runs("bot")).folder.parent.glob("*/.publish-*"))
     assert (len(hub.repositories["acme/bot"]["commits"]), len(aws.packages)) == (1, 1)
 
 

@@ -197,7 +197,8 @@ def score_facts(folder, rows=15, right=4, other="live", on="held_out", **setting
 def load_facts(folder, **measured):
     load = Load(concurrency=2, input_tokens=5, output_tokens=8, first_token_ms=100, tokens_per_second=10)
     usual = {"requests": 9, "errors": 0, "first_token_ms": 100, "tokens_per_second": 10, "mean_output_tokens": 8}
-    return measure_smoke(SmokePlan([], 16, True, True), [], (load, LoadResult(**usual | measured)))
+    smoke = SmokePlan([Probe([{"role": "user", "content": "Hi"}], SmokeCase(prompt="Hi"))], 16, True, True)
+    return measure_smoke(smoke, [Reply(200, "", "Hello.", "stop", 2)], (load, LoadResult(**usual | measured)))
 
 
 def smoke_facts(folder, status=200, text="It is all going very well here.", finish_reason="stop", probed="Yes", **case):

@@ -106,6 +106,7 @@ def test_a_first_release_that_fails_leaves_nothing_billing(aws, ship):  # noqa: 
     with pytest.raises(TunegateError, match="prefill-memory"):
         ship("old", ZERO, QUICK)
     assert (aws.things["endpoint"], aws.things["inference-component"], aws.things["model"]) == ({}, {}, {})
+    assert "prefill-memory" in command("diagnose", "--endpoint", "bot").stdout
 
 
 @full
@@ -120,6 +121,16 @@ def test_after_a_kill_one_release_is_live_on_a_fallback_and_scales_to_zero(aws, 
     sleep(aws)
     assert (answer(), states(), len(aws.things["model"])) == ("new news", ["replaced", "rejected", "live"], 4)
     assert aws.billing() == [("bot", "ml.g5.12xlarge for endpoint usage", 1)]
+
+
+@full
+def test_a_kill_while_the_scaling_is_off_leaves_the_endpoint_awake(aws, ship, taught):  # noqa: F811
+    ship("old", ZERO, QUICK)
+    sleep(aws)
+    settings = [ZERO.replace("2", "3"), QUICK, f"model={taught['new news']}"]
+    arguments = [sys.executable, killed_run.__file__, "promotion", "run", *(f"--set={word}" for word in settings)]
+    assert subprocess.run(arguments, capture_output=True).returncode == -signal.SIGKILL
+    assert (aws.component_targets, aws.things["inference-component"]["bot"].copies) == ({}, 1)
 
 
 @full

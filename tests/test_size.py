@@ -64,6 +64,16 @@ def test_limits_and_a_heavier_load_cost_more_and_own_prices_count(llama):
         options(llama, input_tokens=1_000_000)
 
 
+def test_tgis_own_limits_count(tmp_path):
+    model = sparse.build(tmp_path, sparse.MODELS[sparse.QWEN_7B]["config"])
+    load = {"concurrency": 300, "input_tokens": 1500, "output_tokens": 50, "price": {"g7.2xlarge": 0.1}}
+    report, sizing = size(str(model), SizeOptions(engine="tgi:3.3.6", **load))
+    assert min(option.count for option in sizing.options) == 3  # Each router takes 128 requests.
+    assert "ml.g7.2xlarge" in report.not_checked[-1]
+    old = size(str(model), SizeOptions(engine="tgi:1.4.5", **load))[1].options
+    assert all(int(option.env["MAX_INPUT_LENGTH"]) >= 1500 for option in old)
+
+
 def test_the_command_takes_prices_from_aws_where_it_has_credentials(aws, llama):
     arguments = ["size", llama, "--engine", VLLM, *(f"--{key.replace('_', '-')}={n}" for key, n in LOAD.items())]
     result = json.loads(command(*arguments, "--json").stdout)
@@ -108,3 +118,9 @@ def test_auto_takes_the_cheapest_and_keeps_it(aws, ship):  # noqa: F811
     assert ('id="cost"' in page, 'r="8"' in page, "<th>Forecast</th>" in page) == (True, True, True)
     sizing = ship("new", *settings, "aws.prices={ml.g5.2xlarge: 0.1}").record.sizing
     assert (sizing.options[0].instance, sizing.chosen.instance) == ("ml.g5.2xlarge", "ml.g5.xlarge")
+
+
+@pytest.mark.full
+def test_auto_keeps_a_live_type_that_is_not_in_the_table(aws, ship):  # noqa: F811
+    ship("old", "serve.instance=ml.g5.2xlarge", "serve.candidate=false")
+    assert ship("new", "serve.instance=auto", "serve.candidate=false").record.sizing.chosen.instance == "ml.g5.2xlarge"

@@ -159,8 +159,8 @@ def test_newer_images_have_reversed_slices_and_break(model):
 
 
 def test_a_template_that_never_ends_is_stopped(model):
-    set_template(model, "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}")
-    assert found(model) == {"hygiene.template-rendering"}
+    set_template(model, "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}")
+    assert found(model) == {"hygiene.template-cost"}
 
 
 def in_transformers(text, roles):

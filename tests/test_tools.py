@@ -122,8 +122,8 @@ def test_a_wrong_parser_is_blocked_and_the_right_one_offered(checked):
         (
             "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
             {},
-            {"shards.tool-template"},
-            "too many",
+            {"shards.tool-template", "hygiene.template-cost"},
+            "3 seconds",
         ),
         (published.template("lfm2"), {}, {"shards.tool-form"}, "earlier tool calls"),
         (HERMES, {"SM_VLLM_MAX_MODEL_LEN": "512"}, {"hygiene.tool-variable"}, "Set it to hermes"),

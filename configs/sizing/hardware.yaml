@@ -14,7 +14,8 @@ gpus:
   B300: [7750, 2250, 900]
   RTX PRO Server 6000: [1597, 468, 64]
 
-# Each type is the smallest with its GPUs, so no other is cheaper. The value is USD an hour on demand, or null if unknown.
+# Each type is the smallest with its GPUs, so a larger one only costs more.
+# The value is USD an hour on demand, or null if unknown.
 # These are AWS's list prices for SageMaker as public projects quote them. None was read from AWS for this table.
 prices_as_of: 2026-10
 prices:
@@ -38,7 +39,12 @@ prices:
   ml.g7e.48xlarge: 41.4304
   ml.p4d.24xlarge: 25.2513
   ml.p5.48xlarge: 63.296
+  # Quoted without a date or a region, beside the same price for ml.g5.12xlarge.
+  ml.g4dn.xlarge: 0.736
+  ml.g4dn.12xlarge: 4.89
   ml.p4de.24xlarge: null
   ml.p5.4xlarge: null
+  ml.p5e.48xlarge: null
   ml.p5en.48xlarge: null
   ml.p6-b200.48xlarge: null
+  ml.p6-b300.48xlarge: null

@@ -1,6 +1,7 @@
 """SageMaker's operations, with the refusals that the real ones have, and its quotas and prices."""
 
 import json
+import time
 
 from moto.applicationautoscaling.models import applicationautoscaling_backends
 
@@ -242,9 +243,18 @@ class SageMaker:
 
     def UpdateInferenceComponent(self, request):
         policy = request.get("DeploymentConfig", {}).get("RollingUpdatePolicy")
-        if policy and 2 * policy["MaximumBatchSize"]["Value"] > request["RuntimeConfig"]["CopyCount"]:
-            raise Refusal("A batch must be at most half of the copies.")
-        self._get("inference-component", request).change("Updating", request)
+        component = self._get("inference-component", request)
+        if policy and not component.copies / 20 <= policy["MaximumBatchSize"]["Value"] <= component.copies / 2:
+            raise Refusal("A batch must be 5% to 50% of the copies.")
+        component.change("Updating", request)
+
+    def UpdateInferenceComponentRuntimeConfig(self, request):
+        component = self._get("inference-component", request)
+        if component.status != "InService":
+            raise Refusal(f'Cannot update in-progress inference component "{component.name}".')
+        component.scale_to(request["DesiredRuntimeConfig"]["CopyCount"])
+        component.modified = time.time()
+        return {"InferenceComponentArn": arn("inference-component", component.name)}
 
     def DeleteInferenceComponent(self, request):
         self._get("inference-component", request).change("Deleting")
@@ -263,6 +273,11 @@ class SageMaker:
             name = f"{request['ModelPackageGroupName']}/{len(self.packages) + 1}"
             self.packages.append(made := request | {"ModelPackageArn": arn("model-package", name)})
         return {"ModelPackageArn": made["ModelPackageArn"]}
+
+    def UpdateModelPackage(self, request):
+        (package,) = (each for each in self.packages if each["ModelPackageArn"] == request["ModelPackageArn"])
+        package |= request
+        return {"ModelPackageArn": request["ModelPackageArn"]}
 
     def ListModelPackages(self, request):
         found = [each for each in self.packages if each["ModelPackageGroupName"] == request["ModelPackageGroupName"]]

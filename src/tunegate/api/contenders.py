@@ -14,7 +14,7 @@ from pydantic_core import PydanticCustomError
 
 from tunegate.artifact.sources import HUB_URL, open_source
 from tunegate.config.quality import api_address
-from tunegate.core.errors import ConfigError, StageFailed
+from tunegate.core.errors import ConfigError, StageFailed, TunegateError
 from tunegate.core.home import home
 from tunegate.data.questions import Question, question_of
 from tunegate.data.rows import Message, Row
@@ -65,12 +65,13 @@ def open_contenders(addresses: Sequence[str]) -> list[Contender]:
 def _open(address: str, key_variable: str | None) -> Contender:
     """Find the model and read its headers, so that a mistyped name is reported before any model has answered."""
     if address.startswith(SAGEMAKER):
-        from tunegate.backends.sagemaker import client, components, invoke
+        from tunegate.backends.sagemaker import client, endpoints, hosting, invoke
 
-        aws, name, component = client.Aws(None), address.removeprefix(SAGEMAKER), None
-        with suppress(client.Denied):  # A caller may be allowed to ask an endpoint, and not to describe it.
-            component = components.component_of(aws, name)
-        return partial(_ask_endpoint, address, partial(invoke.ask, aws, name, component=bool(component)))
+        aws, name, found = client.Aws(None), address.removeprefix(SAGEMAKER), None
+        with suppress(TunegateError):  # A caller may be able to ask an endpoint, and not to describe it.
+            found = endpoints.describe(aws, name)
+        component = bool(found) and hosting.hosts_component(found["EndpointConfigName"])
+        return partial(_ask_endpoint, address, partial(invoke.ask, aws, name, component=component))
     if _is_endpoint(address):
         url, _, model = address.partition("#")
         try:

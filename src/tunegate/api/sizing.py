@@ -18,7 +18,7 @@ from tunegate.engines.plan import ExportFormat
 from tunegate.export.plan import forecast_export
 from tunegate.facts.subject import Subject
 from tunegate.gate.validation import Validation
-from tunegate.sizing.hardware import Prices, choose_prices
+from tunegate.sizing.hardware import Prices, choose_prices, gpu_named
 from tunegate.sizing.options import Sizer, ranked, variants
 from tunegate.store.sizing import Option, Sizing
 
@@ -58,7 +58,9 @@ def size(model: str, options: SizeOptions) -> tuple[Report, Sizing]:
     judged = plain.validation.report(resolve_plan(plain.model, engine.name, Hardware()))
     if found:
         warnings = [finding for finding in judged.findings if finding.severity == "warning"]
-        report = Report(findings=warnings, not_checked=["the weights' values (run: tunegate check)"])
+        unknown = [name for name in options.price if not gpu_named(instances()[name].gpu)]
+        skipped = [f"{name} (no speed is known for its hardware)" for name in unknown]
+        report = Report(findings=warnings, not_checked=["the weights' values (run: tunegate check)", *skipped])
         return report, Sizing(engine=engine.name, load=load, prices=prices.source, options=ranked(found))
     if judged.errors:
         raise GateBlocked(judged)

@@ -10,9 +10,6 @@ from tunegate.config.values import HUB_DATASETS
 def conflicts(pipeline: Pipeline) -> Iterator[Problem]:
     yield from _training_conflicts(pipeline.train)
     yield from _quality_conflicts(pipeline)
-    if pipeline.publish.registry and not (pipeline.serve and pipeline.serve.backend == "sagemaker"):
-        message = "A registered model is an image and files on S3, which only a release on SageMaker has."
-        yield Problem("publish.registry", message, "Remove it, or set serve.backend to sagemaker.")
     if pipeline.publish.hub and pipeline.publish.hub.lower() == pipeline.model.lower():
         yield Problem("publish.hub", "It would replace the model that this pipeline starts from.", "Name another.")
     if not (data := pipeline.data):

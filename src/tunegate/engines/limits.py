@@ -29,6 +29,7 @@ class Limits:
     cached_tokens: int
     """The key/value cache must hold this many tokens for the engine to start."""
     sequences: int = 0
+    """The engine answers this many requests at once."""
     prefill_shrinks: bool = False
     """Whether the engine lowers the prefill to what fits in memory."""
     bounds: tuple[Bound, ...] = ()

@@ -59,8 +59,7 @@ def proof_rows(record: RunRecord) -> list[tuple[str, str, str]]:
     if not (result := record.load):
         return []
     # A forecast is for an instance type, so it says nothing of an endpoint on this machine.
-    serve = record.pipeline["serve"]
-    chosen = record.sizing.chosen if record.sizing and serve["backend"] == "sagemaker" else None
+    chosen = record.sizing.chosen if record.sizing and record.sizing.is_rented else None
 
     def measured(value: float | None) -> str:
         return "not measured" if value is None else f"{value:,.0f}"
@@ -78,7 +77,7 @@ def proof_rows(record: RunRecord) -> list[tuple[str, str, str]]:
         (
             "Tokens in an answer",
             measured(result.mean_output_tokens),
-            f"{serve['load']['output_tokens']:,}",
+            f"{record.pipeline['serve']['load']['output_tokens']:,}",
         ),
     ]
 

@@ -56,6 +56,9 @@ def _conflicts(pipeline: Pipeline) -> Iterator[Problem]:
         yield from conflicts.training_conflicts(pipeline.train)
     if pipeline.serve and _serves_on_sagemaker(pipeline):
         yield from conflicts.serving_conflicts(pipeline.serve)
+    elif pipeline.publish.registry:
+        message = "A registered model is an image and files on S3, which only a release on SageMaker has."
+        yield Problem("publish.registry", message, "Remove it, or set serve.backend to sagemaker.")
 
 
 def load_pipeline(path: Path, overrides: Sequence[str] = (), *, checks_options: bool = True) -> Pipeline:

@@ -9,12 +9,13 @@ from tunegate.backends.base.host import Host
 from tunegate.config.load import Load
 from tunegate.config.pipeline import Serve
 from tunegate.config.values import AUTO
-from tunegate.core.errors import ConfigError
+from tunegate.core.errors import ConfigError, GateBlocked
 from tunegate.core.findings import Report
 from tunegate.engines.candidates import with_shards
 from tunegate.engines.catalog import load_engine
 from tunegate.engines.instances import Hardware, instances
-from tunegate.engines.launch import resolve_plan
+from tunegate.engines.launch import Launch, resolve_plan
+from tunegate.engines.limits import token_limits
 from tunegate.engines.plan import ServingPlan
 from tunegate.engines.tools import with_tools
 from tunegate.engines.variables import read_variables
@@ -73,24 +74,31 @@ class Placer:
         chooses = serve.instance == AUTO and target.gpus is None
         others = serve.instances[1:] if target.instance else []
         plans = [self._plan(hardware) for hardware in (target, *map(instances().__getitem__, others))]
-        if serve.load:
-            self._require_room(serve.load, plans[0])
+        for plan in plans:
+            self._require_room(plan)
         if not chooses and not (serve.load and target.instance):
             return Placement(plans, serve.count)
 
         sizer = Sizer(self.forecast, self.validation, serve.load or self._light_load(), prices(), quantize)
-        by_type = {name: self._plan(instances()[name]) for name in sizer.prices.usd_per_hour}
+        names = [*sizer.prices.usd_per_hour, *([live.instance] if live and live.instance else [])]
+        by_type = {name: self._plan(instances()[name]) for name in dict.fromkeys(names)}
         options = ranked(filter(None, (sizer.cheapest(plan, serve.count) for plan in by_type.values())))
         sizing = Sizing(engine=self.engine, load=sizer.load, prices=sizer.prices.source, options=options)
+        sizing.is_rented = bool(self.host and self.host.is_rented)
         if not chooses:
-            sizing.chosen = sizer.forecast(plans[0], serve.count)
-            is_short = sizing.chosen and not sizer.carries_load(sizing.chosen)
-            return Placement(
-                plans, serve.count, sizing, ["by the forecast, serve.load is too much for it"] * bool(is_short)
-            )
+            forecasts = [sizer.forecast(plan, serve.count) for plan in plans]
+            sizing.chosen = forecasts[0]
+            short = [option.instance for option in forecasts if option and not sizer.carries_load(option)]
+            notes = [f"by the forecast, serve.load is too much for {serve.count} x {name}" for name in short]
+            return Placement(plans, serve.count, sizing, notes)
         if not (chosen := self._choice(options, live)):
             if not self.validation.passes(plans[0]):  # The gate then says what is wrong with the model itself.
                 return Placement(plans, serve.count)
+            if options:
+                message = f"serve.load needs at least {min(option.count for option in options)} instances."
+                raise GateBlocked.of(
+                    "size.none", "serve.autoscaling.max_count", message, "Raise it, or lower the load."
+                )
             raise sizer.nothing_fits("serve.instance")
         sizing.chosen = chosen
         why = "which still passes" if live and live.instance == chosen.instance else "the cheapest that passes"
@@ -115,8 +123,16 @@ class Placer:
             else Load(concurrency=1, input_tokens=half, output_tokens=half)
         )
 
-    def _require_room(self, load: Load, plan: ServingPlan) -> None:
-        limit = self.host.token_limit(plan, self.forecast) if self.host else None
-        if limit and load.total_tokens > limit and (plan.instance or self.serve.instance != AUTO):
-            message = f"A request would have {load.total_tokens:,} tokens, and the endpoint takes {limit:,}."
-            raise ConfigError.of("config.invalid", "serve.load", message, "Ask for fewer, or raise the engine's limit.")
+    def _require_room(self, plan: ServingPlan) -> None:
+        """Refuse a load whose every request the engine would refuse."""
+        if not (load := self.serve.load) or not self.host or (self.serve.instance == AUTO and not plan.instance):
+            return
+        most_input = token_limits(Launch(self.forecast, plan)).input_tokens if self.host.is_rented else None
+        for what, tokens, limit in (
+            ("request", load.total_tokens, self.host.token_limit(plan, self.forecast)),
+            ("prompt", load.input_tokens, most_input),
+        ):
+            if limit and tokens > limit:
+                message = f"A {what} would have {tokens:,} tokens, and the endpoint takes {limit:,}."
+                remedy = "Ask for fewer, or raise the engine's limit."
+                raise ConfigError.of("config.invalid", "serve.load", message, remedy)

@@ -1,5 +1,6 @@
 """The publish stage. It comes after the release and undoes nothing. Each destination says whether it is done."""
 
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,6 +19,8 @@ from tunegate.export import hub_upload
 from tunegate.report.card import model_card
 from tunegate.run.context import RunContext
 from tunegate.store.receipts import Receipt
+
+DOWNLOAD = ".publish-"
 
 
 class _Model(NamedTuple):
@@ -51,7 +54,9 @@ def _to_hub(run: RunContext, model: _Model, name: str) -> str:
     with ExitStack() as stack:
         if model.place.startswith("s3://"):
             note(f"downloading {model.place}")
-            folder = Path(stack.enter_context(TemporaryDirectory(prefix=".publish-", dir=run.stored.folder)), "model")
+            for left in run.stored.folder.parent.glob(f"*/{DOWNLOAD}*"):  # A run that was killed left it.
+                shutil.rmtree(left, ignore_errors=True)
+            folder = Path(stack.enter_context(TemporaryDirectory(prefix=DOWNLOAD, dir=run.stored.folder)), "model")
             files = open_s3(model.place, read_values=False)
             download(files, files.sizes, folder)
         note(f"pushing to {name}")

@@ -92,10 +92,11 @@ class Sizer:
 
     def cheapest(self, plan: ServingPlan, least_count: int = 1) -> Option | None:
         """Return the fewest instances of this plan that carry the load, if the plan passes the gates."""
-        total = token_limits(Launch(self.model, plan)).total_tokens or self.model.geometry.positions
-        if 0 < total < self.load.total_tokens:
+        limits, load = token_limits(Launch(self.model, plan)), self.load
+        total = limits.total_tokens or self.model.geometry.positions
+        if 0 < total < load.total_tokens or 0 < (limits.input_tokens or 0) < load.input_tokens:
             return None
-        counts = range(least_count, max(least_count, min(self.load.concurrency, MOST_INSTANCES)) + 1)
+        counts = range(least_count, max(least_count, min(load.concurrency, MOST_INSTANCES)) + 1)
         if not self.carries_load(self.forecast(plan, counts[-1])) or not self.validation.passes(plan):
             return None
         enough = bisect.bisect_left(counts, True, key=lambda count: self.carries_load(self.forecast(plan, count)))

@@ -34,6 +34,8 @@ class Sizing(BaseModel):
     """The cheapest comes first."""
     chosen: Option | None = None
     """The forecast for what a pipeline serves on."""
+    is_rented: bool = False
+    """Whether the endpoint really runs on that instance type. A local one may only be judged for it."""
 
 
 class LoadResult(BaseModel):

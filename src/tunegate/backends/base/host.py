@@ -125,6 +125,10 @@ class Host(Protocol[Release]):
 
     # Asking an endpoint.
 
+    @property
+    def is_rented(self) -> bool:
+        """Say whether releases run on the instance type that they were planned for."""
+
     def token_limit(self, plan: ServingPlan, model: Checkpoint) -> int | None:
         """Return the most tokens that a prompt and its answer may have together."""
 

@@ -91,6 +91,10 @@ class LocalHost:
     def launch_plan(self, plan: ServingPlan, *, chat: bool) -> ServingPlan:
         return plan if self.serves_with_transformers else vllm_server.launch_plan(plan, self.name)
 
+    @property
+    def is_rented(self) -> bool:
+        return False
+
     def token_limit(self, plan: ServingPlan, model: Checkpoint) -> int | None:
         own = None if self.serves_with_transformers else token_limits(Launch(model, plan)).total_tokens
         return own or model.geometry.positions

@@ -6,12 +6,16 @@ from typing import Any
 from tunegate.backends.sagemaker import waiting
 from tunegate.backends.sagemaker.client import Aws
 from tunegate.backends.sagemaker.endpoints import CLOCK_SLACK_SECONDS, Endpoint, describe, send, serves
-from tunegate.backends.sagemaker.hosting import VARIANT, hosts_component
+from tunegate.backends.sagemaker.hosting import VARIANT, batch_copies, hosts_component
 from tunegate.backends.sagemaker.logs import COMPONENT_GROUPS
 from tunegate.config.aws import Autoscaling
 from tunegate.store.cloud import CloudRelease
 
 WAKE_POLICY = "tunegate-wake"
+
+
+def _copies(description: Any) -> int:
+    return int(description.get("RuntimeConfig", {}).get("DesiredCopyCount", 0))
 
 
 class Component(Endpoint):
@@ -38,13 +42,23 @@ class Component(Endpoint):
     def is_asleep(self) -> bool:
         return not (self.settled() or {}).get("RuntimeConfig", {}).get("CurrentCopyCount")
 
+    def wake(self, copies: int = 1) -> None:
+        """Start copies of the model that it holds, until there are this many."""
+        found = self.settled()
+        if found and found["EndpointStatus"] == "InService" and _copies(found) < copies:
+            request = {"InferenceComponentName": self.name, "DesiredRuntimeConfig": {"CopyCount": copies}}
+            self._change("update_inference_component_runtime_config", request, found)
+            self.settled()
+
     def serve(self, release: CloudRelease, deployment: dict[str, Any] | None) -> None:
         """Create or update the component. A sleeping one is woken, as only a running copy shows that a model starts."""
+        if deployment:
+            self.wake(release.count)  # A rolling update needs at least two copies to replace.
         before, started = self.settled(), time.time() - CLOCK_SLACK_SECONDS
         if before and before["EndpointStatus"] == "Failed":
             self.delete()
             before = None
-        copies = max(release.count, (before or {}).get("RuntimeConfig", {}).get("DesiredCopyCount", 0))
+        copies = max(release.count, _copies(before or {}))
         request = {
             "InferenceComponentName": self.name,
             "RuntimeConfig": {"CopyCount": copies},
@@ -54,9 +68,11 @@ class Component(Endpoint):
             place = {"EndpointName": self.name, "VariantName": VARIANT, "Tags": list(self.tags)}
             self._change("create_inference_component", request | place, before)
         elif not serves(before, release.name):
-            self._change(
-                "update_inference_component", request | ({"DeploymentConfig": deployment} if deployment else {}), before
-            )
+            if deployment:
+                batch = {"MaximumBatchSize": {"Type": "COPY_COUNT", "Value": batch_copies(copies)}}
+                policy = deployment["RollingUpdatePolicy"] | batch
+                request["DeploymentConfig"] = deployment | {"RollingUpdatePolicy": policy}
+            self._change("update_inference_component", request, before)
         if not serves(after := self.settled(), release.name):
             raise self._failure(after or {"EndpointStatus": "deleted"}, started)
 

@@ -1,6 +1,7 @@
 """Finds the cause of an endpoint's failure in its description and its CloudWatch log."""
 
 from tunegate.backends.sagemaker.client import Aws
+from tunegate.backends.sagemaker.components import Component
 from tunegate.backends.sagemaker.endpoints import describe
 from tunegate.backends.sagemaker.hosting import hosts_component
 from tunegate.backends.sagemaker.logs import COMPONENT_GROUPS, ENDPOINT_GROUPS, NEWEST_STREAMS, endpoint_log
@@ -13,11 +14,16 @@ from tunegate.core.signatures import diagnose
 def diagnose_endpoint(aws: Aws, name: str) -> list[Finding]:
     # A deleted endpoint, such as a removed candidate, still has a log.
     found = describe(aws, name)
+    has_component = bool(found) and hosts_component(found["EndpointConfigName"])
+    if has_component and found["EndpointStatus"] == "InService":
+        found |= Component(aws, name).describe() or {}
     # If the endpoint is healthy, the logs of the instances that it has replaced are irrelevant.
     is_healthy = found and found["EndpointStatus"] == "InService" and not found.get("FailureReason")
     serving = sum(v.get("CurrentInstanceCount", 1) for v in found.get("ProductionVariants", [])) if is_healthy else 0
-    groups = COMPONENT_GROUPS if found and hosts_component(found["EndpointConfigName"]) else ENDPOINT_GROUPS
+    groups = COMPONENT_GROUPS if has_component else ENDPOINT_GROUPS
     log = endpoint_log(aws, name, instances=serving or NEWEST_STREAMS, groups=groups)
+    if found is None and not log:
+        log = endpoint_log(aws, name, groups=(groups := COMPONENT_GROUPS))
     if found is None and not log:
         message = f"There is no such endpoint in {aws.region}, and no log of one."
         raise ConfigError.of("config.invalid", name, message, "Check the name and --region.")

@@ -86,6 +86,10 @@ class SageMakerHost:
             region = self._connection.settings.region if self._connection.settings else None
         return with_image(with_variables(plan, chat=chat), region, self._settings.image)
 
+    @property
+    def is_rented(self) -> bool:
+        return True
+
     def token_limit(self, plan: ServingPlan, model: Checkpoint) -> int | None:
         return token_limits(Launch(model, plan)).total_tokens or model.geometry.positions
 
@@ -198,8 +202,10 @@ class SageMakerHost:
 
     def promote(self, release: CloudRelease) -> str:
         # A rollback goes back at once, with no canary and no alarms.
-        deployment = hosting.rolling_update if release.component else hosting.deployment_config
-        self._live.promote(release, None if release.was_live else deployment(self._settings))
+        serve = self._settings
+        fleet = min(each.count for each in (release, *self._live.history.record.in_state("live")))
+        deployment = hosting.rolling_update(serve) if release.component else hosting.deployment_config(serve, fleet)
+        self._live.promote(release, None if release.was_live else deployment)
         return self.name
 
     def commit(self, release: CloudRelease) -> None:

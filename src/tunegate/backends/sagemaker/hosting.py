@@ -87,8 +87,9 @@ def component_config_request(account: Account, release: CloudRelease, size_bytes
     assert release.autoscaling is not None
     request = _config(account, release, size_bytes, with_models=False)
     request |= {"ExecutionRoleArn": account.role, **account.vpc}
-    # An update starts a new copy before it stops an old one, which takes one more instance.
-    scaling = {"Status": "ENABLED", "MinInstanceCount": 0, "MaxInstanceCount": release.autoscaling.max_count + 1}
+    # An update starts a batch of new copies before it stops old ones, which takes more instances.
+    most = release.autoscaling.max_count + batch_copies(release.autoscaling.max_count)
+    scaling = {"Status": "ENABLED", "MinInstanceCount": 0, "MaxInstanceCount": most}
     request["ProductionVariants"][0] |= {"ManagedInstanceScaling": scaling}
     return {"EndpointConfigName": f"{account.name}-zero-{digest_of(request)[:8]}", **request}
 
@@ -115,9 +116,14 @@ def component_specification(release: CloudRelease, size_bytes: int) -> dict[str,
     return {"Specifications": [{"InstanceType": name, **each} for name, each in by_type.items()]}
 
 
+def batch_copies(copies: int) -> int:
+    """Return the smallest batch that SageMaker updates, which is 5% of the copies."""
+    return math.ceil(copies / 20)
+
+
 def rolling_update(serve: Serve) -> dict[str, Any] | None:
     """Return how a component's update watches the alarms. Without any, SageMaker's default does."""
-    policy = {"MaximumBatchSize": {"Type": "COPY_COUNT", "Value": 1}, "WaitIntervalInSeconds": serve.bake_seconds}
+    policy = {"WaitIntervalInSeconds": serve.bake_seconds}
     return {"RollingUpdatePolicy": policy, **_alarms(serve)} if serve.alarms else None
 
 
@@ -131,11 +137,11 @@ def watch_seconds(serve: Serve) -> tuple[int, int]:
     return serve.bake_seconds if serve.canary_percent else 0, serve.bake_seconds if serve.alarms else 0
 
 
-def deployment_config(serve: Serve) -> dict[str, Any]:
+def deployment_config(serve: Serve, count: int) -> dict[str, Any]:
     canary_seconds, final_seconds = watch_seconds(serve)
     routing: dict[str, Any] = {"Type": "ALL_AT_ONCE", "WaitIntervalInSeconds": canary_seconds}
     if serve.canary_percent:
-        size = {"Type": "INSTANCE_COUNT", "Value": max(1, serve.count * serve.canary_percent // 100)}
+        size = {"Type": "INSTANCE_COUNT", "Value": max(1, count * serve.canary_percent // 100)}
         routing |= {"Type": "CANARY", "CanarySize": size}
     policy = {
         "TrafficRoutingConfiguration": routing,

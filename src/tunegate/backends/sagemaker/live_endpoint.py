@@ -75,6 +75,8 @@ class LiveEndpoint:
 
     def _switch(self, old: CloudRelease | None, config: str, deployment: dict[str, Any] | None = None) -> None:
         new = self._record.named(config)
+        if old and old.component:
+            self.component.wake()  # If this run is killed with the scaling off, nothing else would wake it.
         if old and old.autoscaling:
             self._holder(old).stop_scaling()
         if new and new.component_config:

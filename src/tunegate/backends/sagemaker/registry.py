@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable
+from typing import Any
 
 from tunegate.backends.sagemaker import hosting
 from tunegate.backends.sagemaker.account import Account
@@ -16,8 +17,8 @@ from tunegate.store.reuse import digest_of
 MOST_SCORES = 40  # A package has room for 50 properties.
 
 
-def _versions(account: Account, group: str) -> dict[str, str] | None:
-    """Map each version's description to its ARN, or return None if there is no such group."""
+def _versions(account: Account, group: str) -> dict[str, Any] | None:
+    """Map each version's description to its summary, or return None if there is no such group."""
     try:
         account.aws.call("sagemaker", "describe_model_package_group", ModelPackageGroupName=group)
     except Refused as error:
@@ -27,7 +28,7 @@ def _versions(account: Account, group: str) -> dict[str, str] | None:
     listed = account.aws.listed(
         "sagemaker", "list_model_packages", "ModelPackageSummaryList", ModelPackageGroupName=group
     )
-    return {each.get("ModelPackageDescription"): each["ModelPackageArn"] for each in listed}
+    return {each.get("ModelPackageDescription"): each for each in listed}
 
 
 def _properties(release: CloudRelease, card_uri: str) -> dict[str, str]:
@@ -38,12 +39,31 @@ def _properties(release: CloudRelease, card_uri: str) -> dict[str, str]:
     return {re.sub(r"[^\w.:/=+@-]", "_", key)[:128]: value for key, value in found.items() if len(value) <= 256}
 
 
+def _description(release: CloudRelease) -> str:
+    return f"Release {release.name}, made by tunegate"
+
+
+def _reject_rolled_back(history: History, versions: dict[str, Any]) -> None:
+    """Keep whatever deploys the newest approved version from deploying a release that was taken back."""
+    for release in history.record.history:
+        version = versions.get(_description(release), {})
+        if release.rolled_back and release.state != "live" and version.get("ModelApprovalStatus") == "Approved":
+            history.aws.call(
+                "sagemaker",
+                "update_model_package",
+                ModelPackageArn=version["ModelPackageArn"],
+                ModelApprovalStatus="Rejected",
+                ApprovalDescription="The release was rolled back.",
+            )
+
+
 def register(account: Account, history: History, run_id: str, group: str, card: Callable[[], str]) -> str:
     """Return the ARN of the release's version, which is made only if the group does not have it yet."""
     aws, release = account.aws, next(each for each in history.record.history if each.run_id == run_id)
-    description, versions = f"Release {release.name}, made by tunegate", _versions(account, group)
+    description, versions = _description(release), _versions(account, group)
+    _reject_rolled_back(history, versions or {})
     if versions and description in versions:
-        return versions[description]
+        return str(versions[description]["ModelPackageArn"])
     if versions is None:
         aws.call("sagemaker", "create_model_package_group", ModelPackageGroupName=group, Tags=account.tags)
     release.is_registered = True

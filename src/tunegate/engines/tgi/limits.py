@@ -1,10 +1,12 @@
 """Works out TGI's token limits as its launcher does."""
 
 import math
+import re
 
 from tunegate.engines.launch import AMPERE, Launch
 from tunegate.engines.limits import Bound, Limits, context_tokens, limit_name
 
+DEFAULT_REQUESTS = 128  # The router answers any further request with 429.
 DEFAULT_TOKENS = 4096
 
 
@@ -75,7 +77,10 @@ def token_limits(launch: Launch) -> Limits:
     # Warm-up fills one prefill with requests of the longest input, and reserves the longest total for each.
     requests = min(math.ceil(prefill / (most_input or prefill)), given.get("max_batch_size", prefill))
     prefill = min(prefill, requests * (most_input or prefill))
+    stated = launch.plan.env.get("MAX_CONCURRENT_REQUESTS", "")
+    accepted = int(stated) if re.fullmatch(r"[0-9]{1,12}", stated) else DEFAULT_REQUESTS
     return Limits(
+        sequences=min(accepted, given.get("max_batch_size", accepted)),
         input_tokens=most_input,
         prefill_tokens=prefill,
         cached_tokens=max(prefill, requests * (total or 0)),
