@@ -69,6 +69,7 @@ def test_batches_answer_as_transformers_does_one_row_at_a_time(tmp_path, model_t
     assert {answer.has_ended for answer in answers[:-2]} == {True, False}
 
 
+@pytest.mark.full
 def test_bad_data_and_a_worse_shipped_model_leave_the_live_release_alone(base, tmp_path):
     path = sorting.write_pipeline(tmp_path, base)
     first = tiny.run_stages(path).record

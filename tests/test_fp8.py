@@ -125,7 +125,7 @@ def test_transformers_loads_each_architecture(name, tmp_path):
 
 @full
 @pytest.mark.downloads
-@pytest.mark.parametrize("name", ["Qwen3 MoE", "Qwen3.5", "Qwen3.5 MoE", "Gemma 4", "DeepSeek V3", "LFM2"])
+@pytest.mark.parametrize("name", [name for name in current_models.MODELS if not name.startswith(OWN_EXPERTS)])
 def test_the_loader_of_vllm_takes_it(name, tmp_path, engines):
     export_model(current_models.save(tmp_path / "base", name, torch.bfloat16), "out", engine=VLLM, quantize="fp8")
     report = check_model("out", engine=VLLM, ask_engine=True)
@@ -170,7 +170,7 @@ def test_the_gates_judge_the_quantized_model_and_training_is_reused(base, tmp_pa
 @full
 @pytest.mark.downloads
 def test_the_demo_in_fp8_passes_its_gates():
-    done = tiny.command("run", "--json", "--set=export.quantize=fp8")
+    done = tiny.command("run", "--json", "--set=export.quantize=fp8", f"--set=revision={tiny.DEMO_REVISION}")
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert tiny.checkpoint(Path(result["artifact"])).packing.has_fp8

@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 from packaging.requirements import Requirement
+from tiny import DEMO_REVISION
 
 from tunegate.artifact import hub
 from tunegate.artifact.headers import read_header
@@ -66,7 +67,8 @@ def test_the_demo_runs_from_the_wheel_once_its_extra_is_installed(wheel, tmp_pat
     subprocess.run([python, "-m", "pip", "install", "--quiet", wheel], check=True)
 
     checked = subprocess.run(
-        [tunegate, "check", DEMO_MODEL, "--instance=ml.g5.12xlarge", "--json"], capture_output=True
+        [tunegate, "check", DEMO_MODEL, f"--revision={DEMO_REVISION}", "--instance=ml.g5.12xlarge", "--json"],
+        capture_output=True,
     )
     rules = {finding["rule"] for finding in json.loads(checked.stdout)["findings"] if finding["severity"] == "error"}
     assert rules == {"shards.attention-heads", "shards.kv-heads"}
@@ -76,7 +78,9 @@ def test_the_demo_runs_from_the_wheel_once_its_extra_is_installed(wheel, tmp_pat
     advised = json.loads(refused.stdout)["findings"][0]["remedy"].removeprefix("Run: ")
     subprocess.run([*shlex.split(advised), "--quiet"], check=True)
 
-    done = subprocess.run([tunegate, "run", "--json"], capture_output=True, text=True)
+    done = subprocess.run(
+        [tunegate, "run", "--json", f"--set=revision={DEMO_REVISION}"], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert result["metrics"]["tuned_loss"] <= 0.8 * result["metrics"]["base_loss"]
@@ -93,7 +97,7 @@ def test_the_demo_runs_from_the_wheel_once_its_extra_is_installed(wheel, tmp_pat
 @pytest.mark.downloads
 def test_a_hub_model_is_planned_without_its_weights(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
-    files = hub.open_hub(DEMO_MODEL, None)
+    files = hub.open_hub(DEMO_MODEL, DEMO_REVISION)
     with files.peek("model.safetensors") as stream:
         assert read_header("model.safetensors", stream).required_bytes == files.sizes["model.safetensors"]
     assert files.folder.is_relative_to(tmp_path)

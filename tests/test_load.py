@@ -85,17 +85,19 @@ def test_a_load_that_the_model_cannot_read_is_refused_in_the_plan(ship):  # noqa
 
 @pytest.mark.full
 @pytest.mark.parametrize("backend", ["local", pytest.param("vllm", marks=pytest.mark.downloads)])
-def test_a_real_endpoint_that_is_too_slow_is_not_promoted(ship, request, backend):  # noqa: F811
+def test_a_real_endpoint_that_is_too_slow_is_not_promoted(ship, request, tmp_path, backend):  # noqa: F811
     """No machine is as fast as the second limits ask, or as slow as the first allow."""
+    base = tiny.save_model(tmp_path / "base", hidden_size=128)  # vLLM's attention on a CPU needs heads of size 32.
+    old, new = (f"model={tiny.teach(base, tmp_path / age, f'{age} news')}" for age in ("old", "new"))
     settings = [f"serve.backend={backend}"]
     if backend == "vllm":
         request.getfixturevalue("real_vllm")
         settings.append(f"serve.env={json.dumps(CPU_SETTINGS | {'SM_VLLM_MAX_MODEL_LEN': 128})}")
-    passed = ship("old news", *settings, load(first_token_ms=200_000, tokens_per_second=0.01))
+    passed = ship("old news", old, *settings, load(first_token_ms=200_000, tokens_per_second=0.01))
     assert (passed.load.requests, passed.load.errors) == (14, 0)
     assert passed.load.mean_output_tokens == 8 or backend != "vllm"
     with pytest.raises(TunegateError) as refusal:
-        ship("new news", *settings, load(first_token_ms=0.01, tokens_per_second=1e9))
+        ship("new news", new, *settings, load(first_token_ms=0.01, tokens_per_second=1e9))
     wanted = {"smoke.first-token", "smoke.speed"} if backend == "vllm" else {"smoke.first-token"}
     assert tiny.rules(refusal.value.report, "error") >= wanted
     assert [release.state for release in Releases.load("bot").history] == ["live", "rejected"]

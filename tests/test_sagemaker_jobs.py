@@ -179,6 +179,7 @@ def test_lasting_throttling_at_the_start_leaves_no_job(aws, pipeline, live, monk
     assert_only_the_old_release(aws)
 
 
+@pytest.mark.full
 def test_a_job_outlasts_lost_contact_and_not_a_lack_of_capacity(aws, pipeline, monkeypatch):
     monkeypatch.setattr("tunegate.backends.sagemaker.waiting.OUTAGE_SECONDS", 0)
     aws.faults["job"].append("never starts")

@@ -221,6 +221,7 @@ def test_throttling_and_lost_answers_are_sat_out(aws, ship):
     assert (live_answer(aws), list(aws.things["endpoint"]), states()) == ("new news", ["bot"], ["replaced", "live"])
 
 
+@pytest.mark.full
 def test_status_rollback_and_down_work_from_another_machine(aws, ship, monkeypatch, tmp_path):
     admin = aws.client("sagemaker")
     first, second, third = (

@@ -127,10 +127,12 @@ def test_after_a_kill_one_release_is_live_on_a_fallback_and_scales_to_zero(aws, 
 def test_a_kill_while_the_scaling_is_off_leaves_the_endpoint_awake(aws, ship, taught):  # noqa: F811
     ship("old", ZERO, QUICK)
     sleep(aws)
-    settings = [ZERO.replace("2", "3"), QUICK, f"model={taught['new news']}"]
-    arguments = [sys.executable, killed_run.__file__, "promotion", "run", *(f"--set={word}" for word in settings)]
+    settings = [ZERO, QUICK, f"model={taught['new news']}"]
+    aws.faults["component Updating"].append(WARM_UP)
+    arguments = [sys.executable, killed_run.__file__, "component", "run", *(f"--set={word}" for word in settings)]
     assert subprocess.run(arguments, capture_output=True).returncode == -signal.SIGKILL
-    assert (aws.component_targets, aws.things["inference-component"]["bot"].copies) == ({}, 1)
+    aws.things["inference-component"]["bot"].thread.join()
+    assert (aws.component_targets, aws.things["inference-component"]["bot"].copies, answer()) == ({}, 1, "old news")
 
 
 @full

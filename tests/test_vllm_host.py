@@ -9,7 +9,7 @@ import httpx
 import pytest
 import tiny
 from standin import vllm_server
-from tiny import command
+from tiny import DEMO_REVISION, command
 
 from tunegate.backends.local import gpus
 from tunegate.core.errors import ConfigError
@@ -104,6 +104,7 @@ def test_two_servers_fit_if_their_shares_of_each_gpu_do(machine, first, second, 
     assert gpus.fit_together(first, second) == gpus.fit_together(second, first) == fit
 
 
+@pytest.mark.full
 def test_models_that_do_not_fit_together_are_swapped_and_a_failure_restores_the_old_one(machine, taught):
     first, _ = released(taught["old news"], env={"SM_VLLM_MAX_MODEL_LEN": 100})
     url = first["endpoint"]["url"]
@@ -152,6 +153,7 @@ CPU_SETTINGS = {
 @pytest.mark.timeout(3600)
 def test_the_demo_on_a_real_vllm_through_a_second_release_and_a_rollback(real_vllm):
     settings = ["serve.backend=vllm", "serve.ask_engine=true", f"serve.env={json.dumps(CPU_SETTINGS)}"]
+    settings.append(f"revision={DEMO_REVISION}")
 
     def release(*more):
         done = command("run", "--json", *(f"--set={setting}" for setting in (*settings, *more)))

@@ -49,6 +49,10 @@ def _vocabulary():
     return core.to_str()
 
 
+# The tests of the demo judge its answers, so they need the same weights each time.
+DEMO_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+
+
 def tokenizer(template=TEMPLATE):
     return PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(_vocabulary()),

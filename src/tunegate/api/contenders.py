@@ -70,7 +70,7 @@ def _open(address: str, key_variable: str | None) -> Contender:
         aws, name, found = client.Aws(None), address.removeprefix(SAGEMAKER), None
         with suppress(TunegateError):  # A caller may be able to ask an endpoint, and not to describe it.
             found = endpoints.describe(aws, name)
-        component = bool(found) and hosting.hosts_component(found["EndpointConfigName"])
+        component = bool(found and hosting.hosts_component(found["EndpointConfigName"]))
         return partial(_ask_endpoint, address, partial(invoke.ask, aws, name, component=component))
     if _is_endpoint(address):
         url, _, model = address.partition("#")
