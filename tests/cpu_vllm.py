@@ -69,6 +69,11 @@ def _score(folder, tokens):
 
 
 def _main(asked, answered):
+    import torch
+
+    # vLLM's kernels for AMX and AVX-512 take neither float32 latent attention nor LFM2's convolutions.
+    torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
+
     import vllm.entrypoints.llm
     import vllm.v1.worker.cpu_worker  # noqa: F401 (each model gets a fork, which then has these imports)
     from vllm.model_executor.models import registry
