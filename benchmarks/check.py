@@ -41,6 +41,9 @@ def compare_quick_checks(folder: Path) -> None:
     mixture = quick_checks("90,000 tensors", build(folder / "mixture", MIXTURE_90K))
     compare({"import great_expectations": ([sys.executable, "-c", "import great_expectations"], 0), **dense})
     compare(dense | mixture)
+    load = ["--concurrency", 16, "--input-tokens", 1000, "--output-tokens", 200]
+    size = [sys.executable, "-m", "tunegate", "size", folder / "70b", *load, "--engine"]
+    compare({f"70B, size, for {engine}": ([*size, engine], 0) for engine in ("tgi", "vllm")})
 
 
 def compare_asking(folder: Path) -> None:

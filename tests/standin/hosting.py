@@ -34,7 +34,8 @@ class Endpoint:
             return stale
         self.seen.set()
         variants = [{"VariantName": "AllTraffic", "CurrentInstanceCount": self.count}] * self.has_started
-        if variants and "InstancePools" in self.cloud.variant(self.config):
+        has_config = self.config in self.cloud.things["endpoint-config"]
+        if variants and has_config and "InstancePools" in self.cloud.variant(self.config):
             pool = {"InstanceType": self.cloud.pool(self.config)["InstanceType"], "CurrentInstanceCount": self.count}
             variants[0]["InstancePools"] = [pool]
         return {
