@@ -148,8 +148,8 @@ def _pattern(module: str) -> str:
     if tower := OTHER_TOWER.search(module) or PREDICTION_HEAD.search(module):
         return f"re:.*{re.escape(tower[0])}.*"
     inner = NUMBER.split(module)[-1].lstrip(".") if NUMBER.search(module) else module.rpartition(".")[2]
-    # vLLM's name for LFM2's `conv` is `short_conv`.
-    return rf"re:(.*\.)?{'(short_)?' * inner.startswith('conv.')}{re.escape(inner)}$"
+    prefix = "(short_)?" if inner.startswith("conv.") else ""  # vLLM's name for LFM2's `conv` is `short_conv`.
+    return rf"re:(.*\.)?{prefix}{re.escape(inner)}$"
 
 
 def quantize(source: Checkpoint, weights: Weights) -> None:

@@ -17,7 +17,7 @@ from tunegate.artifact.layout import Shape
 from tunegate.export.floats import Floats, scratch, to_float32
 
 PASS_VALUES = 1 << 21
-# OpenBLAS multiplies small matrices where they lie, which is twice as fast as its way with large ones.
+# OpenBLAS does a product of up to this many multiplications without copying its inputs, nearly twice as fast.
 SMALL_PRODUCT = 10**6
 ROWS_TOGETHER = 4
 

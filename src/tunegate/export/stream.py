@@ -66,7 +66,8 @@ def _not_finite_error(name: str, dtype: str, *, is_overflow: bool) -> StageFaile
 
 
 def _whole_groups(rows: int) -> int:
-    return rows - rows % ROWS_TOGETHER or max(1, rows)
+    """Round down to whole groups, which a low-rank update multiplies fastest. Fewer rows than a group stay."""
+    return rows - rows % ROWS_TOGETHER if rows >= ROWS_TOGETHER else max(1, rows)
 
 
 def _jobs(outputs: Iterable[tuple[str, Output]], *, is_remote: bool) -> Iterator[Job]:

@@ -96,6 +96,8 @@ class Host(Protocol[Release]):
     """
 
     name: str
+    is_rented: bool
+    """Whether releases run on the instance type that they were planned for."""
     loads_from_disk: bool
     """Whether the model is loaded from this machine's disk."""
     serves_with_transformers: bool
@@ -124,10 +126,6 @@ class Host(Protocol[Release]):
         """Add what this host needs to launch the plan, such as an image, so that the gates judge that too."""
 
     # Asking an endpoint.
-
-    @property
-    def is_rented(self) -> bool:
-        """Say whether releases run on the instance type that they were planned for."""
 
     def token_limit(self, plan: ServingPlan, model: Checkpoint) -> int | None:
         """Return the most tokens that a prompt and its answer may have together."""

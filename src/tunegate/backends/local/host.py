@@ -36,6 +36,7 @@ from tunegate.store.runs import Endpoint, stored_runs
 class LocalHost:
     """Implements `Host` with a server for each release, `transformers serve` or vLLM, behind one front."""
 
+    is_rented = False
     loads_from_disk = True
     answer_seconds: int | None = None
 
@@ -90,10 +91,6 @@ class LocalHost:
 
     def launch_plan(self, plan: ServingPlan, *, chat: bool) -> ServingPlan:
         return plan if self.serves_with_transformers else vllm_server.launch_plan(plan, self.name)
-
-    @property
-    def is_rented(self) -> bool:
-        return False
 
     def token_limit(self, plan: ServingPlan, model: Checkpoint) -> int | None:
         own = None if self.serves_with_transformers else token_limits(Launch(model, plan)).total_tokens

@@ -23,7 +23,8 @@ def diagnose_endpoint(aws: Aws, name: str) -> list[Finding]:
     groups = COMPONENT_GROUPS if has_component else ENDPOINT_GROUPS
     log = endpoint_log(aws, name, instances=serving or NEWEST_STREAMS, groups=groups)
     if found is None and not log:
-        log = endpoint_log(aws, name, groups=(groups := COMPONENT_GROUPS))
+        groups = COMPONENT_GROUPS  # A deleted endpoint no longer says which kind it was.
+        log = endpoint_log(aws, name, groups=groups)
     if found is None and not log:
         message = f"There is no such endpoint in {aws.region}, and no log of one."
         raise ConfigError.of("config.invalid", name, message, "Check the name and --region.")

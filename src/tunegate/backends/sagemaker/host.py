@@ -37,6 +37,7 @@ from tunegate.store.runs import Endpoint
 class SageMakerHost:
     """Implements `Host`. Each release has a model, an endpoint config and, while it is tested, its own endpoint."""
 
+    is_rented = True
     loads_from_disk = False
     serves_with_transformers = False
     answer_seconds: int | None = 60
@@ -85,10 +86,6 @@ class SageMakerHost:
         except StageFailed:  # The `aws` gate reports this, and the model can still be judged.
             region = self._connection.settings.region if self._connection.settings else None
         return with_image(with_variables(plan, chat=chat), region, self._settings.image)
-
-    @property
-    def is_rented(self) -> bool:
-        return True
 
     def token_limit(self, plan: ServingPlan, model: Checkpoint) -> int | None:
         return token_limits(Launch(model, plan)).total_tokens or model.geometry.positions
@@ -201,10 +198,11 @@ class SageMakerHost:
         self._live.candidate(release).delete()  # The update of the live endpoint needs the same quota.
 
     def promote(self, release: CloudRelease) -> str:
-        # A rollback goes back at once, with no canary and no alarms.
         serve = self._settings
+        # A canary may be at most half of the instances, so it is sized for the smaller of the two fleets.
         fleet = min(each.count for each in (release, *self._live.history.record.in_state("live")))
         deployment = hosting.rolling_update(serve) if release.component else hosting.deployment_config(serve, fleet)
+        # A rollback goes back at once, with no canary and no alarms.
         self._live.promote(release, None if release.was_live else deployment)
         return self.name
 
