@@ -298,6 +298,16 @@ def test_canary_alarms_and_autoscaling(aws, ship):
     assert policy["TrafficRoutingConfiguration"]["CanarySize"] == {"Type": "INSTANCE_COUNT", "Value": 1}
 
 
+@pytest.mark.full
+def test_a_canary_is_sized_for_the_smaller_fleet(aws, ship):
+    aws.quotas["ml.g5.xlarge for endpoint usage"] = 6
+    settings = ("serve.canary_percent=50", "serve.candidate=false")
+    ship("old", "serve.count=2", *settings)
+    ship("new", "serve.count=4", *settings)
+    policy = aws.requests("sagemaker:UpdateEndpoint")[-1]["DeploymentConfig"]["BlueGreenUpdatePolicy"]
+    assert (policy["TrafficRoutingConfiguration"]["CanarySize"]["Value"], live_answer(aws)) == (1, "new news")
+
+
 FORMS = {
     "tgi:3.3.6": ("tgi:3.3.6", [], "messages", "tgi3.3.6-gpu-py311-cu124"),
     "tgi:2.2.0": ("tgi:2.2.0", [], "messages", "tgi2.2.0"),

@@ -110,6 +110,16 @@ def test_a_first_release_that_fails_leaves_nothing_billing(aws, ship):  # noqa: 
 
 
 @full
+def test_a_failed_component_is_an_error_though_its_endpoint_is_in_service(aws, ship):  # noqa: F811
+    ship("old", ZERO, QUICK)
+    assert command("diagnose", "--endpoint", "bot").returncode == 0
+    component = aws.things["inference-component"]["bot"]
+    component.status, component.reason = "Failed", "The copy did not start."
+    result = command("diagnose", "--endpoint", "bot")
+    assert (result.returncode, "Failed. The copy did not start." in result.stdout) == (1, True)
+
+
+@full
 @pytest.mark.parametrize("moment", ["candidate", "component", "promoted"])
 def test_after_a_kill_one_release_is_live_on_a_fallback_and_scales_to_zero(aws, ship, taught, moment):  # noqa: F811
     aws.sold_out.add("ml.g5.xlarge")

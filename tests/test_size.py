@@ -17,6 +17,8 @@ from tunegate import TunegateError, check_model
 from tunegate.api.sizing import size
 from tunegate.artifact.recorded_layouts import layout_from_files
 from tunegate.config.size_options import SizeOptions
+from tunegate.run.backends import load_pipeline
+from tunegate.run.planning import make_plan
 from tunegate.sizing.hardware import gpu_named
 from tunegate.sizing.speed import Coefficients, count_work, fit, forecast_speed
 
@@ -124,3 +126,34 @@ def test_auto_takes_the_cheapest_and_keeps_it(aws, ship):  # noqa: F811
 def test_auto_keeps_a_live_type_that_is_not_in_the_table(aws, ship):  # noqa: F811
     ship("old", "serve.instance=ml.g5.2xlarge", "serve.candidate=false")
     assert ship("new", "serve.instance=auto", "serve.candidate=false").record.sizing.chosen.instance == "ml.g5.2xlarge"
+
+
+@pytest.fixture
+def plan(aws, exported, tmp_path):
+    path = tmp_path / "tunegate.yaml"
+    path.write_text(f"{{name: bot, model: {exported}, serve: {{backend: sagemaker, engine: 'tgi:3.3.6'}}}}")
+
+    def make(concurrency, *overrides):
+        load = f"serve.load={{concurrency: {concurrency}, input_tokens: 30, output_tokens: 4}}"
+        return make_plan(load_pipeline(path, [load, *overrides]), path)
+
+    return make
+
+
+@pytest.mark.full
+def test_auto_names_the_count_that_autoscaling_forbids(plan):
+    with pytest.raises(TunegateError, match=r"(?s)serve\.autoscaling\.max_count.*at least 3 instances"):
+        plan(300, "serve.instance=auto", "serve.autoscaling.max_count=2")  # Each router takes 128 requests.
+
+
+@pytest.mark.full
+def test_a_load_whose_prompts_the_engine_would_refuse_is_refused_by_the_plan(plan):
+    with pytest.raises(TunegateError, match="A prompt would have 30 tokens, and the endpoint takes 20"):
+        plan(1, "serve.instance=ml.g5.xlarge", "serve.env={MAX_INPUT_TOKENS: 20, MAX_TOTAL_TOKENS: 40}")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("count", "short"), [(1, ["1 x ml.g5.xlarge", "1 x ml.g5.2xlarge"]), (3, [])])
+def test_the_plan_names_each_fallback_that_the_load_is_too_much_for(plan, count, short):
+    notes = plan(300, "serve.instance=[ml.g5.xlarge, ml.g5.2xlarge]", f"serve.count={count}").release_notes
+    assert [note.split("too much for ")[1] for note in notes if "too much for" in note] == short
