@@ -15,7 +15,7 @@ install: .venv/.installed
 	touch $@
 
 demo: install
-	$(BIN)/tunegate run
+	$(BIN)/tunegate demo
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

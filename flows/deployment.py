@@ -1,5 +1,6 @@
 """Registers the flow's deployment on a Prefect server."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import cast
 from uuid import UUID
@@ -7,6 +8,7 @@ from uuid import UUID
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.deployments.runner import RunnerDeployment
+from prefect.exceptions import ObjectNotFound
 from prefect.schedules import Cron
 from prefect.types.entrypoint import EntrypointType
 from prefect.workers.process import ProcessWorker
@@ -14,11 +16,21 @@ from prefect.workers.process import ProcessWorker
 from tunegate.config.loading import find_pipeline_file
 from tunegate.config.schedule import Schedule
 from tunegate.core.errors import TunegateError
-from tunegate.flows.shorthand import DEPLOYMENT
+from tunegate.flows.shorthand import DEPLOYMENT, FLOW
 from tunegate.flows.train_and_serve import train_and_serve
 from tunegate.run.backends import load_pipeline
 
 WORK_POOL = "tunegate"
+NO_SCHEDULE = Schedule(cron="@weekly")
+
+
+def _is_paused() -> bool:
+    """Say whether someone has paused the deployment's schedule. Prefect forgets that when the time is edited."""
+    with suppress(ObjectNotFound), get_client(sync_client=True) as client:
+        schedules = client.read_deployment_by_name(f"{FLOW}/{DEPLOYMENT}").schedules
+        real = [each for each in schedules if getattr(each.schedule, "cron", None) != NO_SCHEDULE.cron]
+        return bool(real) and not any(each.active for each in real)
+    return False
 
 
 def read_pipeline(config: str | None = None) -> dict[str, object]:
@@ -28,7 +40,11 @@ def read_pipeline(config: str | None = None) -> dict[str, object]:
         schedule = load_pipeline(path).schedule
     except TunegateError as error:
         raise SystemExit(str(error)) from None
-    return {"config": str(path), "active": bool(schedule), **(schedule or Schedule(cron="@weekly")).model_dump()}
+    return {
+        "config": str(path),
+        "active": bool(schedule) and not _is_paused(),
+        **(schedule or NO_SCHEDULE).model_dump(),
+    }
 
 
 def register(pipeline_file: Path, schedule: Schedule | None) -> bool:
@@ -43,7 +59,7 @@ def register(pipeline_file: Path, schedule: Schedule | None) -> bool:
         train_and_serve,
         name=DEPLOYMENT,
         parameters={"config": str(pipeline_file), "overrides": []},
-        schedules=[Cron(schedule.cron, timezone=schedule.timezone)] if schedule else [],
+        schedules=[Cron(schedule.cron, timezone=schedule.timezone, active=not _is_paused())] if schedule else [],
         work_pool_name=WORK_POOL,
         entrypoint_type=EntrypointType.MODULE_PATH,
     ).apply()

@@ -26,7 +26,7 @@ Instance = Annotated[str | None, _optional("Another instance", type="string", en
 Shards = Annotated[Annotated[int, Field(ge=1)] | None, _optional("Another number", type="integer", minimum=1)]
 
 
-@flow(name="train-and-serve", on_cancellation=[after_cancel], on_crashed=[after_crash])
+@flow(name="train-and-serve", persist_result=False, on_cancellation=[after_cancel], on_crashed=[after_crash])
 def train_and_serve(
     config: str,
     overrides: Overrides = None,

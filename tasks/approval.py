@@ -1,6 +1,7 @@
 """Pauses a run until someone answers in Prefect's UI."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from prefect.exceptions import FlowPauseTimeout
 from prefect.flow_runs import pause_flow_run
@@ -13,25 +14,24 @@ from tunegate.report.summary import verdict
 from tunegate.store.runs import Run
 from tunegate.tasks.notifications import notify
 from tunegate.tasks.publishing import publish
+from tunegate.tasks.sharing import for_prefect
 
 POLL_SECONDS = 3
 
 
 class Approval(RunInput):
-    # Listing the values makes Prefect's form show a choice. It would otherwise show a switch, which starts as off.
-    approve: bool = Field(
-        title="Decision", json_schema_extra={"enum": [True, False], "x-enum-varnames": ["Release it", "Turn it down"]}
-    )
+    # Prefect's older UI sends an untouched true or false as false, and an untouched choice of texts as nothing.
+    decision: Literal["Release it", "Turn it down"] = Field(title="Decision")
     reason: str = ""
 
 
 def ask_for_approval(notified: Sequence[str], run: Run, hours: float) -> None:
-    record = run.record
+    record, shown = run.record, for_prefect(run.record)
     # The form's own description comes first, where a long one would push the decision out of sight.
-    reason = Field(default="", title="Reason", description=approval_details(record))
+    reason = Field(default="", title="Reason", description=approval_details(shown))
     detailed = create_model("Approval", __base__=Approval, reason=(str, reason))
-    form = detailed.with_initial_data(description=approval_markdown(record))
-    publish("report", run_markdown(record), verdict(record))
+    form = detailed.with_initial_data(description=approval_markdown(shown))
+    publish("report", run_markdown(shown), verdict(record))
     notify(notified, record)
     try:
         # The pause has the run's own key, because a Retry would otherwise find the earlier answer.
@@ -42,6 +42,7 @@ def ask_for_approval(notified: Sequence[str], run: Run, hours: float) -> None:
             "release.approval", record.name, message, "Retry the run, which does not retrain."
         ) from None
     assert isinstance(answer, Approval)
-    record.approval = f"{'Approved' if answer.approve else 'Turned down'}. {answer.reason}".strip()
-    if not answer.approve:
+    is_approved = answer.decision == "Release it"
+    record.approval = f"{'Approved' if is_approved else 'Turned down'}. {answer.reason}".strip()
+    if not is_approved:
         raise GateBlocked.of("release.approval", record.name, record.approval, "To be asked again, retry the run.")

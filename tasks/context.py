@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from prefect import State
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 from prefect.states import Completed
 
 from tunegate.config.loading import find_pipeline_file, read_notified, read_pipeline_name
@@ -54,7 +54,7 @@ def pipeline_run(config: str, overrides: Sequence[str], start_from: Start, *, fo
                 record_refusal(Run.new(known[0], {}), error)
         raise
     approve = partial(ask_for_approval, pipeline.notify) if has_ui.get() else None
-    options = RunOptions(force, start_from, approve, flow_run.id)
+    options = RunOptions(force, start_from, approve, flow_run.id, deployment.id and f"{deployment.id} {config}")
     with progress.listening(partial(forward, pipeline.notify)), recorded(pipeline, path, options) as run:
         yield run
 

@@ -11,6 +11,7 @@ from prefect.runtime import flow_run
 from prefect.states import Crashed
 
 from tunegate.core import progress
+from tunegate.core.privacy import shared
 from tunegate.gate.markdown import report_markdown
 from tunegate.report.artifact import run_markdown
 from tunegate.report.summary import verdict
@@ -18,6 +19,7 @@ from tunegate.run.events import RunEnded, RunFoundDead
 from tunegate.store.runs import Run, RunRecord
 from tunegate.tasks.notifications import notify
 from tunegate.tasks.publishing import best_effort, log_warnings, publish
+from tunegate.tasks.sharing import for_prefect, shows_rows
 
 LOGGED_STEPS = 50
 
@@ -36,10 +38,12 @@ def forward(notified: Sequence[str], event: progress.Event) -> None:
     logger = get_run_logger()
     match event:
         case progress.Note(text) | progress.JobOutput(text):
-            logger.info("%s", text)
+            if line := text if shows_rows() else shared(text):
+                logger.info("%s", line)
         case progress.TrainingStep(step, total, loss) if step % max(1, total // LOGGED_STEPS) == 0:
             logger.info("step %d of %d, loss %.4f", step, total, loss)
         case progress.GateJudged(gate, report):
+            report = report if shows_rows() else report.shared()
             publish(f"gate-{gate}", report_markdown(gate, report), f"The {gate} gate: {report.verdict}")
             log_warnings(report)
         case RunFoundDead(record):
@@ -47,10 +51,11 @@ def forward(notified: Sequence[str], event: progress.Event) -> None:
             _mark_crashed(record)
             notify(notified, record)
         case RunEnded(record):
-            publish("report", run_markdown(record), verdict(record))
+            publish("report", run_markdown(for_prefect(record)), verdict(record))
             logger.info("The report is %s", Run(record).report)
-            if record.endpoint:
-                logger.info("Serving at %s. Try: %s", record.endpoint.place, record.endpoint.example_request)
+            if endpoint := for_prefect(record).endpoint:
+                example = endpoint.example_request and f" Try: {endpoint.example_request}"
+                logger.info("Serving at %s.%s", endpoint.place, example)
                 logger.info("Stop it with: tunegate down %s", record.name)
             if record.state != "passed" or (record.endpoint and not record.up_to_date_with):
                 notify(notified, record)

@@ -12,7 +12,7 @@ from prefect.runtime import flow_run
 from tunegate.core.errors import ConfigError
 from tunegate.core.masking import mask, printable
 from tunegate.report.scores import score_text
-from tunegate.report.summary import summary_lines, verdict
+from tunegate.report.summary import lead_lines, summary_lines, verdict
 from tunegate.store.runs import RunRecord
 
 
@@ -33,11 +33,18 @@ def load_blocks(names: Sequence[str]) -> list[Any]:
 
 def notify(names: Sequence[str], record: RunRecord) -> None:
     link = [f"Prefect: {flow_run.ui_url}"] if names and flow_run.id == record.flow_run_id and flow_run.ui_url else []
+    record = record.shared()
     subject = f"{record.name}: {verdict(record)}"
     for name in names:
         try:
             (block,) = load_blocks([name])
-            lines = [subject, *map(mask, score_text(record.scorecard)), *summary_lines(record), *link]
+            lines = [
+                subject,
+                *lead_lines(record),
+                *map(mask, score_text(record.scorecard)),
+                *summary_lines(record),
+                *link,
+            ]
             block.notify(printable("\n".join(lines)), subject)
         # Each service fails in its own way, and its message may hold the webhook's secret address.
         except Exception as error:

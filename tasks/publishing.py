@@ -13,7 +13,7 @@ from prefect.exceptions import PrefectException
 
 from tunegate.core.errors import TunegateError
 from tunegate.core.findings import Report
-from tunegate.core.masking import printable
+from tunegate.core.masking import mask, printable
 
 OWN_FAILURE = re.compile(r": error [\w.-]+ \(")
 
@@ -56,5 +56,5 @@ def _tidied(record: logging.LogRecord) -> bool:
         text, record.exc_info = str(error), None
     elif text.startswith("Finished in state") and OWN_FAILURE.search(text):
         text = text.partition("(")[0]  # The state's message would repeat the findings.
-    record.msg, record.args = "%s", (printable(text),)
+    record.msg, record.args = "%s", (printable(mask(text)),)
     return True

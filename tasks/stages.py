@@ -16,6 +16,7 @@ from tunegate.run import serve as serve_stage
 from tunegate.run import train as train_stage
 from tunegate.run import validate as validate_stage
 from tunegate.tasks.retries import RETRY_DELAYS_SECONDS, is_transient
+from tunegate.tasks.sharing import hiding_rows
 
 Inputs = ParamSpec("Inputs")
 Result = TypeVar("Result")
@@ -29,7 +30,7 @@ def _as_task(stage: Callable[Inputs, Result], *, retries: bool = True) -> Callab
         retries=len(RETRY_DELAYS_SECONDS) if retries else 0,
         retry_delay_seconds=RETRY_DELAYS_SECONDS,
         retry_condition_fn=is_transient,
-    )(stage)
+    )(hiding_rows()(stage))
 
     @wraps(stage)
     def call(*values: Inputs.args, **named: Inputs.kwargs) -> Result:

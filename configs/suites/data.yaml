@@ -155,8 +155,48 @@ expectations:
   meta:
     rule: data.held-out-unseen
     table: splits
-    message: "{rows_also_in_other_split} of {rows} held-out prompts are also in the training data, so the held-out loss makes the model look better than it is."
+    message: "{rows_also_in_other_split} of {rows} held-out prompts are also in the training data, so those rows are not scored."
     remedy: Remove them from one of the two files.
+
+- type: expect_column_values_to_be_between
+  kwargs:
+    column: unseen_rows
+    min_value: 1
+    row_condition:
+      type: and
+      conditions:
+      - {type: comparison, column: {name: split}, operator: "==", parameter: held_out}
+      - {type: comparison, column: {name: rows}, operator: ">=", parameter: 1}
+  severity: critical
+  meta:
+    rule: data.rows-to-score
+    table: splits
+    may_be_empty: true
+    message: "The model is trained on the prompts of all {rows} held-out rows, so none is left to judge it by."
+    remedy: Give data.held_out rows that are in no training data, or remove that key so that tunegate holds some out.
+
+- type: expect_column_values_to_be_between
+  kwargs: {column: identical_share, max_value: 0.5}
+  severity: critical
+  meta:
+    rule: data.most-pairs-differ
+    table: identical_pairs
+    may_be_empty: true
+    message: "In {identical_pairs} of the {pairs} pairs, chosen and rejected are the same answer, which teaches nothing. This is the first."
+    remedy: See whether both columns were filled from one source.
+
+- type: expect_column_values_to_be_between
+  kwargs:
+    column: identical_pairs
+    max_value: 0
+    row_condition: {type: comparison, column: {name: identical_share}, operator: "<=", parameter: 0.5}
+  severity: warning
+  meta:
+    rule: data.pairs-differ
+    table: identical_pairs
+    may_be_empty: true
+    message: "In {identical_pairs} of the {pairs} pairs, chosen and rejected are the same answer, which teaches nothing. This is the first."
+    remedy: Correct them, or remove them.
 
 - type: expect_column_values_to_not_be_in_set
   kwargs: {column: kind, value_set: [undeclared, arguments]}

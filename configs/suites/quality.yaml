@@ -36,9 +36,31 @@ expectations:
     message: "The new model scores {value} on {rows} held-out rows, and quality.min asks for {floor}."
     remedy: The report shows the rows that it gets wrong. Train on more like them, or lower the floor.
 
-# The p-values allow for all scores together, so equal models break one of the next two rules in at most 5% of runs.
+- type: expect_column_values_to_be_null
+  kwargs: {column: cause}
+  severity: critical
+  meta:
+    rule: quality.live-compared
+    table: uncompared
+    may_be_empty: true
+    rank: 1
+    message: "The new model cannot be compared with the one that it replaces: {cause}."
+    remedy: Restore the files, or add held-out rows that neither model was trained on. Or judge the two yourself, as with `tunegate compare`, and waive this rule.
+
+# The p-values allow for all scores on both sets of rows together. A few rows cannot reach 5%, so a large fall counts too.
 - type: expect_column_values_to_be_between
-  kwargs: {column: p_value, min_value: 0.05, strict_min: true}
+  kwargs: &worse
+    column: change
+    min_value: 0
+    row_condition:
+      type: or
+      conditions:
+      - {type: comparison, column: {name: p_value}, operator: "<=", parameter: 0.05}
+      - type: and
+        conditions:
+        - {type: comparison, column: {name: change}, operator: "<=", parameter: -0.35}
+        - {type: comparison, column: {name: net_worse_rows}, operator: ">=", parameter: 3}
+        - {type: comparison, column: {name: level}, operator: "==", parameter: answer}
   severity: critical
   meta:
     rule: quality.answers-as-live
@@ -47,10 +69,13 @@ expectations:
     one_finding_per: []
     rank: 2
     message: "The new model scores {value} on {rows} held-out rows, and the live one {other_value}. {worse_rows} rows got worse and {better_rows} better, which is more than chance (p = {p_value})."
-    remedy: The report shows the rows that got worse. See what changed in the data or the options. If the live model was trained on rows that are now held out, waive this rule once.
+    remedy: The report shows the rows that got worse. See what changed in the data or the options. If the change is meant, waive this rule once.
+    wordings:
+    - when: &by-size {p_value: {at_least: 0.050001}}
+      message: "The new model scores {value} on {rows} held-out rows, and the live one {other_value}. So few rows prove little, but that fall is too large to release."
 
 - type: expect_column_values_to_be_between
-  kwargs: {column: p_value, min_value: 0.05, strict_min: true}
+  kwargs: *worse
   severity: critical
   meta:
     rule: quality.no-regression
@@ -61,6 +86,46 @@ expectations:
     rank: 2
     message: "On the {rows} rows that the live release was judged by, the new model scores {value} and the live one {other_value}. {worse_rows} rows got worse and {better_rows} better, which is more than chance (p = {p_value})."
     remedy: The report shows the rows that got worse. See whether the new data has gone bad. If the change is meant, waive this rule, or pass --set quality.regression=warn for one run.
+    wordings:
+    - when: *by-size
+      message: "On the {rows} rows that the live release was judged by, the new model scores {value} and the live one {other_value}. So few rows prove little, but that fall is too large to release."
+
+# A right answer in other words has less overlap too, so only a large fall counts.
+- type: expect_column_values_to_be_between
+  kwargs: &less-overlap
+    column: lost_share
+    max_value: 0.25
+    row_condition:
+      type: or
+      conditions:
+      - type: and
+        conditions:
+        - {type: comparison, column: {name: change}, operator: "<=", parameter: -0.05}
+        - {type: comparison, column: {name: p_value}, operator: "<=", parameter: 0.05}
+      - type: and
+        conditions:
+        - {type: comparison, column: {name: change}, operator: "<=", parameter: -0.35}
+        - {type: comparison, column: {name: net_worse_rows}, operator: ">=", parameter: 3}
+  severity: critical
+  meta:
+    rule: quality.overlap-as-live
+    table: overlap_against_live
+    may_be_empty: true
+    rank: 3
+    message: "On {rows} held-out rows, the new model's answers overlap the references by {value} on average, and the live one's by {other_value} (p = {p_value})."
+    remedy: The report shows the rows that got worse. If the answers are right in other words, add quality.judge, or waive this rule once.
+
+- type: expect_column_values_to_be_between
+  kwargs: *less-overlap
+  severity: critical
+  meta:
+    rule: quality.no-overlap-regression
+    table: overlap_on_live_rows
+    may_be_empty: true
+    warns_when: {regression: [warn, approval]}
+    rank: 3
+    message: "On the {rows} rows that the live release was judged by, the new model's answers overlap the references by {value} on average, and the live one's by {other_value} (p = {p_value})."
+    remedy: See whether the new data has gone bad. If the change is meant, waive this rule, or pass --set quality.regression=warn for one run.
 
 - type: expect_column_values_to_be_between
   kwargs:
@@ -77,32 +142,53 @@ expectations:
     remedy: Add rows to data.held_out, or raise data.held_out_fraction or quality.max_rows.
 
 - type: expect_column_values_to_be_between
-  kwargs: {column: p_value, min_value: 0.05, strict_min: true}
-  severity: warning
+  kwargs: *worse
+  severity: critical
   meta:
     rule: quality.answers-as-base
     table: scores_against_base
     may_be_empty: true
     one_finding_per: []
-    message: "The new model scores {value} on {rows} held-out rows, and its base {other_value}, which is more than chance (p = {p_value})."
+    message: "The new model scores {value} on {rows} held-out rows, and its base {other_value}. {worse_rows} rows got worse and {better_rows} better (p = {p_value})."
     remedy: Lower the learning rate, or see whether the training rows are right.
 
 - type: expect_column_values_to_be_between
-  kwargs: {column: cut_share, max_value: 0.1}
-  severity: warning
+  kwargs:
+    column: unfinished_share
+    max_value: 0.1
+    row_condition:
+      type: or
+      conditions:
+      - {type: comparison, column: {name: unfinished_rows}, operator: ">=", parameter: 3}
+      - {type: comparison, column: {name: unfinished_share}, operator: ">", parameter: 0.5}
+  severity: critical
   meta:
     rule: quality.answers-end
     table: cut_answers
     may_be_empty: true
-    message: "{cut_rows} of the new model's {rows} answers were cut off, which may lower its scores."
-    remedy: If it needs longer, as for reasoning, raise quality.max_new_tokens. If it never stops, train it for longer.
+    # The score `finished` then compares the two models.
+    warns_when: {earlier_unfinished: {at_least: 1}}
+    message: "Of the new model's {rows} answers, {cut_rows} were cut off and {blank_rows} were blank."
+    remedy: If it needs longer, as for reasoning, raise quality.max_new_tokens. If it never stops or says nothing, train it for longer.
 
-# Another seed moves the loss a little on every row, so a rise must be both significant and above 1%.
+# Another seed moves the loss on every row, so a rise must be significant and of some size. Where the answers have a
+# say too, it must be large.
 - type: expect_column_values_to_be_between
-  kwargs:
-    column: loss_ratio
-    max_value: 1.01
-    row_condition: {type: comparison, column: {name: p_value}, operator: "<=", parameter: 0.05}
+  kwargs: &higher-loss
+    column: loss_rise
+    max_value: 0.01
+    row_condition:
+      type: or
+      conditions:
+      - type: and
+        conditions:
+        - {type: comparison, column: {name: p_value}, operator: "<=", parameter: 0.05}
+        - {type: comparison, column: {name: loss_ratio}, operator: ">", parameter: 1.01}
+        - {type: comparison, column: {name: decided_by}, operator: "!=", parameter: both}
+      - type: and
+        conditions:
+        - {type: comparison, column: {name: p_value}, operator: "<=", parameter: 0.05}
+        - {type: comparison, column: {name: loss_ratio}, operator: ">", parameter: 1.5}
   severity: critical
   meta:
     rule: quality.beats-live
@@ -110,17 +196,16 @@ expectations:
     may_be_empty: true
     warns_when: {decided_by: answers}
     message: "This live release has a loss of {live_loss} on {rows} held-out rows, and the new model has {tuned_loss}. The answers cannot show which is better, so the loss decides."
-    remedy: See what changed in the data or the options. Add rows, or a metric or a judge that suits the answers. If the live model was trained on rows that are now held out, waive this rule once.
+    remedy: See what changed in the data or the options. Add rows, or a metric or a judge that suits the answers. If the change is meant, waive this rule once.
     wordings:
+    - when: {decided_by: both}
+      message: "This live release has a loss of {live_loss} on {rows} held-out rows, and the new model has {tuned_loss}. The rows are too few for the answers to tell, so the loss decides as well."
     - when: {decided_by: answers}
       message: "This live release has a loss of {live_loss} on {rows} held-out rows, and the new model has {tuned_loss}, so it is less sure of the right answers."
       remedy: The scores of the answers decide. If the rise surprises you, see what changed in the data or the options.
 
 - type: expect_column_values_to_be_between
-  kwargs:
-    column: loss_ratio
-    max_value: 1.01
-    row_condition: {type: comparison, column: {name: p_value}, operator: "<=", parameter: 0.05}
+  kwargs: *higher-loss
   severity: critical
   meta:
     rule: quality.no-loss-regression

@@ -4,8 +4,9 @@
 name: tunegate
 
 build:
-- tunegate.flows.deployment.read_pipeline:  # reads the schedule from this folder's tunegate.yaml
+- tunegate.flows.deployment.read_pipeline:  # reads the demo's schedule
     id: pipeline
+    config: configs/pipelines/demo
 
 pull: []  # nothing to pull: the flow is part of tunegate, which the workers have installed
 

@@ -17,7 +17,7 @@ from tunegate.core.extras import require_train_extra
 from tunegate.core.masking import mask
 from tunegate.core.progress import note
 from tunegate.data.measurements import Unreadable
-from tunegate.data.questions import question_of
+from tunegate.data.questions import questions_of
 from tunegate.data.reading import read_rows
 from tunegate.data.rows import Row
 from tunegate.data.sources import find_files
@@ -81,7 +81,7 @@ def compare(models: Sequence[str], options: CompareOptions) -> Comparison:
     require_train_extra()
     # A pipeline samples its held-out rows by the same hash.
     rows = heapq.nlargest(options.max_rows, _rows(options), key=lambda row: stable_hash(row.content_key))
-    if not (questions := list(filter(None, map(question_of, rows)))):
+    if not (questions := [question for row in rows for question in questions_of(row)]):
         raise StageFailed.of("data.readable", options.data, "It has no row with a prompt and an answer.", ROW_REMEDY)
     settings = Quality(metrics=options.metric, judge=options.judge)
     problems = [problem._replace(key="metric") for problem in unusable_scores(settings, questions)]
@@ -106,6 +106,6 @@ def compare(models: Sequence[str], options: CompareOptions) -> Comparison:
     return Comparison(
         names,
         [loss if loss is not None and math.isfinite(loss) else None for _, loss in answered],
-        [sum(not attempt.result.has_ended for attempt in model.attempts) for model in scored],
+        [sum(not each.given.has_ended for row in model.attempts.values() for each in row) for model in scored],
         _lines(scored),
     )

@@ -2,10 +2,11 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -15,23 +16,26 @@ from pydantic_core import PydanticCustomError
 from tunegate.artifact.sources import HUB_URL, open_source
 from tunegate.config.quality import api_address
 from tunegate.core.errors import ConfigError, StageFailed, TunegateError
-from tunegate.core.home import home
-from tunegate.data.questions import Question, question_of
+from tunegate.core.home import home, private_folder
+from tunegate.core.progress import note
+from tunegate.data.questions import Question, questions_of
 from tunegate.data.rows import Message, Row
 from tunegate.engines.catalog import DEFAULT_ENGINE
-from tunegate.evaluate.job import EvaluateJob, Results, RowResult, evaluate_locally, row_key
+from tunegate.evaluate.job import EvaluateJob, Results, RowResult, TurnAnswer, evaluate_locally, row_key
 from tunegate.export.float_base import float_folder, has_float_form
 from tunegate.export.job import export_source
 from tunegate.export.source import Source, gather
 from tunegate.export.targets import Folder
 from tunegate.export.weights import WeightOptions
-from tunegate.smoke.chat_api import PARALLEL_REQUESTS, ChatApi, refusal
+from tunegate.smoke.chat_api import ChatApi, in_parallel, refusal
 from tunegate.smoke.client import Reply
 
 SAGEMAKER = "sagemaker://"
 KEY_VARIABLE = "TUNEGATE_ENDPOINT_KEY"
-# An engine refuses a prompt that is too long with one of these, which counts as a wrong answer.
-ROW_REFUSALS = (400, 413, 422)
+# A prompt that is too long for a model counts against it. Any other refusal says nothing of the model.
+TOO_LONG = re.compile(
+    r"context.(length|window|size)|too long|max(imum)?.(model.len|(new|input|total).tokens)|`inputs`", re.I
+)
 
 Ask = Callable[[dict[str, Any]], Reply]
 
@@ -88,9 +92,8 @@ def _open(address: str, key_variable: str | None) -> Contender:
 
 
 def _run_model(source: Source, rows: Sequence[Row], answer_tokens: int) -> Answered:
-    (home() / "cache").mkdir(parents=True, exist_ok=True)
     # The temporary folder of the system may be too small for a model.
-    with TemporaryDirectory(prefix="compare-", dir=home() / "cache") as name:
+    with TemporaryDirectory(prefix="compare-", dir=private_folder("cache")) as name:
         scratch, files = Path(name), source.checkpoint.files
         if files.local_folder and not (source.adapter or source.changes) and has_float_form(source.checkpoint):
             folder = float_folder(files, scratch).absolute()
@@ -120,9 +123,10 @@ def _completion(question: Question) -> dict[str, Any]:
 
 
 def _ask_endpoint(address: str, ask: Ask, rows: Sequence[Row], answer_tokens: int) -> Answered:
-    questions = {row_key(row): question for row in rows if (question := question_of(row))}
+    by_key = {row_key(row): questions_of(row) for row in rows}
+    questions = [question for own in by_key.values() for question in own]
     settings = {"max_tokens": answer_tokens, "temperature": 0}
-    shortest = min(questions.values(), key=lambda question: len(str(question.messages)))
+    shortest = min(questions, key=lambda question: len(str(question.messages)))
     form, trial = _chat, ask(_chat(shortest) | settings)
     if trial.status != 200:
         # A model without a chat template takes only plain prompts.
@@ -130,12 +134,20 @@ def _ask_endpoint(address: str, ask: Ask, rows: Sequence[Row], answer_tokens: in
             raise refusal(address, trial)
         form = _completion
 
-    def result(question: Question) -> RowResult:
+    def reply_to(question: Question) -> Reply:
         reply = ask(form(question) | settings)
-        if reply.status not in (200, *ROW_REFUSALS):
+        is_too_long = reply.status == 413 or (reply.status in (400, 422) and TOO_LONG.search(reply.detail))
+        if reply.status != 200 and not is_too_long:
             raise refusal(address, reply)
-        text = json.dumps(reply.call._asdict()) if reply.call else reply.text.strip()
-        return RowResult(answer=text, has_ended=reply.status == 200 and reply.finish_reason != "length")
+        return reply
 
-    with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
-        return Answered(dict(zip(questions, pool.map(result, questions.values()), strict=True)), None)
+    replies = in_parallel(reply_to, questions)
+    if refused := [reply for reply in replies if reply.status != 200]:
+        note(f"{len(refused):,} prompts are too long for it, and count as wrong answers: {refused[0].detail}")
+    answers = map(_answer, replies)
+    return Answered({key: RowResult(turns=list(islice(answers, len(own)))) for key, own in by_key.items()}, None)
+
+
+def _answer(reply: Reply) -> TurnAnswer:
+    text = "\n".join(json.dumps(call._asdict()) for call in reply.calls) or reply.text.strip()
+    return TurnAnswer(text=text, has_ended=reply.finish_reason != "length")

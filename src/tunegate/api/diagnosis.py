@@ -8,7 +8,7 @@ from charset_normalizer import from_bytes
 from tunegate.backends.sagemaker import diagnosis as sagemaker_diagnosis
 from tunegate.backends.sagemaker.client import Aws
 from tunegate.config.aws import checked_region
-from tunegate.config.loading import find_pipeline_file, named_aws_place, read_settings
+from tunegate.config.loading import named_aws_place, pipeline_file_in, read_settings
 from tunegate.core.errors import ConfigError
 from tunegate.core.findings import Finding
 from tunegate.core.signatures import diagnose
@@ -31,5 +31,6 @@ def diagnose_endpoint(name: str, region: str | None) -> list[Finding]:
     """Diagnose any SageMaker endpoint. By default it is looked for in the region of this folder's pipeline file."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9-]{0,62}", name):
         raise ConfigError.of("config.invalid", name, "That is no endpoint's name.", "Give its name, not its ARN.")
-    region = region or named_aws_place(read_settings(find_pipeline_file(None))).get("region")
+    if not region and (path := pipeline_file_in(Path())):
+        region = named_aws_place(read_settings(path)).get("region")
     return sagemaker_diagnosis.diagnose_endpoint(Aws(checked_region(region)), name)

@@ -17,6 +17,7 @@ from tunegate.config.loading import find_pipeline_file
 from tunegate.config.pipeline import Start
 from tunegate.config.problems import validate_options
 from tunegate.core.progress import listening
+from tunegate.core.shipped import DEMO_PIPELINE
 from tunegate.core.startup import collect_garbage_rarely, without_garbage_collection
 from tunegate.core.switches import bypass_proxy_for_loopback, disable_telemetry
 from tunegate.engines.catalog import DEFAULT_ENGINE, load_engine
@@ -29,9 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Config = Annotated[
-    Path | None, typer.Argument(help="The pipeline file. By default tunegate.yaml in this folder, or else the demo.")
-]
+Config = Annotated[Path | None, typer.Argument(help="The pipeline file. By default tunegate.yaml in this folder.")]
 Name = Annotated[str | None, typer.Argument(help="The pipeline's name. By default that of this folder's pipeline.")]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one key of the file. Can be repeated.")
@@ -39,6 +38,11 @@ Overrides = Annotated[
 Region = Annotated[
     str | None, typer.Option(help="The AWS region to look in. By default the pipeline file's, or where it has run.")
 ]
+StartFrom = Annotated[
+    Start,
+    typer.Option(case_sensitive=False, help="The first stage to do again. By default, what is unchanged is reused."),
+]
+Force = Annotated[bool, typer.Option("--force", help="Release even though nothing has changed.")]
 Json = Annotated[bool, typer.Option("--json", help="Write one JSON object, and nothing else, to standard output.")]
 
 
@@ -244,9 +248,12 @@ def plan(config: Config = None, overrides: Overrides = None, as_json: Json = Fal
         path = find_pipeline_file(config)
         with output.console.status("planning"), listening(output.note):
             from tunegate.run.backends import load_pipeline
+            from tunegate.run.ownership import require_own_name
             from tunegate.run.planning import make_plan
 
-            planned = make_plan(load_pipeline(path, overrides or []), path)
+            pipeline = load_pipeline(path, overrides or [])
+            require_own_name(pipeline.name, path)
+            planned = make_plan(pipeline, path)
         for line in planned.summary:
             output.say(line)
         show_report(output, planned.report)
@@ -257,13 +264,8 @@ def plan(config: Config = None, overrides: Overrides = None, as_json: Json = Fal
 def run(
     config: Config = None,
     overrides: Overrides = None,
-    start_from: Annotated[
-        Start,
-        typer.Option(
-            case_sensitive=False, help="The first stage to do again. By default, what is unchanged is reused."
-        ),
-    ] = "auto",
-    force: Annotated[bool, typer.Option("--force", help="Release even though nothing has changed.")] = False,
+    start_from: StartFrom = "auto",
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Run the train-and-serve flow."""
@@ -272,6 +274,14 @@ def run(
         from tunegate.cli.run import run_pipeline
 
         run_pipeline(find_pipeline_file(config), overrides or [], start_from, output, force=force)
+
+
+@app.command()
+def demo(
+    overrides: Overrides = None, start_from: StartFrom = "auto", force: Force = False, as_json: Json = False
+) -> None:
+    """Fine-tune a 135M model on the CPU, and serve it."""
+    run(DEMO_PIPELINE, overrides, start_from, force, as_json)
 
 
 @app.command()
@@ -284,11 +294,13 @@ def up(
     with command_output("up") as output:
         from tunegate.cli.up import serve_deployment
         from tunegate.run.backends import load_pipeline
+        from tunegate.run.ownership import require_own_name
 
         path = find_pipeline_file(config)
         with output.console.status("checking the pipeline file"):
-            schedule = load_pipeline(path).schedule
-        serve_deployment(path, schedule, port, output)
+            pipeline = load_pipeline(path)
+            require_own_name(pipeline.name, path)
+        serve_deployment(path, pipeline.schedule, port, output)
 
 
 @app.command()

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from tunegate.core.errors import StageFailed, TunegateError, unexpected
 from tunegate.core.findings import Finding
-from tunegate.core.home import home
+from tunegate.core.home import private_folder
 from tunegate.core.masking import mask, printable
 from tunegate.core.progress import Event, Note
 
@@ -70,9 +70,8 @@ def _diverted(descriptor: int, log: Path) -> Iterator[None]:
 
 
 def _log_file(command: str) -> Path:
-    log = home() / "logs" / f"{command}.log"
     try:
-        log.parent.mkdir(parents=True, exist_ok=True)
+        log = private_folder("logs") / f"{command}.log"
         log.touch()
     except OSError:
         if command not in ("check", "export", "size"):  # These keep no state, so they work without a home folder.

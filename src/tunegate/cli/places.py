@@ -10,11 +10,19 @@ from tunegate.core.errors import ConfigError, StageFailed, TunegateError
 from tunegate.core.findings import Report
 from tunegate.core.home import home
 from tunegate.run.backends import HostFinder
+from tunegate.run.ownership import require_own_name
 from tunegate.store.home import pipeline_names
 
 
+def _name_here() -> str:
+    path = find_pipeline_file(None)
+    name = read_pipeline_name(path)
+    require_own_name(name, path)
+    return name
+
+
 def locate(name: str | None, region: str | None) -> tuple[str, HostFinder]:
-    pipeline = name or read_pipeline_name(find_pipeline_file(None))
+    pipeline = name or _name_here()
     if not values.NAME.fullmatch(pipeline):
         raise ConfigError.of("pipeline.unknown", pipeline, "That is no pipeline's name.", "See `tunegate status`.")
     hosts = HostFinder(pipeline, region)

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from tunegate.config.pipeline import Start
 from tunegate.core import loopback, processes
 from tunegate.core.errors import ConfigError, StageFailed
-from tunegate.core.home import home
+from tunegate.core.home import home, private_folder
 
 # Prefect's default of 20 is often missed on a busy machine.
 START_TIMEOUT_SECONDS = 180
@@ -24,7 +24,7 @@ def configure() -> None:
     """Put Prefect's database with tunegate's state, and keep the user's profiles. Call it before importing Prefect."""
     os.environ["TUNEGATE_HOME"] = str(home())
     if "PREFECT_HOME" not in os.environ:
-        os.environ["PREFECT_HOME"] = str(home() / "prefect")
+        os.environ["PREFECT_HOME"] = str(private_folder("prefect"))
         os.environ.setdefault("PREFECT_PROFILES_PATH", str(Path("~/.prefect/profiles.toml").expanduser()))
     Path(os.environ["PREFECT_HOME"]).expanduser().mkdir(parents=True, exist_ok=True)
     os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", str(START_TIMEOUT_SECONDS))

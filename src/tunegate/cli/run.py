@@ -11,6 +11,7 @@ from tunegate.core import progress
 from tunegate.core.errors import ConfigError
 from tunegate.gate.loading import load_gate
 from tunegate.run.backends import load_pipeline
+from tunegate.run.ownership import require_own_name
 from tunegate.store.runs import stored_runs
 
 PLAN_MODULES = ("tunegate.flows.train_and_serve", "torch", "great_expectations", "peft")
@@ -35,6 +36,7 @@ def run_pipeline(path: Path, overrides: list[str], start_from: Start, output: Ou
             # The flow checks these again. Here a mistake, or a secret, is stopped before it is a Prefect parameter.
             pipeline = load_pipeline(path, overrides)
             load_gate(pipeline.gate, path)
+            require_own_name(pipeline.name, path)
             if force or start_from != "auto" or not _repeats_last_run(pipeline):
                 server.import_while_starting(PLAN_MODULES)
         output.say(f"{pipeline.name} ({path})", style="bold")

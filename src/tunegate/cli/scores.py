@@ -33,12 +33,13 @@ def show_tables(output: Output, tables: Sequence[ScoreTable]) -> None:
 def show_texts(output: Output, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     table = Table(*headings, box=box.SQUARE, show_lines=True)
     for row in rows:
-        table.add_row(*(plain(text[:MAX_CELL_CHARACTERS]) for text in row))
+        table.add_row(*(plain(text[:MAX_CELL_CHARACTERS] + " ..." * (len(text) > MAX_CELL_CHARACTERS)) for text in row))
     output.console.print(table)
 
 
 def show_worse_rows(output: Output, rows: Sequence[ShownRow], count: int) -> None:
-    output.say(f"Rows that got worse: {count:,}", style="bold")
+    cut = f", of which the worst {SHOWN_ROWS} are shown" if count > SHOWN_ROWS else ""
+    output.say(f"Rows that got worse: {count:,}{cut}", style="bold")
     cells = [(row.prompt, row.reference, row.answers["live"], row.answers["tuned"]) for row in rows[:SHOWN_ROWS]]
     show_texts(output, ("Prompt", "Reference", MODEL_HEADINGS["live"], MODEL_HEADINGS["tuned"]), cells)
 

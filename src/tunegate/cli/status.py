@@ -1,14 +1,14 @@
 """The `tunegate status` command."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from tunegate.backends.base.host import Status
 from tunegate.cli.output import Output
 from tunegate.cli.places import collecting, locate, raise_collected
-from tunegate.config.loading import find_pipeline_file
+from tunegate.config.loading import pipeline_file_in
 from tunegate.core.findings import Report
-from tunegate.core.shipped import DEMO_PIPELINE
 from tunegate.report.scores import percent
 from tunegate.report.summary import verdict
 from tunegate.run.backends import HostFinder
@@ -17,7 +17,7 @@ Entry = dict[str, Any]
 
 
 def show_status(name: str | None, region: str | None, output: Output) -> None:
-    if name or find_pipeline_file(None) != DEMO_PIPELINE:
+    if name or pipeline_file_in(Path()):
         name, hosts = locate(name, region)
     else:
         hosts = HostFinder(None, region)

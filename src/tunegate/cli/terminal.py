@@ -13,7 +13,7 @@ from tunegate.cli.scores import show_tables, show_texts, show_worse_rows
 from tunegate.cli.verdict import show_report
 from tunegate.core import progress
 from tunegate.report.scores import score_tables
-from tunegate.report.summary import outcome
+from tunegate.report.summary import comparison, outcome
 from tunegate.run.events import RunEnded, RunFoundDead
 from tunegate.store.runs import Run, RunRecord
 
@@ -88,12 +88,14 @@ class RunDisplay:
     def show_summary(self, record: RunRecord) -> None:
         output = self.output
         output.say()
+        if sentence := comparison(record):
+            output.say(sentence, style="bold")
         show_tables(output, score_tables(card := record.scorecard))
         if card and card.worse:
             show_worse_rows(output, card.worse, card.worse_rows)
         elif record.answers:
             pairs = [(pair.prompt, pair.base, pair.tuned) for pair in record.answers]
-            show_texts(output, ("Held-out prompt", "Base model", "Tuned model"), pairs)
+            show_texts(output, ("Prompt", "Base model", "Tuned model"), pairs)
         if record.metrics:
             output.say(f"Held-out loss: {record.metrics.losses}")
         output.say(f"Report: {Run(record).report}")

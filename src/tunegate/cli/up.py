@@ -14,7 +14,8 @@ from tunegate.cli.prefect_host import START_TIMEOUT_SECONDS, configure, local_po
 from tunegate.config.schedule import Schedule
 from tunegate.core import loopback, processes
 from tunegate.core.errors import StageFailed
-from tunegate.core.home import home
+from tunegate.core.home import home, private_folder
+from tunegate.core.switches import OWN_SERVER_VARIABLE
 
 PREFECT = (sys.executable, "-m", "prefect")
 
@@ -38,6 +39,9 @@ def serve_deployment(pipeline_file: Path, schedule: Schedule | None, port: int, 
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "PREFECT_WORKER_QUERY_SECONDS": "1",
     }
+    database = settings.server.database.connection_url
+    if database and database.get_secret_value().startswith(f"sqlite+aiosqlite:///{private_folder('prefect')}/"):
+        env[OWN_SERVER_VARIABLE] = api
     logs = {name: home() / "logs" / f"prefect-{name}.log" for name in ("server", "worker")}
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         with output.console.status("starting Prefect"):

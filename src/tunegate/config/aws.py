@@ -80,7 +80,9 @@ PackageGroup = Annotated[
 Alarms = Annotated[list[Annotated[str, Field(min_length=1, max_length=255)]], BeforeValidator(_as_list)]
 Prices = dict[
     Annotated[str, AfterValidator(values.known_instance)],
-    Annotated[float, BeforeValidator(lambda price: str(price).strip("$ ")), Field(gt=0, allow_inf_nan=False)],
+    Annotated[
+        float, BeforeValidator(lambda price: str(price).strip("$ ")), Field(gt=0, le=100_000, allow_inf_nan=False)
+    ],
 ]
 
 

@@ -16,15 +16,26 @@ from tunegate.core.shipped import DEMO_PIPELINE, PIPELINE_FILE_NAME
 from tunegate.core.yaml_file import parse_yaml, read_yaml
 
 
+def pipeline_file_in(folder: Path) -> Path | None:
+    path = folder.absolute() / PIPELINE_FILE_NAME
+    return next((candidate for candidate in (path, path.with_suffix(".yml")) if candidate.exists()), None)
+
+
 def find_pipeline_file(given: Path | None) -> Path:
-    """Return the given file, or the one in the given folder. By default, return this folder's, or else the demo's."""
+    """Return the given file, or the one in the given folder or else in this one."""
     if given is not None and not given.is_dir():
         return given.absolute()
-    path = (given or Path()).absolute() / PIPELINE_FILE_NAME
-    for candidate in (path, path.with_suffix(".yml")):
-        if candidate.exists():
-            return candidate
-    return path if given else DEMO_PIPELINE
+    folder = (given or Path()).absolute()
+    if path := pipeline_file_in(folder):
+        return path
+    names = sorted(path.name for path in folder.iterdir() if path.suffix.lower() in (".yaml", ".yml"))
+    others = [name for name in names if name != "prefect.yaml"]
+    message = f"It has no {PIPELINE_FILE_NAME}." + f" Its YAML files are {', '.join(others)}." * bool(others)
+    remedy = (
+        "Name the file, or give `down` and `rollback` the pipeline's name. "
+        "`tunegate init` writes a file, and `tunegate demo` runs the demo."
+    )
+    raise ConfigError.of("config.missing", folder, message, remedy)
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from tunegate.config.load import Load
 from tunegate.config.problems import NOT_BLANK, refusal
 from tunegate.config.quality import Floors, Judge, MetricNames
 from tunegate.config.schedule import Schedule
+from tunegate.core.matching import dangling_reference
 from tunegate.core.strict import StrictModel
 from tunegate.engines.catalog import DEFAULT_ENGINE
 from tunegate.engines.plan import ExportFormat
@@ -123,6 +124,8 @@ def _json_schema(schema: Any) -> Any:
     except SchemaError as error:
         remedy = "Follow JSON Schema 2020-12. In YAML the type 'null' needs its quotes."
         raise refusal(f"Not a JSON schema at {error.json_path}: {error.message}.", remedy) from None
+    if reference := dangling_reference(schema):
+        raise refusal(f"Its $ref {reference} leads to no part of the schema.", "Add that definition under $defs.")
     return schema
 
 
@@ -189,7 +192,7 @@ class Smoke(StrictModel):
 class Quality(StrictModel):
     metrics: MetricNames = Field(default_factory=list)
     min: Floors = Field(default_factory=dict)
-    regression: Annotated[Literal["warn", "block"], BeforeValidator(values.folded)] = "warn"
+    regression: Annotated[Literal["warn", "block"], BeforeValidator(values.folded)] = "block"
     judge: Judge | None = None
     cases: list[SmokeCase] | str = Field(default_factory=list)
     """The cases, or the file that holds them."""

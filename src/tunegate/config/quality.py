@@ -11,6 +11,11 @@ from tunegate.core.strict import StrictModel
 
 METRICS = ("exact", "json_valid", "json_fields", "label", "number", "tool_call", "chrf", "preference", "judge")
 MACRO_F1 = "label.macro_f1"
+OVERLAP = "chrf"
+NO_CALL = "tool_call.none"
+FINISHED = "finished"
+AFTER_TOOL = "after_tool."
+"""The scores of the replies to a tool's result begin with this."""
 OWN_METRIC = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*", re.ASCII)
 
 
@@ -24,19 +29,30 @@ def metric_name(name: str) -> str:
 
 def metric_of(score: str) -> str:
     """Return the metric that gives a score. `json_fields.category` is a score of the metric `json_fields`."""
+    score = score.removeprefix(AFTER_TOOL)
     return score if OWN_METRIC.fullmatch(score) else score.partition(".")[0]
+
+
+def prefix_of(score: str) -> str:
+    return AFTER_TOOL if score.startswith(AFTER_TOOL) else ""
+
+
+def is_field(score: str) -> bool:
+    return score.removeprefix(AFTER_TOOL).startswith("json_fields.")
 
 
 def _floors(floors: dict[str, float]) -> dict[str, float]:
     checked = {}
     for written, floor in floors.items():
         given = metric_of(written.strip())
-        name = metric_name(given) + written.strip().removeprefix(given)
-        if name not in (metric_of(name), MACRO_F1) and metric_of(name) != "json_fields":
-            raise refusal(f"There is no score {written}.", f"Only json_fields.FIELD and {MACRO_F1} have a dot.")
+        prefix = prefix_of(written.strip())
+        name = metric_name(given) + written.strip().removeprefix(prefix + given)
+        if name not in (metric_of(name), MACRO_F1, NO_CALL) and not is_field(name):
+            remedy = f"Only json_fields.FIELD, {MACRO_F1}, {NO_CALL} and {AFTER_TOOL}SCORE have a dot."
+            raise refusal(f"There is no score {written}.", remedy)
         if not 0 < floor <= 1:
             raise refusal(f"The floor of {written} must be above 0 and at most 1.", "Write 80% as 0.8.")
-        checked[name] = floor
+        checked[prefix + name] = floor
     return checked
 
 

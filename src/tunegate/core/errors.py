@@ -4,6 +4,7 @@ from typing import Self
 
 from tunegate.core.findings import Finding, Report
 from tunegate.core.masking import mask
+from tunegate.core.privacy import quote
 
 
 class TunegateError(Exception):
@@ -12,9 +13,18 @@ class TunegateError(Exception):
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self.report = report
+        self.hides_rows = False
+        """Whether its text is to leave the machine. The report stays whole."""
+
+    @property
+    def _shown(self) -> Report:
+        return self.report.shared() if self.hides_rows else self.report
 
     def __str__(self) -> str:
-        return "\n".join(str(finding) for finding in self.report.errors)
+        return "\n".join(str(finding) for finding in self._shown.errors)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
 
     @classmethod
     def of(cls, rule: str, subject: object, message: str, remedy: str) -> Self:
@@ -36,7 +46,7 @@ class StageFailed(TunegateError):
 
     def __str__(self) -> str:
         """Include the `info` findings, because a traceback from the stage's log may be the only clue."""
-        return "\n".join(str(finding) for finding in self.report.findings if finding.severity != "warning")
+        return "\n".join(str(finding) for finding in self._shown.findings if finding.severity != "warning")
 
 
 class TransientFailure(StageFailed):
@@ -46,4 +56,4 @@ class TransientFailure(StageFailed):
 def unexpected(error: Exception, log: object) -> StageFailed:
     """Wrap an exception that tunegate did not foresee in an error that points to the log with its traceback."""
     remedy = f"This is a fault in tunegate or in a library. The traceback is in {log}."
-    return StageFailed.of("run.unexpected", type(error).__name__, mask(str(error))[:500], remedy)
+    return StageFailed.of("run.unexpected", type(error).__name__, quote("", mask(str(error))[:500]), remedy)

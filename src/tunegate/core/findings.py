@@ -4,11 +4,16 @@ import shlex
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from tunegate.core.privacy import shared
 
 Severity = Literal["error", "warning", "info"]
 WAIVED = "(Waived: "
 """The message of a finding that a waiver let through ends in this and the reason."""
+
+
+WORDS = ("subject", "message", "remedy")
 
 
 class Finding(BaseModel):
@@ -19,6 +24,20 @@ class Finding(BaseModel):
     subject: str
     message: str
     remedy: str
+    shared_words: tuple[str, str, str] | None = None
+    """If those three quote rows or answers, these take their places off the machine."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_shared_words(cls, given: Any) -> Any:
+        words = [given.get(key, "") for key in WORDS] if isinstance(given, dict) else []
+        others = list(map(shared, words))
+        return given if others == words else given | {"shared_words": others}
+
+    def shared(self) -> "Finding":
+        """Return the finding as it may leave the machine."""
+        words = dict(zip(WORDS, self.shared_words, strict=True)) if self.shared_words else {}
+        return self.model_copy(update=words | {"shared_words": None})
 
     def __str__(self) -> str:
         return f"{self.severity} {self.rule} ({self.subject}): {self.message} {self.remedy}"
@@ -99,6 +118,9 @@ class Report(BaseModel):
         """Return the warning that no tensor was compared with the architecture, if there is one."""
         return next((finding for finding in self.findings if finding.rule == "integrity.uncompared"), None)
 
+    def shared(self) -> "Report":
+        return self.model_copy(update={"findings": [finding.shared() for finding in self.findings]})
+
     def __add__(self, other: "Report") -> "Report":
         return Report(
             findings=list(dict.fromkeys(self.findings + other.findings)),
@@ -115,5 +137,5 @@ class Report(BaseModel):
     def to_dict(self) -> dict[str, Any]:
         present = (key for key in ("memory", "launch", "asked_engine") if getattr(self, key) is not None)
         keys = {"findings", "not_checked", "alternatives", *present}
-        body = self.model_dump(mode="json", include=keys)
+        body = self.model_dump(mode="json", include=keys, exclude={"findings": {"__all__": {"shared_words"}}})
         return {"format": 1, "verdict": self.verdict, **body}

@@ -13,6 +13,8 @@ NO_TELEMETRY = {
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
     "PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS": "false",
 }
+OWN_SERVER_VARIABLE = "TUNEGATE_OWN_PREFECT_API"
+"""`tunegate up` gives its worker the address of its server under this name."""
 
 
 def disable_telemetry() -> None:

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from tunegate.core import processes
 from tunegate.core.errors import StageFailed
 from tunegate.core.masking import mask
+from tunegate.core.privacy import quote
 from tunegate.core.records import write_record
 
 Job = TypeVar("Job", bound=BaseModel)
@@ -35,8 +36,13 @@ def run_job(
     env: Mapping[str, str] | None = None,
     on_poll: Callable[[], None] = lambda: None,
     log: Path | None = None,
+    *,
+    reads_rows: bool = False,
 ) -> Result:
-    """Run `command` on a job in `folder` and return its result, or raise StageFailed with the cause and `remedy`."""
+    """Run `command` on a job in `folder` and return its result, or raise StageFailed with the cause and `remedy`.
+
+    The cause may quote rows if the job `reads_rows` as text.
+    """
     write_record(folder / JOB_FILE, job)
     log = log or folder / LOG_FILE
     earlier_bytes = log.stat().st_size if log.exists() else 0
@@ -51,7 +57,10 @@ def run_job(
         cause = failures[0].read_text(encoding="utf-8")
     else:
         cause = f"exit status {status} and no result ({processes.last_line(log)})"
-    raise StageFailed.of(f"{stage}.failed", stage, f"The stage failed: {mask(cause)}", f"{remedy} The log is {log}.")
+    message = f"The stage failed: {mask(cause)}"
+    if reads_rows and (failures or status != -signal.SIGKILL):
+        message = quote("The stage failed: ", mask(cause))
+    raise StageFailed.of(f"{stage}.failed", stage, message, f"{remedy} The log is {log}.")
 
 
 def work(job_type: type[Job], perform: Callable[[Job, Path], BaseModel | None]) -> None:

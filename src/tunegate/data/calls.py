@@ -5,11 +5,10 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from fractions import Fraction
-from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
+from tunegate.core.matching import schema_mismatches
 from tunegate.data.measurements import CallProblem
 from tunegate.data.rows import Row
 
@@ -22,11 +21,13 @@ TAGGED_ARGUMENT = re.compile(
 )
 # A tool's name is that of a call only at the start of the answer, or after a marker.
 BEFORE_NAME = re.compile(r"(^|[>\]]|functions\.|call:|<function=|invoke name=\")\s*\[?\Z")
+BEFORE_FURTHER_NAME = re.compile(rf"{BEFORE_NAME.pattern}|[)}}][,;]?\s*\Z")
 GEMMA_QUOTE = '<|"|>'
 # Formats put no more than their markers between a tool's name and its arguments.
 MOST_MARKER_CHARACTERS = 60
 OTHER_PROPERTIES = ("additionalProperties", "patternProperties", "allOf")
 MOST_ATTEMPTS = 50
+MOST_CALLS = 128
 
 Tools = Sequence[Mapping[str, Any]]
 
@@ -41,53 +42,6 @@ class Call(NamedTuple):
 
 def schemas_of(tools: Tools | None) -> dict[str, Any]:
     return {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools or ()}
-
-
-def _with_nulls(schema: dict[str, Any]) -> dict[str, Any]:
-    """Translate OpenAPI's `nullable`, which many tools' schemas have."""
-    return {"anyOf": [schema, {"type": "null"}]} if schema.get("nullable") is True else schema
-
-
-def _exact(text: str, **options: Any) -> Any:
-    """Parse JSON with exact fractions, so that 19.99 is a multiple of 0.01. As in JSON Schema, 7.0 is an integer."""
-    return json.loads(
-        text, parse_float=lambda number: int(n) if (n := _Number(number)).denominator == 1 else n, **options
-    )
-
-
-class _Number(Fraction):
-    def __repr__(self) -> str:
-        return str(float(self))
-
-
-@lru_cache(maxsize=1024)
-def _validator(text: str) -> Any:
-    """Return a validator, or else what is wrong with the schema."""
-    from jsonschema import Draft202012Validator, SchemaError
-    from referencing import Registry
-
-    try:
-        Draft202012Validator.check_schema(json.loads(text))
-    except SchemaError as error:
-        return f"{error.json_path}: {error.message}"
-    # With a registry of its own, the validator never fetches a $ref from the network.
-    return Draft202012Validator(_exact(text, object_hook=_with_nulls), registry=Registry())
-
-
-def schema_mismatches(value: Any, schema: Any) -> list[str]:
-    """List the ways in which a value does not fit a JSON schema. A schema that cannot be used raises ValueError."""
-    from referencing.exceptions import Unresolvable
-
-    try:
-        validator = _validator(json.dumps(schema, default=str))
-        if not isinstance(validator, str):
-            errors = validator.iter_errors(_exact(json.dumps(value, default=str)))
-            return [f"{error.json_path}: {error.message}" for error in errors]
-    except Unresolvable as error:
-        raise ValueError(f"the schema refers to {error.ref}, which is not part of it") from None
-    except Exception:  # What a $ref points at is checked only as it is used, and may fail in any way.
-        raise ValueError("the schema refers to itself without end, or to something that is no schema") from None
-    raise ValueError(validator[:200])
 
 
 def _checked(place: str, function: Mapping[str, Any], schema: Any) -> Iterator[CallProblem]:
@@ -127,28 +81,41 @@ def without_reasoning(text: str) -> str:
     return "" if answer.startswith(REASONING_START) else answer
 
 
+def read_calls(text: str, tools: Tools) -> list[Call]:
+    """Return the calls of these tools in an answer, in whichever form the model's template writes calls."""
+    return list(_json_calls(text)) or list(islice(_named_calls(text, schemas_of(tools)), MOST_CALLS))
+
+
 def read_call(text: str, tools: Tools) -> Call | None:
-    """Return the first call of one of these tools in an answer, in whichever form the model's template writes calls."""
-    schemas = schemas_of(tools)
-    for value in _json_objects(text):
-        arguments = next((value[key] for key in ("arguments", "parameters", "args") if key in value), None)
-        if isinstance(value.get("name"), str) and isinstance(arguments, dict):
-            return Call(value["name"], arguments)
+    return next(iter(read_calls(text, tools)), None)
+
+
+def _json_calls(text: str) -> Iterator[Call]:
+    position = 0
+    for _ in range(MOST_ATTEMPTS + MOST_CALLS):
+        if (start := text.find("{", position)) < 0:
+            return
+        position = start + 1
+        with suppress(ValueError, RecursionError):
+            value, end = json.JSONDecoder().raw_decode(text, start)
+            arguments = next((value[key] for key in ("arguments", "parameters", "args") if key in value), None)
+            if isinstance(value.get("name"), str) and isinstance(arguments, dict):
+                position = end  # A call's arguments may look like a call themselves.
+                yield Call(value["name"], arguments)
+
+
+def _named_calls(text: str, schemas: Mapping[str, Any]) -> Iterator[Call]:
     names = "|".join(map(re.escape, sorted(schemas, key=len, reverse=True)))
+    opening = BEFORE_NAME
     for match in re.finditer(rf"(?<![\w-])({names})(?![\w-])", text) if schemas else ():
         before, after = text[: match.start()], text[match.end() :]
         readers = (_python_arguments, _tagged_arguments, _gemma_arguments, _json_arguments)
-        for read in readers if BEFORE_NAME.search(before) else ():
+        for read in readers if opening.search(before) else ():
             with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
                 if (arguments := read(before, after, schemas[match[1]])) is not None:
-                    return Call(match[1], arguments)
-    return None
-
-
-def _json_objects(text: str) -> Iterator[dict[str, Any]]:
-    for brace in list(re.finditer(r"\{", text))[:MOST_ATTEMPTS]:
-        with suppress(ValueError, RecursionError):
-            yield json.JSONDecoder().raw_decode(text, brace.start())[0]
+                    yield Call(match[1], arguments)
+                    opening = BEFORE_FURTHER_NAME
+                    break
 
 
 def _python_arguments(_before: str, after: str, _schema: Any) -> Any:

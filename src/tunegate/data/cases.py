@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from tunegate.config.pipeline import Data, SmokeCase
 from tunegate.config.problems import validate
 from tunegate.core.errors import ConfigError
+from tunegate.core.privacy import quote
 from tunegate.core.yaml_file import read_yaml
 from tunegate.data.columns import AS_CASES, COMPLETIONS, EXPECTATIONS, EXTRAS, ColumnMapping, find_parts, unused_keys
 from tunegate.data.forms import to_row, with_numbers
-from tunegate.data.questions import question_of
+from tunegate.data.questions import main_question
 from tunegate.data.reading import read_records
 from tunegate.data.records import Record, Records, Unusable
 from tunegate.data.rows import Message
@@ -100,7 +101,7 @@ def _case(place: str, values: Any, columns: ColumnMapping, system: str | None) -
     parts = find_parts(tuple(map(str, values)), columns) if isinstance(values, dict) else {}
     if parts.keys() & set(EXPECTATIONS):
         return _stated_case(place, {part: values[key] for part, key in parts.items()}, system)
-    if not (question := question_of(to_row(place, values, columns, system))):
+    if not (question := main_question(to_row(place, values, columns, system))):
         raise ValueError("it is plain text, with no prompt and no answer")
     wanted = {"tool_call": question.calls[0]._asdict()} if question.calls else {"exact": question.reference}
     asked = {"prompt": question.messages[-1]["content"], "tools": list(question.known_tools)}
@@ -117,7 +118,8 @@ def _read(source: str, data: Data | None) -> Iterator[Case]:
                     yield _case(place, record.values, columns, data.system if data else None)
                 except (ValueError, RecursionError) as error:
                     remedy = f"Give each case a prompt, and an answer or some of {', '.join(EXPECTATIONS)}."
-                    raise ConfigError.of("config.invalid", place, f"This is no case: {error}.", remedy) from None
+                    message = quote("This is no case: ", error, ".")
+                    raise ConfigError.of("config.invalid", place, message, remedy) from None
 
 
 def read_cases(cases: list[SmokeCase] | str, data: Data | None) -> list[Case]:

@@ -9,8 +9,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+
 from tunegate.config.pipeline import Data
 from tunegate.core.errors import StageFailed, TransientFailure
+from tunegate.core.privacy import Quoting
 from tunegate.data.calls import call_problems
 from tunegate.data.doubling import DoubledTokenFinder
 from tunegate.data.encode import EncodedRow, encode_rows, ending_token, special_tokens
@@ -20,6 +23,7 @@ from tunegate.data.profile import DataProfile, Profiler
 from tunegate.data.reading import read_rows
 from tunegate.data.records import Skipped
 from tunegate.data.rows import Row
+from tunegate.data.sides import EarlierSplit, Sides, as_marks, marks_of
 from tunegate.data.sources import find_files, named_sides
 from tunegate.data.split import Split, stable_hash
 from tunegate.data.unrolled import Conversations
@@ -46,6 +50,8 @@ class PreparedData:
     held_out: Split
     stop_token_ids: list[int]
     """The model's stop tokens, plus the template's end-of-turn token if an answer contains none of them."""
+    fraction: float | None = None
+    """The share of `data.train` that is held out, or None if the held-out rows have a source of their own."""
     ending_token_ids: set[int] = field(default_factory=set)
     rows: list[DataRow] = field(default_factory=list)
     unreadable: list[Unreadable] = field(default_factory=list)
@@ -54,6 +60,8 @@ class PreparedData:
     call_problems: list[CallProblem] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
     has_tool_calls: bool = False
+    identical_pairs: list[str] = field(default_factory=list)
+    """The places of the pairs whose chosen and rejected answers are the same."""
     conversations: Conversations = field(default_factory=Conversations)
     profiler: Profiler = field(default_factory=Profiler)
     """This has seen the rows of `data.train`, before any were held out."""
@@ -72,6 +80,15 @@ class PreparedData:
     def profile(self) -> DataProfile:
         return self.profiler.profile()
 
+    @cached_property
+    def sides(self) -> Sides:
+        return Sides.of(as_marks(self.train.marks), as_marks(self.held_out.marks), self.fraction)
+
+    @property
+    def train_digest(self) -> str:
+        """Return a digest of the rows that are trained on."""
+        return f"sha256:{hashlib.sha256(self.train.contents).hexdigest()}"
+
     @property
     def digest(self) -> str:
         """Return a digest of the rows in each split. File names, file formats and unused columns do not affect it."""
@@ -79,35 +96,54 @@ class PreparedData:
         return f"sha256:{hashlib.sha256(b''.join(sides)).hexdigest()}"
 
 
-def prepare_data(data: Data, encoding: Encoding, sampled_rows: int, folder: Path | None = None) -> PreparedData:
+def prepare_data(
+    data: Data, encoding: Encoding, sampled_rows: int, folder: Path | None = None, earlier: EarlierSplit | None = None
+) -> PreparedData:
     """Read, encode, measure and split the data. If `folder` is given, write the examples there.
 
     Up to `sampled_rows` held-out rows are kept whole, for evaluation.
     """
+    earlier = earlier or EarlierSplit()
     limit = 0 if data.held_out else data.held_out_fraction * 2**64
-    prepared = _DataPass(data, encoding, sampled_rows).run(folder, lambda prompt_hash: prompt_hash < limit)
+    prepared = _DataPass(data, encoding, sampled_rows, earlier).run(folder, lambda prompt_hash: prompt_hash < limit)
     if data.held_out:
         return prepared
     # Every row of an unrolled conversation goes where its first row goes.
     first = prepared.conversations.first_stages()
-    prompts = {*prepared.train.prompts, *prepared.held_out.prompts}
-    deciding = {first.get(prompt, prompt) for prompt in prompts}
-    if len({prompt < limit for prompt in deciding}) == 1:
+    deciding = {prompt: first.get(prompt, prompt) for prompt in (*prepared.train.prompts, *prepared.held_out.prompts)}
+    openings = set(deciding.values())
+    kept = _kept_sides(prepared, earlier.sides)
+    chosen = {prompt for prompt in openings if kept.get(prompt, prompt < limit)}
+    if len(chosen) in (0, len(openings)):
         # With so few rows that one split is empty, hold out only the prompt with the lowest hash.
-        limit = min(deciding) + 1 if len(deciding) > 1 else 0
-    held_out = {prompt for prompt in prompts if first.get(prompt, prompt) < limit}
+        chosen = {min(openings)} if len(openings) > 1 else set()
+    held_out = {prompt for prompt, opening in deciding.items() if opening in chosen}
     if held_out == set(prepared.held_out.prompts):
         return prepared
-    return _DataPass(data, encoding, sampled_rows).run(folder, held_out.__contains__)
+    return _DataPass(data, encoding, sampled_rows, earlier).run(folder, held_out.__contains__)
+
+
+def _kept_sides(prepared: PreparedData, earlier: Sides | None) -> dict[int, bool]:
+    """Say of each prompt that the earlier split had whether it was held out. Another fraction draws a new split."""
+    if earlier is None or earlier.fraction != prepared.fraction:
+        return {}
+    prompts = np.array(prepared.train.prompts + prepared.held_out.prompts, "<u8")
+    marks = as_marks(prepared.train.marks + prepared.held_out.marks)
+    held_out = dict.fromkeys(prompts[earlier.left_out(marks)].tolist(), True)
+    return held_out | dict.fromkeys(prompts[earlier.trained_on(marks)].tolist(), False)
 
 
 class _DataPass:
     """One pass over the data."""
 
-    def __init__(self, data: Data, encoding: Encoding, sampled_rows: int) -> None:
+    def __init__(self, data: Data, encoding: Encoding, sampled_rows: int, earlier: EarlierSplit) -> None:
         self._data = data
         self._encoding = encoding
-        self._found = PreparedData(encoding, Split(), Split(sampled_rows), list(dict.fromkeys(encoding.stop_token_ids)))
+        self._split_system = earlier.system
+        self._inherited = earlier.sides.trained if earlier.sides and earlier.is_continued else b""
+        stops = list(dict.fromkeys(encoding.stop_token_ids))
+        fraction = None if data.held_out else data.held_out_fraction
+        self._found = PreparedData(encoding, Split(), Split(sampled_rows), stops, fraction)
         self._doubled_tokens = DoubledTokenFinder(encoding.tokenizer)
         self._special = special_tokens(encoding.tokenizer)
 
@@ -120,16 +156,19 @@ class _DataPass:
             example_writer(folder, HELD_OUT_FILE, pairs=pairs) as write_held_out,
         ):
             for is_held_out_source in named_sides(self._data):
+                # data.train is read first, so its prompts are known when the held-out source is read.
+                seen = {*found.train.marks[::2], *np.frombuffer(self._inherited, "<u8").tolist()}
                 for batch in self._batches(held_out=is_held_out_source):
                     train_rows: list[EncodedRow] = []
                     held_out_rows: list[EncodedRow] = []
                     for encoded in self._encoded(batch):
-                        prompt_hash = stable_hash(encoded.row.prompt_key)
+                        marks = marks_of(encoded.row, self._data.system)
+                        prompt_hash = self._split_hash(encoded.row) if self._split_system else marks[0]
                         if is_held_out_source or is_held_out(prompt_hash):
-                            found.held_out.add(encoded, prompt_hash)
+                            found.held_out.add(encoded, prompt_hash, marks, is_unseen=seen.isdisjoint(marks))
                             held_out_rows.append(encoded)
                         else:
-                            found.train.add(encoded, prompt_hash)
+                            found.train.add(encoded, prompt_hash, marks, is_unseen=False)
                             train_rows.append(encoded)
                         found.conversations.add(encoded.row, prompt_hash)
                         self._measure(encoded)
@@ -141,6 +180,9 @@ class _DataPass:
                     write_train(train_rows)
                     write_held_out(held_out_rows)
         return found
+
+    def _split_hash(self, row: Row) -> int:
+        return stable_hash(row.with_system(self._data.system, self._split_system).prompt_key)
 
     def _rows(self, *, held_out: bool) -> Iterator[Row]:
         data = self._data
@@ -158,7 +200,7 @@ class _DataPass:
                         if isinstance(row, Row):
                             yield row
                         elif isinstance(row, Skipped):
-                            found.skipped.append(row.what)
+                            found.skipped.append(Quoting(row.what, f"a part of {file.label}"))
                         elif isinstance(row, LeftOut):
                             found.left_out.append(row)
                         else:
@@ -169,7 +211,8 @@ class _DataPass:
             raise
         except StageFailed as error:
             cause = error.report.errors[0]
-            found.unreadable.append(Unreadable(cause.subject, f"{cause.message} {cause.remedy.removesuffix('.')}"))
+            words = f"{cause.message} {cause.remedy.removesuffix('.')}"  # They are about the source, and quote no row.
+            found.unreadable.append(Unreadable(cause.subject, Quoting(words, words)))
 
     def _batches(self, *, held_out: bool) -> Iterator[list[Row]]:
         batch: list[Row] = []
@@ -191,7 +234,7 @@ class _DataPass:
         ):
             found.forms[row.form] += 1
             if row.disorder:
-                found.disordered.append(Unreadable(row.place, row.disorder))
+                found.disordered.append(Unreadable(row.place, Quoting(row.disorder, row.disorder)))
             if isinstance(encoded, EncodedRow):
                 yield encoded
             elif row.needs_template and not tokenizer.chat_template:
@@ -203,6 +246,8 @@ class _DataPass:
         found = self._found
         encoding = self._encoding
         row = encoded.row
+        if encoded.rejected == encoded.examples[0] and not encoded.cut_answer_tokens:
+            found.identical_pairs.append(row.place)
         if encoded.drops_reasoning:
             found.left_out.append(LeftOut(row.place, "reasoning", ""))
         if any("tool_calls" in turn for turn in row.messages):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 from xxhash import xxh3_64_intdigest
 
-from tunegate.data.questions import Question, json_fields, question_of, read_json
+from tunegate.data.questions import Question, json_fields, main_question, read_json
 from tunegate.data.rows import Row
 
 MOST_LABELS = 1000
@@ -59,6 +59,20 @@ def _canonical(row: Row) -> Any:
     return [calls, read_json(last["content"]) or last["content"].split()]
 
 
+def _prompt(row: Row) -> list[str]:
+    # A reworded system prompt does not make every row a new one.
+    return [turn["content"] for turn in row.messages[:-1] or row.messages if turn["role"] != "system"]
+
+
+def _hash(value: object) -> int:
+    return xxh3_64_intdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def bare_prompt_hash(row: Row) -> int:
+    """Hash the row's prompt without its system prompt, as a profile does."""
+    return _hash(_prompt(row))
+
+
 class Profiler:
     def __init__(self) -> None:
         self._hashes = array("Q")
@@ -67,14 +81,12 @@ class Profiler:
         self._prompt_characters = self._answer_characters = 0
 
     def add(self, row: Row) -> None:
-        # A reworded system prompt does not make every row a new one.
-        prompt = [turn["content"] for turn in row.messages[:-1] or row.messages if turn["role"] != "system"]
-        for value in (prompt, _canonical(row)):
-            self._hashes.append(xxh3_64_intdigest(json.dumps(value, sort_keys=True).encode()))
+        prompt = _prompt(row)
+        self._hashes.extend((_hash(prompt), _hash(_canonical(row))))
         self._prompt_characters += 0 if row.is_text else sum(map(len, prompt))
         self._answer_characters += len(row.messages[-1]["content"])
         with suppress(UnicodeError):  # JSON can escape half of a character, which cannot be stored.
-            for part, label in labels_in(question) if (question := question_of(row)) else ():
+            for part, label in labels_in(question) if (question := main_question(row)) else ():
                 (part + label).encode()
                 self._count(part, label)
 

@@ -22,20 +22,32 @@ class Question:
     is_pair: bool = False
 
     @property
+    def follows_tool(self) -> bool:
+        return bool(self.messages[-1]["role"] == "tool")
+
+    @property
     def known_tools(self) -> Sequence[Any]:
         """Return the tools whose calls are looked for in an answer. Some rows describe them only in their text."""
         return self.tools or [{"function": {"name": call.name}} for call in self.calls]
 
 
-def question_of(row: Row) -> Question | None:
-    """Ask for the row's first tool call, or else for its last answer. Plain text has no question."""
-    if row.is_text:
-        return None
-    turns = row.trained_turns
-    turn = next((number for number in turns if "tool_calls" in row.messages[number]), turns[-1])
+def _question(row: Row, turn: int) -> Question:
     answer = row.messages[turn]
     calls = [Call(call["function"]["name"], call["function"]["arguments"]) for call in answer.get("tool_calls", ())]
     return Question(row.messages[:turn], row.tools, without_reasoning(answer["content"]), calls, bool(row.rejected))
+
+
+def questions_of(row: Row) -> list[Question]:
+    """Ask for each trained answer, given the true turns before it. Plain text has no question."""
+    return [] if row.is_text else [_question(row, turn) for turn in row.trained_turns]
+
+
+def main_question(row: Row) -> Question | None:
+    """Ask for the one answer that stands for the row: its first tool call, or else its last answer."""
+    if row.is_text:
+        return None
+    turns = row.trained_turns
+    return _question(row, next((number for number in turns if "tool_calls" in row.messages[number]), turns[-1]))
 
 
 def _refuse(constant: str) -> None:

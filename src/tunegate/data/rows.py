@@ -32,6 +32,16 @@ class Row:
     def rejected_row(self) -> "Row | None":
         return replace(self, messages=(*self.messages[:-1], self.rejected), rejected=None) if self.rejected else None
 
+    def with_system(self, usual: str | None, other: str | None) -> "Row":
+        """Return the row as it is read when `data.system` is `other` in place of `usual`."""
+        first = self.messages[0]
+        has_system = first["role"] == "system"
+        if usual == other or self.is_text or (has_system and first["content"] != usual):
+            return self
+        opening = [{"role": "system", "content": other}] if other else []
+        moved = tuple(number + len(opening) - has_system for number in self.untrained_turns)
+        return replace(self, messages=(*opening, *self.messages[has_system:]), untrained_turns=moved)
+
     @property
     def is_text(self) -> bool:
         return self.form == "plain text"

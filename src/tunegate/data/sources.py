@@ -20,6 +20,9 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 MAX_FILES = 100_000
 TRAIN_NAME = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval|held.?out)(?![a-z])", re.IGNORECASE)
+SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]+)?")
+PLAIN_WORDS = ("data", "dataset", "set", "split", "rows", "examples", "samples", "part", "shard", "v", "final")
+DOUBT_REMEDY = "Rename it: to test, or to a name without test, val, dev or eval. Or name it as data.held_out"
 DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
@@ -42,18 +45,40 @@ def suffix_of(name: str) -> str:
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
+def _split_part(name: str) -> str:
+    """Return the first part of a path that has a split's word, or an empty string."""
+    parts = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).split("/")
+    return next((part for part in parts if TRAIN_NAME.search(part) or HELD_OUT_NAME.search(part)), "")
+
+
 def _is_held_out(name: str) -> bool:
-    """Say whether a file is named as test data. The first part of its path that names a split decides."""
-    for part in re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).split("/"):
-        if TRAIN_NAME.search(part) or HELD_OUT_NAME.search(part):
-            return not TRAIN_NAME.search(part)
-    return False
+    part = _split_part(name)
+    return bool(part) and not TRAIN_NAME.search(part)
+
+
+def _topic(name: str) -> list[str]:
+    """Return the words of a name that say more than which split and shard it is."""
+    part = _split_part(name) or re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name.rpartition("/")[2])
+    stem = SHARD.sub("", part.lower().removesuffix(".gz").removesuffix(suffix_of(part) * (suffix_of(part) in SUFFIXES)))
+    words = re.findall(r"[^\W\d_]+", HELD_OUT_NAME.sub(" ", TRAIN_NAME.sub(" ", stem)))
+    return [word for word in words if word not in PLAIN_WORDS]
 
 
 def of_split(names: Iterable[str], *, held_out: bool) -> list[str]:
-    """Return the names that belong to the wanted split, or all of them if none does."""
+    """Return the names that belong to the wanted split, or all of them if none does.
+
+    A name such as blood-test may be a topic's. It is a split's only beside a twin, such as blood-train or blood.
+    Otherwise this raises ValueError.
+    """
     names = list(names)
-    return [name for name in names if _is_held_out(name) == held_out] or names
+    training = [name for name in names if not _is_held_out(name)]
+    testing = list(filter(_is_held_out, names))
+    if not training or not testing:
+        return names
+    topics = {tuple(_topic(name)) for name in training}
+    if doubtful := next((name for name in testing if _topic(name) and tuple(_topic(name)) not in topics), None):
+        raise ValueError(f"the name {doubtful} leaves open whether its rows are a test split or a topic")
+    return testing if held_out else training
 
 
 def _chosen(label: str, names: Iterable[str], *, held_out: bool) -> tuple[list[str], list[str]]:
@@ -65,7 +90,10 @@ def _chosen(label: str, names: Iterable[str], *, held_out: bool) -> tuple[list[s
             f"It holds {len(data):,} files of the kinds {', '.join(SUFFIXES)}, and from 1 to {MAX_FILES:,} are read."
         )
         raise StageFailed.of("data.readable", label, message, "Name a file, or a folder of such files.")
-    chosen = of_split(data, held_out=held_out)
+    try:
+        chosen = of_split(data, held_out=held_out)
+    except ValueError as error:
+        raise StageFailed.of("data.readable", label, f"In it, {error}.", f"{DOUBT_REMEDY}.") from None
     return chosen, sorted(set(shown) - set(chosen))
 
 

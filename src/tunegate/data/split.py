@@ -28,6 +28,8 @@ class Split:
     """The hash of each row's prompt."""
     contents: "array[int]" = field(default_factory=lambda: array("Q"))
     """The hash of each row's whole content."""
+    marks: "array[int]" = field(default_factory=lambda: array("Q"))
+    """The two hashes of `marks_of` for each row."""
     places: list[str] = field(default_factory=list)
     first: list[EncodedRow] = field(default_factory=list)
     """The first rows, up to FIRST_ROWS of them."""
@@ -35,15 +37,18 @@ class Split:
     tokens: int = 0
     longest_example_tokens: int = 0
     longest_answer_tokens: int = 0
+    unseen_rows: int = 0
+    """The number of rows that the model is not trained on. The sample is drawn from these."""
     _sampled: list[tuple[int, int, Row]] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.prompts)
 
-    def add(self, encoded: EncodedRow, prompt: int) -> None:
+    def add(self, encoded: EncodedRow, prompt: int, marks: tuple[int, int], *, is_unseen: bool) -> None:
         content = stable_hash(encoded.row.content_key)
         self.prompts.append(prompt)
         self.contents.append(content)
+        self.marks.extend(marks)
         self.places.append(encoded.row.place)
         if len(self.first) < FIRST_ROWS:
             self.first.append(encoded)
@@ -53,7 +58,8 @@ class Split:
         rejected_tokens = len(encoded.rejected.input_ids) if encoded.rejected else 0
         self.longest_example_tokens = max(self.longest_example_tokens, rejected_tokens, *lengths)
         self.longest_answer_tokens = max(self.longest_answer_tokens, encoded.answer_tokens)
-        if self.most_sampled:
+        self.unseen_rows += is_unseen
+        if self.most_sampled and is_unseen:
             push = heapq.heappush if len(self._sampled) < self.most_sampled else heapq.heappushpop
             push(self._sampled, (content, len(self), encoded.row))
 

@@ -7,9 +7,11 @@ trained on, the held-out answer would have been learnt.
 import hashlib
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 
 from tunegate.data.calls import without_reasoning
 from tunegate.data.rows import Row
+from tunegate.data.split import stable_hash
 
 # An opening that goes on in more ways than this is a stock greeting, and no one conversation.
 MOST_BRANCHES = 4
@@ -49,3 +51,14 @@ class Conversations:
         for prompt in sorted(parents, key=lambda prompt: len(self._openings[prompt])):
             first[prompt] = first.get(parents[prompt], parents[prompt])
         return first
+
+
+def conversation_numbers(rows: Sequence[Row]) -> list[int]:
+    """Number the rows from 0, so that those with one prompt or of one conversation share a number."""
+    conversations = Conversations()
+    prompts = [stable_hash(row.prompt_key) for row in rows]
+    for row, prompt in zip(rows, prompts, strict=True):
+        conversations.add(row, prompt)
+    first = conversations.first_stages()
+    numbers: dict[int, int] = {}
+    return [numbers.setdefault(first.get(prompt, prompt), len(numbers)) for prompt in prompts]

@@ -80,7 +80,13 @@ def read_workbook(path: Path, columns: ColumnMapping, *, held_out: bool) -> Reco
         if not headers:
             yield Record("", Unusable(refusals[0] if refusals else "it has no visible sheet"))
             return
-        chosen = of_split(headers, held_out=held_out)
+        try:
+            chosen = of_split(headers, held_out=held_out)
+        except ValueError as error:
+            yield Record(
+                "", Unusable(f"{error}: name that sheet test, or leave test, val, dev and eval out of its name")
+            )
+            return
         for sheet in book.worksheets:
             if sheet.title in chosen:
                 yield from records_below_header(

@@ -16,7 +16,7 @@ KEPT_MODELS = 10
 
 
 class _Stored(WorkerMessage):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     max_length: int | None
     results: Results
 

@@ -10,6 +10,7 @@ from tunegate.artifact.files import ADAPTER_CONFIG, ModelFiles
 from tunegate.config.options import LORA_ACCEPTED
 from tunegate.data.profile import DataProfile
 from tunegate.data.rows import Row
+from tunegate.data.sides import Sides
 from tunegate.store.runs import EarlierAdapter
 
 EVIDENCE_FILE = "evidence.json"
@@ -24,6 +25,10 @@ class Evidence(BaseModel):
     answer_tokens: int = 0
     """The token limit that the answers to those rows need."""
     profile: DataProfile | None = None
+    sides: Sides | None = None
+    """The prompts that it was trained on and those that were held out. Version 0.2 stored neither this nor `system`."""
+    system: str | None = None
+    """Its `data.system`."""
     models: dict[str, str] = Field(default_factory=dict)
     """The content digest of the pipeline's model under "model", and of an adapter's base under "base"."""
     adapter: EarlierAdapter | None = None

@@ -7,10 +7,11 @@ import hashlib
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from tunegate.core import workers
 from tunegate.core.startup import module_command
+from tunegate.data.questions import questions_of
 from tunegate.data.rows import Message, Row
 from tunegate.train.job import TrainedProbe, WorkerMessage
 
@@ -20,11 +21,16 @@ REASONING_TOKENS = 2048
 Role = Literal["base", "tuned", "live"]
 
 
+class TurnAnswer(WorkerMessage):
+    text: str = ""
+    has_ended: bool = True
+
+
 class RowResult(WorkerMessage):
     """What one model made of one row."""
 
-    answer: str = ""
-    has_ended: bool = True
+    turns: list[TurnAnswer] = Field(default_factory=list)
+    """Its answer to each of the row's questions."""
     loss: float = 0
     """The loss, summed over the tokens of the row's own answers."""
     tokens: int = 0
@@ -32,6 +38,14 @@ class RowResult(WorkerMessage):
     row_tokens: int = 0
     margin: float | None = None
     """For a preference pair, the log-probability of the chosen answer less that of the rejected one."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_one_answer(cls, stored: Any) -> Any:
+        """Read a result of format 1, which has one answer. A row with more questions is asked again."""
+        if isinstance(stored, dict) and "answer" in stored:
+            return stored | {"turns": [{"text": stored["answer"], "has_ended": stored.get("has_ended", True)}]}
+        return stored
 
 
 Results = dict[str, RowResult]
@@ -58,6 +72,11 @@ class EvaluateJob(WorkerMessage):
     rows: list[Row]
     live_rows: list[Row] = Field(default_factory=list)
     """The rows that the live release was scored on."""
+    seen_by_live: list[str] = Field(default_factory=list)
+    """The keys of the `rows` that the live model was trained on, and so is not asked."""
+    system: str | None = None
+    live_system: str | None = None
+    """The live model's own `data.system`, with which it is asked in place of `system`."""
     known: dict[Role, Results] = Field(default_factory=dict)
     """This has an entry for each model that the export is compared with, holding the results that it already has."""
     answer_tokens: int = LEAST_ANSWER_TOKENS
@@ -72,11 +91,23 @@ class EvaluateJob(WorkerMessage):
     is_quantized: bool = False
 
     def rows_for(self, role: Role) -> list[Row]:
-        return self.rows if role == "base" else self.rows + self.live_rows
+        return {"base": self.rows, "tuned": self.rows + self.live_rows, "live": self.shared_rows + self.live_rows}[role]
+
+    @property
+    def shared_rows(self) -> list[Row]:
+        """Return the held-out rows that the live model may be scored on too."""
+        seen = set(self.seen_by_live)
+        return [row for row in self.rows if row_key(row) not in seen] if seen else self.rows
 
     def unanswered(self, role: Role) -> dict[str, Row]:
+        """Return the rows that this model still has to answer, each as it is to be asked."""
         known = self.known.get(role, {})
-        return {key: row for row in self.rows_for(role) if (key := row_key(row)) not in known}
+        system = self.live_system if role == "live" else self.system
+        return {
+            key: row.with_system(self.system, system)
+            for row in self.rows_for(role)
+            if (key := row_key(row)) not in known or len(known[key].turns) < len(questions_of(row))
+        }
 
     def loads(self, role: Role) -> bool:
         """Say whether the base or the live model has to be loaded. The probes always need the base."""
@@ -93,7 +124,7 @@ class LiveLoss(WorkerMessage):
     live_loss: float
     tuned_loss: float
     differences: list[float] = Field(default_factory=list)
-    """For each of those rows, the export's summed loss less the live model's."""
+    """For each conversation among those rows, the export's summed loss less the live model's."""
 
 
 class Reproduction(WorkerMessage):
@@ -146,4 +177,4 @@ class Evaluation(WorkerMessage):
 def evaluate_locally(job: EvaluateJob, folder: Path, log: Path | None = None) -> Evaluation:
     command = module_command("tunegate.evaluate.worker")
     remedy = "Evaluation loads one whole model at a time, so check that it fits in memory."
-    return workers.run_job("evaluate", command, job, folder, Evaluation, remedy, log=log)
+    return workers.run_job("evaluate", command, job, folder, Evaluation, remedy, log=log, reads_rows=True)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from tunegate.artifact.checkpoint import read_checkpoint
@@ -15,8 +16,9 @@ from tunegate.artifact.headers import DTYPE_BYTES
 from tunegate.artifact.values import FLOAT_DTYPES
 from tunegate.core import workers
 from tunegate.data.encode import IGNORED, EncodedRow, Example, encode_rows, load_tokenizer, prompt_ids
-from tunegate.data.questions import question_of
-from tunegate.data.rows import Message
+from tunegate.data.questions import questions_of
+from tunegate.data.rows import Message, Row
+from tunegate.data.unrolled import conversation_numbers
 from tunegate.evaluate.generation import Generated, decode_answer, generate, stop_tokens
 from tunegate.evaluate.job import (
     EvaluateJob,
@@ -27,6 +29,7 @@ from tunegate.evaluate.job import (
     Results,
     Role,
     RowResult,
+    TurnAnswer,
     row_key,
 )
 from tunegate.train.job import TrainedProbe
@@ -87,12 +90,14 @@ def _results(model: Any, tokenizer: Any, job: EvaluateJob, role: Role) -> Result
     rows = job.unanswered(role)
     encoded = encode_rows(list(rows.values()), tokenizer, job.max_length)
     results = {key: _likelihood(model, row) for key, row in zip(rows, encoded, strict=True)}
-    questions = {key: question for key, row in rows.items() if (question := question_of(row))}
-    prompts = [_prompt(question.messages, tokenizer, question.tools) for question in questions.values()]
-    answers = generate(model, prompts, job.answer_tokens, stop_tokens(model, tokenizer))
-    for (key, question), answer in zip(questions.items(), answers, strict=True):
-        results[key].answer = decode_answer(tokenizer, answer, question.known_tools)
-        results[key].has_ended = answer.has_ended
+    asked = [(key, question) for key, row in rows.items() for question in questions_of(row)]
+    prompts = [tuple(_prompt(question.messages, tokenizer, question.tools)) for _, question in asked]
+    distinct = list(dict.fromkeys(prompts))  # Conversations often begin alike.
+    generated = generate(model, list(map(list, distinct)), job.answer_tokens, stop_tokens(model, tokenizer))
+    answers = dict(zip(distinct, generated, strict=True))
+    for (key, question), prompt in zip(asked, prompts, strict=True):
+        text = decode_answer(tokenizer, answers[prompt], question.known_tools)
+        results[key].turns.append(TurnAnswer(text=text, has_ended=answers[prompt].has_ended))
     return job.known.get(role, {}) | results
 
 
@@ -161,12 +166,13 @@ def _case_answers(model: Any, tokenizer: Any, job: EvaluateJob) -> list[str]:
     return [decode_answer(tokenizer, answer, job.case_tools.get(number)) for number, answer in enumerate(answers)]
 
 
-def _against_live(live: Sequence[RowResult], tuned: Sequence[RowResult]) -> LiveLoss:
-    pairs = [pair for pair in zip(live, tuned, strict=True) if all(result.is_untruncated for result in pair)]
-    theirs, ours = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    differences = [new.loss - old.loss for old, new in pairs]
+def _against_live(rows: Sequence[Row], results: dict[str, Results]) -> LiveLoss:
+    whole = [row for row in rows if all(results[role][row_key(row)].is_untruncated for role in ("live", "tuned"))]
+    theirs, ours = ([results[role][row_key(row)] for row in whole] for role in ("live", "tuned"))
+    by_row = [new.loss - old.loss for old, new in zip(theirs, ours, strict=True)]
+    differences = np.bincount(conversation_numbers(whole), by_row).tolist() if whole else []
     return LiveLoss(
-        rows=len(pairs), live_loss=_mean(theirs, ours), tuned_loss=_mean(ours, ours), differences=differences
+        rows=len(whole), live_loss=_mean(theirs, ours), tuned_loss=_mean(ours, ours), differences=differences
     )
 
 
@@ -195,11 +201,8 @@ def compare(job: EvaluateJob, _folder: Path) -> Evaluation:
     if job.live and job.loads("live"):
         results["live"] = _results(_load(job.live), load_tokenizer(job.live, str(job.live)), job, "live")
 
-    def on_live_rows(role: Role) -> list[RowResult]:
-        return [results[role][row_key(row)] for row in job.live_rows]
-
     keys = list(map(row_key, job.rows))
-    held_out = {role: [by_key[key] for key in keys] for role, by_key in results.items()}
+    held_out = {role: [by_key[key] for key in keys] for role, by_key in results.items() if role != "live"}
     tuned = held_out["tuned"]
     reproduction, merge = (
         _reproductions(job, base_scores, export_scores, adapted_scores) if export_scores[1] else (None, None)
@@ -210,8 +213,8 @@ def compare(job: EvaluateJob, _folder: Path) -> Evaluation:
         base_loss=_mean(held_out["base"], held_out["base"]) if "base" in results else None,
         tuned_loss=_mean(tuned, tuned),
         results=results,
-        live=_against_live(held_out["live"], tuned) if "live" in results and keys else None,
-        on_live_rows=_against_live(on_live_rows("live"), on_live_rows("tuned")) if job.live_rows else None,
+        live=_against_live(job.shared_rows, results) if "live" in results and job.shared_rows else None,
+        on_live_rows=_against_live(job.live_rows, results) if job.live_rows else None,
         reproduction=reproduction,
         merge=merge,
         answers=answers,

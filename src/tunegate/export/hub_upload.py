@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
@@ -63,12 +64,17 @@ def check_repository(name: str, *, private: bool) -> None:
             )
 
 
-def pushed(name: str, run_id: str, *, private: bool) -> str | None:
-    """Return the model's address, if this run's is the last that was pushed."""
+class Pushed(NamedTuple):
+    run_id: str
+    commit: str
+
+
+def last_pushed(name: str, *, private: bool) -> Pushed | None:
+    """Return the run whose model the repository holds."""
     with _explained(name):
         commits = HfApi().list_repo_commits(name) if _files(name, private=private) else []
     last = next((commit for commit in commits if commit.title.startswith(TITLE)), None)
-    return f"{name}@{last.commit_id}" if last and last.title == TITLE + run_id else None
+    return Pushed(last.title.removeprefix(TITLE), last.commit_id) if last else None
 
 
 def push(name: str, run_id: str, folder: Path, card: str, *, private: bool) -> str:

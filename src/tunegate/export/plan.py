@@ -24,6 +24,7 @@ from tunegate.export.outputs import Weights
 from tunegate.export.recipes import Recipe, Stored, are_equal
 from tunegate.export.repair import repair_documents
 from tunegate.export.tokenizer_files import Writer, tokenizer_files
+from tunegate.export.usual_system import with_usual_system
 from tunegate.export.weights import Comparison, WeightOptions, engine_demands, plan_weights
 
 SERVED_KINDS = ("config", "vocabulary", "settings", "notice")
@@ -31,7 +32,7 @@ SERVED_KINDS = ("config", "vocabulary", "settings", "notice")
 
 @dataclass(frozen=True)
 class Tuning:
-    """What the pipeline's training changes in a model, besides its weights."""
+    """What the pipeline changes in a model, besides its weights."""
 
     tokenizer_json: str | None = None
     """The content of a tokenizer.json that replaces the base model's."""
@@ -39,6 +40,9 @@ class Tuning:
     unties_head: bool = False
     chat_template: str | None = None
     """A chat template that replaces the base model's."""
+    system: str | None = None
+    """The system prompt that the template supplies to a request without one."""
+    trains: bool = True
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,9 @@ def _json_bytes(document: Document) -> bytes:
 def _plan_small_files(source: Checkpoint, weights: Weights, engine: Engine, tuning: Tuning) -> ExportPlan:
     """Complete the plan for `weights` with the repaired config, tokenizer and other small files."""
     source = replace(source, jinja_template=tuning.chat_template or source.jinja_template)
+    stored = source.documents
+    if tuning.system:
+        source = with_usual_system(source, tuning.system)
     documents, repairs = repair_documents(source, engine, tuning.stop_tokens, weights.config_edits)
     if source.packing.stored != FLOAT and weights.config_edits.get("quantization_config", True):
         kept_documents = documents
@@ -72,15 +79,16 @@ def _plan_small_files(source: Checkpoint, weights: Weights, engine: Engine, tuni
     ]
     small_files: dict[str, Writer] = {name: partial(source.files.read, name) for name in served}
     for name, document in kept_documents.items():
-        is_new = document != source.documents.get(name) or (
-            name not in served and source.is_translated and weights.outputs
-        )
+        is_new = document != stored.get(name) or (name not in served and source.is_translated and weights.outputs)
         if is_new and file_kind(name) in SERVED_KINDS:
             small_files[name] = partial(_json_bytes, document)
     rewritten, tokenizer_changes = tokenizer_files(source, engine, tuning.tokenizer_json)
     if tuning.chat_template:
-        rewritten[TEMPLATE_JINJA] = tuning.chat_template.encode
         tokenizer_changes.append(f"{TEMPLATE_JINJA}: wrote the template that was trained with")
+    if tuning.system:
+        tokenizer_changes.append("the chat template supplies data.system to a request without a system prompt")
+    if source.jinja_template and (tuning.chat_template or tuning.system):
+        rewritten[TEMPLATE_JINJA] = source.jinja_template.encode
     elif not source.jinja_template and prompts.doubled_bos(source, engine, meant := prompts.meant_template(source)):
         # transformers adds no second BOS, so it needs the template as it was, and it prefers this file.
         rewritten[TEMPLATE_JINJA] = str(default_template(meant)).encode
@@ -128,9 +136,9 @@ def forecast_export(
 ) -> Checkpoint:
     """Return the checkpoint that an export would write, so that it can be judged before any weight is read.
 
-    A problem that export cannot repair stays in the forecast, where a gate will block it. With `tuning`, the source is
-    trained before it is exported, so its weights must also load as they are stored. A model that cannot be
-    quantized as asked raises StageFailed.
+    A problem that export cannot repair stays in the forecast, where a gate will block it. If the source is trained
+    before it is exported, its weights must also load as they are stored. A model that cannot be quantized as asked
+    raises StageFailed.
     """
 
     def have_equal_digests(first: Recipe, second: Recipe) -> bool:
@@ -140,7 +148,8 @@ def forecast_export(
         return len({summary and summary.digest for summary in summaries}) == 1
 
     unties_head = bool((tuning and tuning.unties_head) or (adapter and adapter.unties_head))
-    options = WeightOptions(unties_head=unties_head, dequantizes=bool(tuning or adapter), quantize=quantize)
+    trains = bool(tuning and tuning.trains)
+    options = WeightOptions(unties_head=unties_head, dequantizes=trains or bool(adapter), quantize=quantize)
     weights = Weights()
     # A search forecasts for several engines, and most of them need the same tensors.
     key = (options, engine_demands(source, engine))
@@ -148,7 +157,7 @@ def forecast_export(
         planned = source.remember(
             ("plan", key), lambda: plan_weights(source, None, engine, options, have_equal_digests)
         )
-        weights = planned if planned.loads_as_stored or tuning is None else weights
+        weights = planned if planned.loads_as_stored or not trains else weights
     except StageFailed as error:
         if error.report.errors[0].rule == "export.quantize":
             raise

@@ -1,12 +1,12 @@
 """Compares an answer with what a test case expects."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from tunegate.config.pipeline import SmokeCase, ToolCall
-from tunegate.data.calls import Call, schema_mismatches, schemas_of, without_reasoning
+from tunegate.core.matching import pattern_mismatch, schema_mismatches
+from tunegate.data.calls import Call, schemas_of, without_reasoning
 
 
 def judged_text(case: SmokeCase | None, text: str) -> str:
@@ -22,7 +22,8 @@ def compare(case: SmokeCase, answer: str, call: Call | None = None) -> Iterator[
     if case.contains is not None:
         yield "contains", [] if case.contains in answer else [f"it lacks {case.contains!r}"]
     if case.pattern is not None:
-        yield "pattern", [] if re.search(case.pattern, answer) else [f"it does not match {case.pattern!r}"]
+        mismatch = pattern_mismatch(case.pattern, answer)
+        yield "pattern", [f"it {mismatch}"] if mismatch else []
     if case.json_schema is not None:
         try:
             yield "json_schema", _mismatches(json.loads(answer), case.json_schema)

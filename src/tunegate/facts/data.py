@@ -3,7 +3,7 @@
 from tunegate.data.prepare import PreparedData
 from tunegate.data.profile import DataProfile
 from tunegate.facts import drift, tables
-from tunegate.facts.tables import DataForm, DataSplit, Facts, NotChecked, Situation, Table
+from tunegate.facts.tables import DataForm, DataSplit, Facts, IdenticalPairs, NotChecked, Situation, Table
 
 
 def _forms(data: PreparedData) -> list[DataForm]:
@@ -31,13 +31,15 @@ def measure_data(
     measured |= {"unreadable": data.unreadable, "disordered": data.disordered, "doubled_tokens": data.doubled}
     measured["forms"] = _forms(data)
     measured |= {"tool_calls": data.call_problems, "left_out": data.left_out}
+    same, pairs = data.identical_pairs, data.forms["preference pairs"]
+    measured["identical_pairs"] = [IdenticalPairs(place, len(same), pairs, len(same) / pairs) for place in same[:1]]
     measured["frozen_stop_rows"] = frozen_stop_rows
     if data.rows:
         measured["rows"] = data.rows
     if not data.unreadable and not data.without_template:
         sides = (("train", data.train, data.held_out), ("held_out", data.held_out, data.train))
         measured["splits"] = [
-            DataSplit(name, len(split), split.rows_also_in(other), *split.repeats())
+            DataSplit(name, len(split), split.rows_also_in(other), *split.repeats(), split.unseen_rows)
             for name, split, other in sides
             if name == "held_out" or data.encoding.objective != "none"
         ]

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from tunegate.config.pipeline import Quality, SmokeCase
+from tunegate.config.pipeline import Quality
 from tunegate.data.calls import read_call
 from tunegate.data.cases import Case, read_cases
 from tunegate.evaluate.job import Evaluation, LiveLoss, Reproduction
 from tunegate.facts import tables
 from tunegate.facts.answers import compare, judged_text
-from tunegate.facts.scores import answers_decide, measure_scores
+from tunegate.facts.scores import decided_by, measure_scores
 from tunegate.facts.tables import (
     AgainstLive,
     CaseResult,
@@ -22,9 +22,10 @@ from tunegate.facts.tables import (
     Reproduced,
     Situation,
     Table,
+    Uncompared,
 )
 from tunegate.scoring.statistics import p_value_of_higher_loss
-from tunegate.store.scores import Scorecard, ScoreLine
+from tunegate.store.scores import Endings, Scorecard
 
 NO_DATA = "quality and identity (the pipeline has no data)"
 NOT_TRAINED = NotChecked("identity and the fall in loss (nothing was trained)")
@@ -38,19 +39,29 @@ def _ratio(loss: float, other: float) -> float:
     return loss / other if other else math.inf if loss else 1.0
 
 
-def _against_live(live: LiveLoss | None, release: str) -> Table:
+def _against_live(live: LiveLoss | None, release: str, decider: str) -> Table:
     if live is None:
         return []
     if not live.rows:
         return NotChecked("held-out loss against the live release (no row fits both models)")
     ratio, p_value = _ratio(live.tuned_loss, live.live_loss), p_value_of_higher_loss(live.differences)
-    return [AgainstLive(release, live.rows, live.live_loss, live.tuned_loss, ratio, p_value)]
+    rise = live.tuned_loss - live.live_loss
+    return [AgainstLive(release, live.rows, live.live_loss, live.tuned_loss, ratio, p_value, rise, decider)]
 
 
-def _loss_decides(lines: Sequence[ScoreLine], situation: Situation) -> bool:
-    # DPO often makes the chosen answers less likely too, so where there are pairs their loss says nothing against it.
-    has_preference = situation.objective == "dpo" and any(line.score == "preference" for line in lines)
-    return not has_preference and not answers_decide(lines)
+def _uncompared(live: str | Uncompared, evaluation: Evaluation | None, card: Scorecard) -> list[Uncompared]:
+    if isinstance(live, Uncompared):
+        return [live]
+    losses = [loss for loss in (evaluation.live, evaluation.on_live_rows) if loss] if evaluation else []
+    has_nothing = (
+        losses and not any(loss.rows for loss in losses) and not any("live" in line.changes for line in card.lines)
+    )
+    return [Uncompared(live, "no row fits both models")] if has_nothing else []
+
+
+def measure_baseline(live: str | Uncompared) -> Facts:
+    """Build the one quality table that is known before training."""
+    return Facts("quality", {"uncompared": _uncompared(live, None, Scorecard())})
 
 
 def _losses(evaluation: Evaluation) -> Table:
@@ -68,17 +79,20 @@ def _margins(evaluation: Evaluation) -> list[Margin]:
     return [Margin("held_out", len(known), base, tuned, tuned - base)]
 
 
-def _cut_answers(evaluation: Evaluation) -> list[CutAnswers]:
-    ended = [result.has_ended for result in evaluation.results.get("tuned", {}).values()]
-    cut = ended.count(False)
-    return [CutAnswers("quality.max_new_tokens", len(ended), cut, cut / len(ended))] if ended else []
+def _cut_answers(endings: Endings | None) -> list[CutAnswers]:
+    if not endings or not (answers := endings.answers):
+        return []
+    cut, unfinished = endings.cut, endings.cut + endings.blank
+    setting = "quality.max_new_tokens" if cut else "answers"
+    return [CutAnswers(setting, answers, cut, cut / answers, endings.blank, unfinished, unfinished / answers)]
 
 
-def _case_result(case: SmokeCase, text: str) -> CaseResult:
-    answer = judged_text(case, text)
-    call = read_call(answer, case.tools) if case.tools else None
-    mismatches = [mismatch for _, found in compare(case, answer, call) for mismatch in found]
-    return CaseResult(case.prompt, answer, len(mismatches), "; ".join(mismatches))
+def _case_result(case: Case, text: str) -> CaseResult:
+    expected = case.expected
+    answer = judged_text(expected, text)
+    call = read_call(answer, expected.tools) if expected.tools else None
+    mismatches = [mismatch for _, found in compare(expected, answer, call) for mismatch in found]
+    return CaseResult(expected.prompt, answer, len(mismatches), "; ".join(mismatches), case.place)
 
 
 def _reproduced(name: str, measured: Reproduction) -> Reproduced:
@@ -108,30 +122,38 @@ def _reproductions(evaluation: Evaluation) -> Table:
 def measure_quality(
     evaluation: Evaluation | None,
     settings: Quality | None = None,
-    live: str | NotChecked = "",
+    live: str | Uncompared = "",
     card: Scorecard | None = None,
     cases: Sequence[Case] | None = None,
     situation: Situation | None = None,
 ) -> Facts:
-    """Build the quality tables. `live` names the release that was compared, or says why none could be."""
-    if evaluation is None:
-        return Facts("quality", tables.unmeasured("quality", live.reason if isinstance(live, NotChecked) else NO_DATA))
+    """Build the quality tables. `live` names the release that was compared, or says why it could not be."""
     settings, card, situation = settings or Quality(), card or Scorecard(), situation or Situation()
+    uncompared = _uncompared(live, evaluation, card)
+    no_baseline = NotChecked(f"quality against the live release ({uncompared[0].cause})") if uncompared else None
+    if evaluation is None:
+        unmeasured = tables.unmeasured("quality", no_baseline.reason if no_baseline else NO_DATA)
+        return Facts("quality", unmeasured | ({"uncompared": uncompared} if uncompared else {}))
     answered = zip(read_cases(settings.cases, None) if cases is None else cases, evaluation.case_answers, strict=True)
-    results = [_case_result(case.expected, text) for case, text in answered]
+    results = [_case_result(case, text) for case, text in answered]
     passed, count = sum(not result.mismatches for result in results), len(results)
-    is_trained = situation.objective != "none"
-    on_live_rows = evaluation.on_live_rows if _loss_decides(card.of("live"), situation) else None
+    is_trained, is_dpo = situation.objective != "none", situation.objective == "dpo"
+    decider = decided_by(card.of("held_out"), by_preference=is_dpo)
+    live_decider = decided_by(card.of("live"), by_preference=is_dpo)
+    on_live_rows = None if live_decider == "answers" else evaluation.on_live_rows
     measured: dict[str, Table] = {
+        "uncompared": uncompared,
         "losses": _losses(evaluation) if is_trained else NOT_TRAINED,
         "reproduced": _reproductions(evaluation) if is_trained else NOT_TRAINED,
         "margins": _margins(evaluation),
-        "against_live": live if isinstance(live, NotChecked) else _against_live(evaluation.live, live),
-        "loss_on_live_rows": _against_live(on_live_rows, str(live)),
+        "against_live": no_baseline or _against_live(evaluation.live, str(live), decider),
+        "loss_on_live_rows": _against_live(on_live_rows, str(live), live_decider),
         "cases": results,
         "pass_rate": [PassRate("quality.cases", passed, count, passed / count, settings.pass_rate)] if count else [],
-        "cut_answers": _cut_answers(evaluation),
+        "cut_answers": _cut_answers(card.endings.get("tuned")),
         **measure_scores(card, settings.min),
     }
-    decided_by = "loss" if _loss_decides(card.of("held_out"), situation) else "answers"
-    return Facts("quality", measured, {"decided_by": decided_by, **situation._asdict()})
+    # DPO does not teach a model to stop, so it is held to its base.
+    earlier = card.endings.get("live") or (card.endings.get("base") if is_dpo else None)
+    context = {"decided_by": decider, "earlier_unfinished": earlier.cut + earlier.blank if earlier else 0}
+    return Facts("quality", measured, context | situation._asdict())

@@ -78,8 +78,9 @@ def measure_smoke(smoke: SmokePlan, replies: Sequence[Reply], tested: tuple[Load
     repetitions = []
     comparisons = []
     tool_replies = []
-    for probe, reply in zip(smoke.probes, replies[: len(smoke.probes)], strict=True):
-        responses.append(Response(probe.prompt, reply.status, reply.detail))
+    for number, (probe, reply) in enumerate(zip(smoke.probes, replies[: len(smoke.probes)], strict=True), start=1):
+        place = f"smoke request {number}"
+        responses.append(Response(probe.prompt, reply.status, reply.detail, place))
         if reply.status != 200:
             continue
         text, call = judged_text(probe.case, reply.text), reply.call
@@ -97,12 +98,15 @@ def measure_smoke(smoke: SmokePlan, replies: Sequence[Reply], tested: tuple[Load
                 finish_reason=reply.finish_reason,
                 looped_share=looped_share(answer),
                 taught_looped_share=taught_share(LOOP_COPIES),
+                place=place,
             )
         )
         for copies, share in looped_shares(answer).items():
-            repetitions.append(Repetition(probe.prompt, answer, len(answer), copies, share, taught_share(copies)))
+            repetitions.append(
+                Repetition(probe.prompt, answer, len(answer), copies, share, taught_share(copies), place)
+            )
         for check, mismatches in compare(probe.case, text, call) if probe.case else ():
-            comparisons.append(Comparison(probe.prompt, answer, check, len(mismatches), "; ".join(mismatches)))
+            comparisons.append(Comparison(probe.prompt, answer, check, len(mismatches), "; ".join(mismatches), place))
     return Facts(
         "smoke",
         {

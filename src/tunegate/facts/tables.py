@@ -47,7 +47,7 @@ class Situation(NamedTuple):
 
     objective: str = "sft"
     starts_from: str = "base"
-    regression: str = "warn"
+    regression: str = "block"
     """This is `quality.regression`, or `approval` if that is `block` and someone approves each release."""
 
 
@@ -96,6 +96,16 @@ class DataSplit(NamedTuple):
     rows_also_in_other_split: int
     repeated_rows: int
     first_repeat: str
+    unseen_rows: int = 0
+    """The model is not trained on this many of the rows, so only they are scored."""
+
+
+class IdenticalPairs(NamedTuple):
+    place: str
+    """This is the first pair whose chosen and rejected answers are the same."""
+    identical_pairs: int
+    pairs: int
+    identical_share: float
 
 
 class DataForm(NamedTuple):
@@ -339,6 +349,13 @@ class AgainstLive(NamedTuple):
     tuned_loss: float
     loss_ratio: float
     p_value: float
+    loss_rise: float
+    decided_by: str
+
+
+class Uncompared(NamedTuple):
+    release: str
+    cause: str
 
 
 class Margin(NamedTuple):
@@ -379,6 +396,10 @@ class ScoreChange(NamedTuple):
     worse_rows: int
     better_rows: int
     p_value: float
+    net_worse_rows: int
+    lost_share: float
+    """The score has fallen by this share of `other_value`."""
+    level: str
 
 
 class Power(NamedTuple):
@@ -395,6 +416,10 @@ class CutAnswers(NamedTuple):
     rows: int
     cut_rows: int
     cut_share: float
+    blank_rows: int
+    unfinished_rows: int
+    """This many answers were cut off or blank."""
+    unfinished_share: float
 
 
 class CaseResult(NamedTuple):
@@ -402,6 +427,7 @@ class CaseResult(NamedTuple):
     answer: str
     mismatches: int
     detail: str
+    place: str = ""
 
 
 class PassRate(NamedTuple):
@@ -441,6 +467,7 @@ class Response(NamedTuple):
     prompt: str
     status: int
     detail: str
+    place: str = ""
 
 
 class Generation(NamedTuple):
@@ -451,6 +478,7 @@ class Generation(NamedTuple):
     finish_reason: str
     looped_share: float
     taught_looped_share: float
+    place: str = ""
 
 
 class Repetition(NamedTuple):
@@ -463,6 +491,7 @@ class Repetition(NamedTuple):
     """A stretch of text counts as a loop if it says one thing at least this many times in a row."""
     looped_share: float
     taught_looped_share: float
+    place: str = ""
 
 
 class Comparison(NamedTuple):
@@ -471,6 +500,7 @@ class Comparison(NamedTuple):
     check: str
     mismatches: int
     detail: str
+    place: str = ""
 
 
 class ToolRequests(NamedTuple):
@@ -544,6 +574,8 @@ class Schema:
     tables: Mapping[str, Any]
     context: Mapping[str, type | tuple[str, ...]] = field(default_factory=dict)
     """This gives the type of each context value, or the tuple of values that it can take."""
+    shared_texts: tuple[str, ...] | None = None
+    """If the tables may quote rows or answers, these are the only columns whose texts may leave the machine."""
 
     def columns(self, table: str) -> tuple[str, ...]:
         return tuple(self.tables[table]._fields)
@@ -574,12 +606,14 @@ SCHEMAS = {
             "frozen_stop_rows": TokenRow,
             "tool_calls": CallProblem,
             "left_out": LeftOut,
+            "identical_pairs": IdenticalPairs,
             "data_change": DataChange,
             "label_changes": LabelChange,
             "part_shifts": PartShift,
             "length_changes": LengthChange,
         },
         {"max_length": int, "longest_row_tokens": int, "model_positions": int, **SITUATION_CONTEXT},
+        shared_texts=("place", "split", "first_repeat", "form", "kind", "token", "tensor", "release", "key"),
     ),
     "aws": Schema({"resources": AwsResource, "quotas": Quota, "room": JobRoom, "cost": Cost}, {"region": str}),
     "training": Schema(
@@ -661,10 +695,14 @@ SCHEMAS = {
             "scores_against_base": ScoreChange,
             "scores_against_live": ScoreChange,
             "scores_on_live_rows": ScoreChange,
+            "overlap_against_live": ScoreChange,
+            "overlap_on_live_rows": ScoreChange,
+            "uncompared": Uncompared,
             "power": Power,
             "cut_answers": CutAnswers,
         },
-        {"decided_by": ("answers", "loss"), **SITUATION_CONTEXT},
+        {"decided_by": ("answers", "loss", "both"), "earlier_unfinished": int, **SITUATION_CONTEXT},
+        shared_texts=("place", "split", "release", "setting", "model", "cause", "decided_by", "level"),
     ),
     "smoke": Schema(
         {
@@ -677,6 +715,7 @@ SCHEMAS = {
             "load": UnderLoad,
         },
         {"max_new_tokens": int, "taught_to_stop": bool},
+        shared_texts=("place", "model", "check", "finish_reason", "load"),
     ),
 }
 

@@ -8,6 +8,7 @@ from typing import get_args
 from tunegate.config.pipeline import Waiver
 from tunegate.core.findings import WAIVED, Finding, Report, Severity
 from tunegate.core.masking import mask
+from tunegate.core.privacy import Quoting, quote, shared
 from tunegate.facts.tables import SCHEMAS, Facts, NotChecked
 from tunegate.gate.expectations import Evaluator
 from tunegate.gate.outcome import Outcome, Rows
@@ -65,6 +66,11 @@ class Gate:
         findings = sorted(report.findings, key=lambda f: (get_args(Severity).index(f.severity), ranks[f.rule]))
         return report.model_copy(update={"findings": findings})
 
+    def judge_tables(self, facts: Facts) -> Report:
+        """Judge by the rules of these tables alone, for what is known before the rest of a suite is measured."""
+        suite = self.suites[facts.suite]
+        return self._judge_rules(suite, [rule for rule in suite.expectations if rule.meta.table in facts.tables], facts)
+
     def blocking_rules(self, measured: Iterable[Facts], known: KnownErrors | None = None) -> set[str]:
         """Return the rules that `judge` would report as errors for the tables that were measured.
 
@@ -92,12 +98,14 @@ class Gate:
         return any(finding.severity == "error" for finding in self._findings(rule, outcome, table, facts))
 
     def _judge_suite(self, facts: Facts) -> Report:
-        suite = self.suites[facts.suite]
+        return self._judge_rules(self.suites[facts.suite], self.suites[facts.suite].expectations, facts)
+
+    def _judge_rules(self, suite: Suite, rules: Sequence[Rule], facts: Facts) -> Report:
         findings: list[Finding] = []
         not_checked = list(facts.not_checked)
         not_applicable = []
         rules_judged = 0
-        for rule in suite.expectations:
+        for rule in rules:
             table = facts.tables.get(rule.meta.table)
             if table is None:
                 findings.append(_unjudged(rule, "its table was not measured"))
@@ -121,9 +129,10 @@ class Gate:
 
     def _findings(self, rule: Rule, outcome: Outcome, table: Rows, facts: Facts) -> list[Finding]:
         if outcome.error is not None:
-            return [_unjudged(rule, f"it raised an error ({outcome.error.strip()})")]
+            return [_unjudged(rule, quote("it raised an error (", outcome.error.strip(), ")"))]
         values = {**rule.kwargs, **facts.context, "observed": outcome.observed}
-        columns = SCHEMAS[facts.suite].columns(rule.meta.table)
+        schema = SCHEMAS[facts.suite]
+        columns = schema.columns(rule.meta.table)
 
         def named(positions: Sequence[int]) -> Iterator[dict[str, object]]:
             return (dict(zip(columns, table[position], strict=True)) for position in positions)
@@ -140,7 +149,7 @@ class Gate:
                 continue  # This spares the loop below for most columns of a large table.
             nonfinite |= {position: column for position in positions if _nonfinite(table[position][index])}
         if nonfinite:
-            findings = describe(rule, named(sorted(nonfinite)), len(nonfinite), values)
+            findings = describe(rule, named(sorted(nonfinite)), len(nonfinite), values, schema.shared_texts)
             note = f"({', '.join(sorted(set(nonfinite.values())))} is not a finite value.)"
             return [annotated(finding, note, "error") for finding in findings]
 
@@ -150,7 +159,7 @@ class Gate:
             return []
         failing = outcome.failing_rows
         # An aggregate, such as a mean, fails without any one row failing.
-        findings = describe(rule, named(failing) if failing else [{}], len(failing), values)
+        findings = describe(rule, named(failing) if failing else [{}], len(failing), values, schema.shared_texts)
         if rule.finding_severity == "error" and rule.only_warns(facts.context):
             findings = [finding.model_copy(update={"severity": "warning"}) for finding in findings]
         for waiver in self.waivers:
@@ -168,6 +177,6 @@ def _unjudged(rule: Rule, cause: str) -> Finding:
     return Finding(
         rule=rule.name,
         subject=rule.meta.table,
-        message=f"This rule could not be judged: {cause}.",
+        message=Quoting(*(f"This rule could not be judged: {text}." for text in (cause, shared(cause)))),
         remedy="Correct the expectation. If it is meant to match nothing at times, set meta.may_be_empty.",
     )

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from tunegate.core.findings import WAIVED, Finding
 from tunegate.core.masking import mask
 from tunegate.gate.markdown import as_text
-from tunegate.report.scores import LEGEND, percent, score_tables
+from tunegate.report.scores import LEGEND, score_tables
 from tunegate.report.sizing import PROOF_HEADINGS, proof_rows
-from tunegate.report.summary import summary_lines, verdict
+from tunegate.report.summary import comparison, lead_lines, summary_lines, verdict, warnings_of
 from tunegate.store.runs import LossPoint, RunRecord
 
 BARS = "▁▂▃▄▅▆▇█"
@@ -17,8 +17,13 @@ WORSE_ROWS = 5
 MAX_CELL_CHARACTERS = 1000
 
 
+def _cell(value: object) -> str:
+    text = mask(str(value))
+    return as_text(text[:MAX_CELL_CHARACTERS] + " ..." * (len(text) > MAX_CELL_CHARACTERS))
+
+
 def markdown_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    lines = [f"| {' | '.join(as_text(mask(str(cell))[:MAX_CELL_CHARACTERS]) for cell in row)} |" for row in rows]
+    lines = [f"| {' | '.join(map(_cell, row))} |" for row in rows]
     return ["\n".join([f"| {' | '.join(heading)} |", "|---" * len(heading) + "|", *lines])] if lines else []
 
 
@@ -41,6 +46,7 @@ def _lineage(record: RunRecord) -> list[tuple[str, object]]:
         ("Data's digest", record.data_digest),
         *((f"Commit of {source}", commit) for source, commit in record.data_commits.items()),
         *(("Went on from", f"{old.run_id or old.place}, {old.digest}") for old in record.continued_from),
+        ("Judged for", record.serving),
         ("Pipeline file", record.source),
         ("Versions", ", ".join(map(" ".join, record.versions.items()))),
         *((f"Waived {waiver['rule']}", waiver["reason"]) for waiver in settings.get("gate", {}).get("waivers", [])),
@@ -56,10 +62,12 @@ def score_blocks(record: RunRecord) -> list[str]:
 
 
 def _answers(record: RunRecord) -> list[str]:
-    if (card := record.scorecard) and card.worse:
+    if (card := record.scorecard) and card.worse_rows:
         rows = ((r.prompt, r.reference, r.answers["live"], r.answers["tuned"]) for r in card.worse[:WORSE_ROWS])
+        shown = min(len(card.worse), WORSE_ROWS)
+        cut = f", of which the worst {shown} are shown" if shown else ", which report.html shows"
         return [
-            f"**Rows that got worse: {card.worse_rows:,}**",
+            f"**Rows that got worse: {card.worse_rows:,}{cut * (shown < card.worse_rows)}**",
             *markdown_table(("Prompt", "Reference", "Live", "New"), rows),
         ]
     return markdown_table(
@@ -68,26 +76,16 @@ def _answers(record: RunRecord) -> list[str]:
 
 
 def _warnings(record: RunRecord) -> dict[str, list[Finding]]:
-    warnings = [finding for finding in record.report.findings if finding.severity == "warning"]
+    warnings = warnings_of(record)
     waived = [finding for finding in warnings if WAIVED in finding.message]
     return {"Waived": waived, "Warning": [finding for finding in warnings if finding not in waived]}
 
 
 def approval_markdown(record: RunRecord) -> str:
-    """Give a line each to the scores, the waived rules and the warnings, so that the decision stays in sight."""
-    answers = record.metrics.answers if record.metrics else {}
-    scores = [
-        f"{name} {percent(by_model['tuned'] or 0)}"
-        + "".join(
-            f", {role} {percent(value)}" for role in ("live", "base") if (value := by_model.get(role)) is not None
-        )
-        for name, by_model in answers.items()
-    ]
-    lines = {"Scores": "; ".join(scores)}
-    lines |= {kind: ", ".join(dict.fromkeys(f.rule for f in found)) for kind, found in _warnings(record).items()}
-    return (
-        "\n\n".join(f"**{kind}:** {as_text(text)}" for kind, text in lines.items() if text) or "There are no warnings."
-    )
+    """Give a line each to the worst comparison, the waived rules and the warnings, so the decision stays in sight."""
+    rules = {kind: ", ".join(dict.fromkeys(f.rule for f in found)) for kind, found in _warnings(record).items()}
+    warnings = [f"**{kind}:** {as_text(text)}" for kind, text in rules.items() if text] or ["There are no warnings."]
+    return "\n\n".join([*filter(None, [as_text(comparison(record))]), *warnings])
 
 
 def approval_details(record: RunRecord) -> str:
@@ -110,6 +108,7 @@ def run_markdown(record: RunRecord) -> str:
     memory = [(m.device, round(m.required_gib, 2), round(m.available_gib, 2)) for m in [record.report.memory] if m]
     blocks = [
         f"# {as_text(record.name)}: {verdict(record)}",
+        *map(as_text, lead_lines(record)),
         *score_blocks(record),
         *[LEGEND] * bool(record.scorecard),
         *map(as_text, summary_lines(record)),

@@ -36,6 +36,7 @@ def _launch(plan: ServingPlan, model: str) -> list[str]:
 
 def model_card(record: RunRecord, plan: ServingPlan, hub_name: str | None = None) -> str:
     """Describe the model that a run made. With `hub_name`, the launch command loads it from the Hub."""
+    record = record.shared()
     settings = record.pipeline
     base, train = str(settings.get("model")), settings.get("train") or {}
     is_on_hub = bool(record.model_commit and HUB_NAME.fullmatch(base))

@@ -13,7 +13,7 @@ from tunegate.core.records import write_text
 from tunegate.core.shipped import CONFIGS
 from tunegate.report import sizing
 from tunegate.report.scores import LEGEND, MODEL_HEADINGS, charts, score_tables
-from tunegate.report.summary import outcome, verdict
+from tunegate.report.summary import comparison, outcome, verdict, warnings_of
 from tunegate.store.runs import LossPoint, Run
 
 WIDTH = 600
@@ -48,6 +48,8 @@ def write_report(run: Run) -> None:
         report=record.report,
         verdict=verdict(record),
         outcome=outcome(record),
+        comparison=comparison(record),
+        warnings=warnings_of(record),
         card=record.scorecard,
         tables=score_tables(record.scorecard),
         legend=LEGEND,

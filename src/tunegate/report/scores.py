@@ -7,6 +7,7 @@ from tunegate.store.scores import Change, Figure, Scorecard, ScoreLine
 
 MODEL_HEADINGS = {"base": "Base", "live": "Live", "tuned": "New"}
 LEGEND = "In brackets is the 95% interval."
+LEVEL = 0.05
 CHART_WIDTH = 260
 CHART_HEIGHT = 80
 
@@ -26,11 +27,41 @@ def figure_text(figure: Figure | None) -> str:
     return f"{percent(figure.value)} ({100 * figure.low:.0f} to {100 * figure.high:.0f})" if figure else ""
 
 
-def change_text(change: Change | None) -> str:
+def change_text(change: Change | None, rows: int) -> str:
     if not change:
         return ""
     value, low, high = (f"{round(100 * number):+d}" for number in (change.value, change.low, change.high))
-    return f"{value} ({low} to {high})" + (f", p = {change.p_value:.2g}" if change.value < 0 else "")
+    chance = f", p = {change.p_value:.2g}" if change.value < 0 else ""
+    return f"{value} ({low} to {high}){chance}" + (
+        f", on {change.rows:,} rows" if change.rows not in (None, rows) else ""
+    )
+
+
+def worst_comparison(card: Scorecard | None, *, has_higher_loss: bool = False) -> str:
+    """Put the score that has fallen most surely, or else risen least, into a sentence."""
+    lines = [*card.lines, *card.unnamed] if card else []
+    loss = "The new model has a significantly higher loss than the live one" if has_higher_loss else ""
+    other = next((name for name in ("live", "base") if any(name in line.changes for line in lines)), None)
+    if other is None:
+        return loss and f"{loss}."
+
+    def badness(line: ScoreLine) -> tuple[bool, float]:
+        return line.changes[other].p_value <= LEVEL, -line.changes[other].value
+
+    line = max((line for line in lines if other in line.changes), key=badness)
+    change = line.changes[other]
+    before = line.figures[other].value if change.other_value is None else change.other_value
+    count = f"{change.rows or line.rows:,}"
+    rows = f"{count} held-out rows" if line.rows_of == "held_out" else f"the live release's own {count} rows"
+    figures = f"{line.score} goes from {percent(before)} to {percent(round(before + change.value, 9))} on {rows}"
+    name = "the live one" if other == "live" else "its base"
+    if change.p_value <= LEVEL:
+        return f"The new model is significantly worse than {name}: {figures}."
+    if loss:
+        return f"{loss}, and at worst {figures}."
+    if change.value < 0:
+        return f"The new model scores lower than {name}, which may be chance: {figures}."
+    return f"The new model scores no lower than {name}: at worst, {figures}."
 
 
 def score_table(
@@ -43,7 +74,7 @@ def score_table(
         [
             line.score if line.rows == most else f"{line.score} ({line.rows:,} rows)",
             *(figure_text(line.figures.get(name)) for name in models),
-            *(change_text(line.changes.get(name)) for name in changes),
+            *(change_text(line.changes.get(name), line.rows) for name in changes),
         ]
         for most in [max(line.rows for line in lines)]
         for line in lines

@@ -1,9 +1,12 @@
 """Summarizes a run in a few lines."""
 
+from tunegate.core.findings import Finding
 from tunegate.core.masking import mask
+from tunegate.report.scores import worst_comparison
 from tunegate.store.runs import Run, RunRecord
 
-LISTED_ERRORS = 5
+LISTED_FINDINGS = 5
+LOSS_RULES = ("quality.beats-live", "quality.no-loss-regression")
 
 
 def verdict(record: RunRecord) -> str:
@@ -31,10 +34,33 @@ def outcome(record: RunRecord) -> str:
     return "Nothing was released. What was live before stays live."
 
 
+def comparison(record: RunRecord) -> str:
+    """Say in a sentence how the new model compares with the live one where it does worst. It may be empty."""
+    has_higher_loss = any(finding.rule in LOSS_RULES for finding in record.report.findings)
+    return mask(worst_comparison(record.scorecard, has_higher_loss=has_higher_loss))
+
+
+def warnings_of(record: RunRecord) -> list[Finding]:
+    return [finding for finding in record.report.findings if finding.severity == "warning"]
+
+
+def _more(findings: list[Finding], kind: str) -> list[str]:
+    left_out = len(findings) - LISTED_FINDINGS
+    return [f"And {left_out:,} more {kind}, which the report lists."] if left_out > 0 else []
+
+
+def lead_lines(record: RunRecord) -> list[str]:
+    """Give the worst comparison and the warnings, which a reader must see before any table."""
+    warnings = warnings_of(record)
+    listed = [f"Warning {each.rule} ({each.subject}): {each.message}" for each in warnings[:LISTED_FINDINGS]]
+    return [*filter(None, [comparison(record)]), *map(mask, listed), *_more(warnings, "warnings")]
+
+
 def summary_lines(record: RunRecord) -> list[str]:
     lines = [outcome(record)]
-    for error in record.report.errors[:LISTED_ERRORS]:
+    for error in record.report.errors[:LISTED_FINDINGS]:
         lines += [f"{error.rule} ({error.subject}): {error.message}", f"Fix: {error.remedy}"]
+    lines += _more(record.report.errors, "errors")
     if (metrics := record.metrics) and not record.up_to_date_with:
         lines.append(f"Held-out loss: {metrics.losses}.")
     return [*map(mask, lines), f"Report: {Run(record).report}"]

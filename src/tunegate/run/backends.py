@@ -23,8 +23,8 @@ from tunegate.backends.sagemaker.run_store import S3RunStore
 from tunegate.config import values
 from tunegate.config.aws import AwsSettings, checked_region
 from tunegate.config.loading import (
-    find_pipeline_file,
     named_aws_place,
+    pipeline_file_in,
     read_pipeline,
     read_pipeline_name,
     read_settings,
@@ -174,9 +174,9 @@ class Backends:
 
 def _folder_aws_settings(name: str | None) -> AwsSettings | None:
     """Return the AWS settings of this folder's pipeline file, if it is this pipeline's and uses AWS."""
-    path = find_pipeline_file(None)
+    path = pipeline_file_in(Path())
     try:
-        raw = read_settings(path) if read_pipeline_name(path) == name else {}
+        raw = read_settings(path) if path and read_pipeline_name(path) == name else {}
         backends = [values.folded(section.get("backend")) for section in raw.values() if isinstance(section, dict)]
         uses_aws = "sagemaker" in backends or values.folded(raw.get("state")) == "s3"
         return validate_options(AwsSettings, "aws", named_aws_place(raw)) if uses_aws else None

@@ -1,45 +1,77 @@
-"""Finds the live model, which a new one must match."""
+"""Opens the model that a new one must match, or says what keeps the two from being compared."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
-from tunegate.artifact.checkpoint import read_checkpoint
+from tunegate.artifact.checkpoint import Checkpoint, read_checkpoint
 from tunegate.artifact.content import content_of, with_digest
 from tunegate.artifact.files import ModelFiles
 from tunegate.artifact.local_copy import open_model
-from tunegate.artifact.packing import FLOAT
-from tunegate.backends.base.compute import Trained
-from tunegate.backends.base.host import Host, live_release
 from tunegate.core.errors import StageFailed, TransientFailure
-from tunegate.facts.tables import NotChecked
-from tunegate.run.planning import Plan
+from tunegate.export.float_base import has_float_form
+from tunegate.facts.tables import Uncompared
+from tunegate.run.evaluation_plan import EvaluationPlan
+from tunegate.run.predecessor import Predecessor
 
 
 @dataclass(frozen=True)
 class LiveBaseline:
-    name: str | NotChecked = ""
-    """The live release's run. It is empty if there is nothing to compare with."""
+    name: str = ""
+    """The run that made it. It is empty if there is nothing to compare with."""
     files: ModelFiles | None = None
+    obstacle: str = ""
+    """Why there are no files."""
+    same_weights: str | None = None
+    """The digest of the trained weights that would be served just as it is."""
+
+    @property
+    def compared(self) -> str | Uncompared:
+        return Uncompared(self.name, self.obstacle) if self.obstacle else self.name
+
+    def for_weights(self, digest: str | None) -> "LiveBaseline":
+        """Return the baseline for what training gave. A model is not compared with itself."""
+        if digest and digest == self.same_weights:
+            return LiveBaseline()
+        return replace(self, files=self.files and with_digest(self.files))
 
 
-def find_baseline(host: Host[Any] | None, plan: Plan, trained: Trained | None) -> LiveBaseline:
-    live = live_release(host) if host else None
-    if live is None or not (plan.evaluation.held_out.rows or plan.evaluation.live.rows):
-        return LiveBaseline()
-    if trained:
-        is_same_model = live.weights == trained.digest
-    else:
-        models = {part: content_of(files) for part, files in plan.model.inputs.items()}
-        is_same_model = not live.weights and bool(plan.live and plan.live.evidence.models == models)
-    if is_same_model:
-        return LiveBaseline()
+def _open(live: Predecessor) -> Checkpoint | None:
     try:
-        files = open_model(live.model, None, loaded=True)
-        model = read_checkpoint(files)
-        if model.weight_files and model.is_causal and model.packing.stored == FLOAT:
-            return LiveBaseline(live.run_id, with_digest(files))
+        model = read_checkpoint(open_model(live.model, live.commit, loaded=True))
     except TransientFailure:
         raise
     except (StageFailed, OSError):
-        pass
-    return LiveBaseline(NotChecked("quality against the live release (its model is gone, quantized or not causal)"))
+        return None
+    return model if model.weight_files else None
+
+
+def find_baseline(
+    live: Predecessor | None,
+    evaluation: EvaluationPlan,
+    forecast: Checkpoint,
+    shipped: Mapping[str, ModelFiles] | None,
+) -> LiveBaseline:
+    """Find the baseline. `shipped` has the pipeline's model and its base, unless the pipeline trains."""
+    if live is None or not (evaluation.held_out.rows or live.evidence.rows):
+        return LiveBaseline()
+    if not live.model:
+        return LiveBaseline(live.run_id, obstacle="no release is known of the model that is being served")
+    model = _open(live)
+    is_served_alike = live.evidence.system == evaluation.system and (
+        model is None or model.packing.stored == forecast.packing.stored
+    )
+    if shipped and is_served_alike and not live.weights:  # noqa: SIM102 (the digests are slow)
+        if live.evidence.models == {part: content_of(files) for part, files in shipped.items()}:
+            return LiveBaseline()
+    if model is None:
+        obstacle = f"its files are gone from {live.model}"
+    elif not has_float_form(model):
+        obstacle = "transformers cannot load it as a causal model in floats or FP8"
+    elif not has_float_form(forecast):
+        obstacle = "transformers cannot load the new model as a causal model in floats or FP8"
+    elif not evaluation.live.rows and len(evaluation.seen_by_live) == len(evaluation.held_out.rows):
+        obstacle = "one of the two models was trained on each of the held-out rows"
+    else:
+        obstacle = ""
+    files = model.files if model and not obstacle else None
+    return LiveBaseline(live.run_id, files, obstacle, live.weights if is_served_alike else None)

@@ -26,6 +26,7 @@ class RunOptions:
     approve: Callable[[Run, float], None] | None = None
     """A function that waits up to the given number of hours, and raises unless someone approves the release."""
     flow_run_id: str | None = None
+    started_by: str | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class RunContext:
         stored = Run.new(pipeline.name, pipeline.model_dump(mode="json"))
         stored.record.source = str(pipeline_file)
         stored.record.flow_run_id = options.flow_run_id
+        stored.record.started_by = options.started_by
         return cls(pipeline, pipeline_file, options, Backends(pipeline), stored, ExitStack())
 
     @property

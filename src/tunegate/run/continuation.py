@@ -1,6 +1,6 @@
 """Finds the adapter that `train.continue_from` names, and checks that training can go on from it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -54,7 +54,7 @@ def _open(adapter: EarlierAdapter) -> ModelFiles | None:
     return files if content_of(files) == adapter.digest else None
 
 
-def _from_live(live: Predecessor | None, model: StartingModel, recipe: str) -> Continuation:
+def _from_live(live: Predecessor | None, model: StartingModel, recipes: Sequence[str]) -> Continuation:
     if live is None:
         return Continuation(note="nothing is live yet, so training starts from the base")
     evidence = live.evidence
@@ -66,7 +66,7 @@ def _from_live(live: Predecessor | None, model: StartingModel, recipe: str) -> C
         content_of(model.inputs["model"]),
     ):
         raise _refusal(f"The live release, {live.run_id}, was trained on another base model ({base}).", remedy)
-    if evidence.recipe == recipe:
+    if evidence.recipe in recipes:
         # Otherwise each scheduled run would train on the same rows once more.
         lineage, note = evidence.continued_from, "the live release was already trained on this data with these options"
         return Continuation(lineage, _open(lineage[0]) if lineage else None, note)
@@ -76,12 +76,14 @@ def _from_live(live: Predecessor | None, model: StartingModel, recipe: str) -> C
     return Continuation(lineage, files, f"going on from the adapter of run {live.run_id}")
 
 
-def find_continuation(train: Train, live: Predecessor | None, model: StartingModel, recipe: str) -> Continuation:
-    """Find the adapter. `recipe` is a digest of this run's data and options."""
+def find_continuation(
+    train: Train, live: Predecessor | None, model: StartingModel, recipes: Sequence[str]
+) -> Continuation:
+    """Find the adapter. Each of `recipes` is a digest by which this run's data and options may be known."""
     if train.continue_from is None:
         return Continuation()
     if train.continue_from == LIVE:
-        found = _from_live(live, model, recipe)
+        found = _from_live(live, model, recipes)
     else:
         files = with_digest(open_model(train.continue_from, None, loaded=True))
         found = Continuation([describe_adapter(files, None)], files, f"going on from the adapter in {files.label}")

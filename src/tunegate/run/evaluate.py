@@ -5,11 +5,13 @@ from pathlib import Path
 
 from tunegate.artifact.content import content_of
 from tunegate.backends.base.compute import Trained
+from tunegate.config.quality import FINISHED
 from tunegate.core.masking import mask
 from tunegate.core.progress import note
 from tunegate.core.records import write_record, write_text
 from tunegate.data.rows import Message
-from tunegate.evaluate.evidence import Evidence, describe_adapter
+from tunegate.data.sides import Sides
+from tunegate.evaluate.evidence import EVIDENCE_FILE, Evidence, describe_adapter
 from tunegate.evaluate.job import Evaluation, ProbeAnswers
 from tunegate.facts.quality import measure_quality
 from tunegate.gate.receipt import issue_receipt
@@ -19,8 +21,10 @@ from tunegate.run.evaluation_job import remember_answers
 from tunegate.run.evaluation_plan import RowSet
 from tunegate.run.planning import Plan
 from tunegate.run.predecessor import released_scores
+from tunegate.run.training_plan import PROBES
 from tunegate.run.validate import Validated
-from tunegate.scoring.scorecard import Scored, make_scorecard, score_model
+from tunegate.scoring.metrics import Attempt, finished
+from tunegate.scoring.scorecard import Scored, attempts_at, make_scorecard, score_model, shown_answer
 from tunegate.store.runs import AnswerPair, Metrics, RunRecord
 from tunegate.store.scores import RowsOf, Scorecard
 
@@ -49,13 +53,14 @@ def evaluate(run: RunContext, plan: Plan, validated: Validated) -> Approved:
         evaluation = plan.exporter.evaluate(run.stored, artifact.request, artifact.exported)
         if evaluation and job:
             remember_answers(run, plan, job, artifact.baseline, evaluation)
-            questions = [question for question, _ in plan.training.probes] if plan.training else []
-            answers = list(zip(questions, evaluation.answers, strict=False))
+            questions = list(map(plan.training.question_of, job.probes)) if plan.training else []
+            answers = [(turns, known) for turns, known in zip(questions, evaluation.answers, strict=False) if turns]
             card = _score(plan, evaluation)
             card.history = released_scores(run.backends.host)
-            _record(run.record, evaluation, answers, card)
+            _record(run.record, evaluation, card)
+            run.record.answers = _samples(plan, evaluation, answers)
         facts = measure_quality(
-            evaluation, run.pipeline.quality, artifact.baseline.name, card, plan.evaluation.cases, plan.situation
+            evaluation, run.pipeline.quality, artifact.baseline.compared, card, plan.evaluation.cases, plan.situation
         )
         run.enforce({"quality": plan.gate.judge(facts)})
         fallbacks = plan.placement.plans[1:]
@@ -63,6 +68,8 @@ def evaluate(run: RunContext, plan: Plan, validated: Validated) -> Approved:
         write_record(run.stored.receipt, receipt)
         write_text(run.stored.card, model_card(run.record, plan.serving))
         evidence = _evidence(run, plan, trained)
+        if not run.pipeline.serve:  # No host keeps it, and the model may be published.
+            write_record(run.stored.folder / EVIDENCE_FILE, evidence)
     scores = card.scores("tuned")
     return Approved(artifact.exported.place, run.stored.receipt, trained, evaluation, answers, scores, evidence)
 
@@ -71,7 +78,11 @@ def _score(plan: Plan, evaluation: Evaluation) -> Scorecard:
     floors, results = list(plan.pipeline.quality.min), evaluation.results
 
     def scored(rows: RowSet, *roles: str) -> dict[str, Scored]:
-        return {role: score_model(rows.rows, results[role], rows.metrics, floors) for role in results if role in roles}
+        roles = tuple(role for role in results if role in roles)
+        compared = (attempts_at(rows.rows, results[role]) for role in roles if role != "base")
+        are_finished = all(each.is_finished for attempts in compared for row in attempts.values() for each in row)
+        metrics = rows.metrics if are_finished else rows.metrics | {FINISHED: finished}
+        return {role: score_model(rows.rows, results[role], metrics, floors) for role in roles}
 
     sets: dict[RowsOf, dict[str, Scored]] = {}
     if plan.evaluation.held_out.metrics:
@@ -87,10 +98,15 @@ def _evidence(run: RunContext, plan: Plan, trained: Trained | None) -> Evidence:
     rows = planned.held_out if planned.held_out.rows else planned.live
     shipped = plan.model.inputs["model"] if plan.model.source.adapter else None
     adapter = trained.files if trained and training and training.method != "full" else shipped
+    sides = training.data.sides if training else Sides()
+    if plan.earlier_split.is_continued and plan.earlier_split.sides:
+        sides = sides.after(plan.earlier_split.sides)
     return Evidence(
         rows=rows.rows,
         answer_tokens=rows.answer_tokens,
         profile=training.data.profile if training else None,
+        sides=sides,
+        system=plan.pipeline.system,
         models={part: content_of(files) for part, files in plan.model.inputs.items()},
         adapter=describe_adapter(adapter, run.record.run_id) if adapter else None,
         continued_from=training.continuation.lineage if training else [],
@@ -98,16 +114,31 @@ def _evidence(run: RunContext, plan: Plan, trained: Trained | None) -> Evidence:
     )
 
 
-def _record(record: RunRecord, evaluation: Evaluation, answers: KnownAnswers, card: Scorecard) -> None:
-    record.scorecard = card if card.lines else None
-    record.answers = [
+def _samples(plan: Plan, evaluation: Evaluation, probed: KnownAnswers) -> list[AnswerPair]:
+    """Pick a few answers of the base and the new model to show. Rows of plain text have only those to the probes."""
+    if not plan.training:
+        return []
+    rows = plan.evaluation.held_out.rows[:PROBES]
+    base, tuned = (attempts_at(rows, evaluation.results[role]) for role in ("base", "tuned"))
+
+    def shown(attempt: Attempt) -> str:
+        return _shown(shown_answer(attempt), has_ended=attempt.given.has_ended)
+
+    return [
+        AnswerPair(prompt=mask(first.question.messages[-1]["content"]), base=shown(base[key][0]), tuned=shown(first))
+        for key, (first, *_) in tuned.items()
+    ] or [
         AnswerPair(
             prompt=mask(question[-1]["content"]),
             base=_shown(answer.base, has_ended=answer.base_ended),
             tuned=_shown(answer.tuned, has_ended=answer.tuned_ended),
         )
-        for question, answer in answers
+        for question, answer in probed
     ]
+
+
+def _record(record: RunRecord, evaluation: Evaluation, card: Scorecard) -> None:
+    record.scorecard = card if card.lines else None
     if evaluation.rows:
         record.metrics = metrics = Metrics(
             base_loss=evaluation.base_loss,

@@ -29,7 +29,7 @@ def _names(run: RunContext, plan: Plan, job: EvaluateJob, baseline: LiveBaseline
     names: dict[Role, object] = {"tuned": run.record.run_id}
     if job.rows and (base := _base(plan)):
         names["base"] = (content_of(base), job.chat_template)
-    if baseline.files and (job.rows or job.live_rows):
+    if baseline.files and job.rows_for("live"):
         names["live"] = baseline.name
     return names
 
@@ -46,8 +46,11 @@ def evaluation_job(run: RunContext, plan: Plan, trained: Trained | None, baselin
     job = EvaluateJob(
         rows=rows,
         live_rows=live.rows if live else [],
+        seen_by_live=planned.seen_by_live if live else [],
+        system=planned.system,
+        live_system=planned.live_system if live else planned.system,
         chat_template=template if isinstance(template, str) else None,
-        max_length=training.sft["max_length"] if training else None,
+        max_length=training.evaluated_tokens if training else None,
         answer_tokens=tokens if limit == "auto" else limit,
         probes=trained.result.probes if trained else [],
         case_prompts=[case.messages for case in planned.cases],

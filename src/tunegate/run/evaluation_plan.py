@@ -10,14 +10,14 @@ from tunegate.config.pipeline import Pipeline
 from tunegate.config.problems import raise_problems
 from tunegate.data.cases import Case
 from tunegate.data.prepare import PreparedData
-from tunegate.data.questions import Question, question_of
+from tunegate.data.questions import Question, questions_of
 from tunegate.data.rows import Row
 from tunegate.evaluate.evidence import Evidence
 from tunegate.evaluate.job import answer_token_limit, row_key
+from tunegate.export.float_base import has_float_form
 from tunegate.scoring.choice import choose_metrics, load_metrics, unusable_scores
 from tunegate.scoring.metrics import Metric
 from tunegate.scoring.own_metrics import source_digests
-from tunegate.scoring.scorecard import ONLY_INFORMING
 from tunegate.scoring.statistics import rows_to_tell
 
 
@@ -33,6 +33,10 @@ class EvaluationPlan:
     held_out: RowSet
     live: RowSet
     """The live release's own rows, unless they are the held-out ones."""
+    seen_by_live: list[str]
+    """The keys of the held-out rows that the live model was trained on."""
+    system: str | None
+    live_system: str | None
     cases: list[Case]
     is_chosen_by_looks: bool
     metric_sources: list[str]
@@ -44,11 +48,13 @@ class EvaluationPlan:
     @property
     def summary(self) -> list[str]:
         rows, lines = len(self.held_out.rows), []
-        if names := [f"{name} (only informs)" if name in ONLY_INFORMING else name for name in self.held_out.metrics]:
+        if names := self.held_out.metrics:
             how = ", chosen from what the answers look like" if self.is_chosen_by_looks else ""
             lines.append(f"answers to {rows:,} held-out rows are scored by {', '.join(names)}{how}")
             if rows < rows_to_tell():
                 lines.append(f"a drop of 10 points may go unnoticed with so few rows: about {rows_to_tell()} would do")
+        if seen := len(self.seen_by_live):
+            lines.append(f"the live model was trained on {seen:,} of those rows, so it is compared on the others")
         if self.live.rows:
             lines.append(f"the live release's own {len(self.live.rows):,} held-out rows are scored too")
         return lines + [f"{len(self.cases):,} cases are run"] * bool(self.cases)
@@ -59,7 +65,21 @@ class EvaluationPlan:
 
 
 def _questions(rows: Sequence[Row]) -> list[Question]:
-    return list(filter(None, map(question_of, rows)))
+    return [question for row in rows for question in questions_of(row)]
+
+
+def _live_rows(live: Evidence, data: PreparedData | None, system: str | None) -> list[Row]:
+    """Return the live release's own rows as this pipeline would read them, less those that either model trained on."""
+    rows = [row.with_system(live.system, system) for row in live.rows]
+    for sides in filter(None, (live.sides, data.sides if data else None)):
+        rows = sides.unseen(rows, system)
+    return rows
+
+
+def _live_system(live: Evidence, system: str | None) -> str | None:
+    """Return the system prompt that the live model expects. Its rows may have had today's `data.system` themselves."""
+    had_it = any(row.messages[0] == {"role": "system", "content": system} for row in live.rows)
+    return system if had_it else live.system
 
 
 def plan_evaluation(
@@ -70,12 +90,16 @@ def plan_evaluation(
     live: Evidence,
     model: Checkpoint,
 ) -> EvaluationPlan:
-    settings = pipeline.quality
+    settings, system = pipeline.quality, pipeline.system
     rows = [replace(row, place="") for row in data.held_out.sample] if data else []
     questions = _questions(rows)
     if rows and data and not data.unreadable:
         raise_problems(pipeline_file, list(unusable_scores(settings, questions)))
-    live_rows = [] if set(map(row_key, live.rows)) == set(map(row_key, rows)) else live.rows
+    keys = list(map(row_key, rows))
+    unseen = set(map(row_key, live.sides.unseen(rows, system))) if live.sides else set(keys)
+    live_rows = _live_rows(live, data, system) if pipeline.trains or has_float_form(model) else []
+    if set(map(row_key, live_rows)) == set(keys):
+        live_rows = []
     names = choose_metrics(settings, questions, data.profile if data else None)
     live_names = choose_metrics(settings, _questions(live_rows), live.profile)
     metrics = load_metrics(list(dict.fromkeys(names + live_names)), settings, pipeline_file.parent)
@@ -83,10 +107,13 @@ def plan_evaluation(
     may_reason = not pipeline.trains and "think" in str(model.chat_template)
     tokens = answer_token_limit(data.held_out.longest_answer_tokens, may_reason=may_reason) if data else 0
     return EvaluationPlan(
-        RowSet(rows, {name: metrics[name] for name in names}, tokens),
+        held_out=RowSet(rows, {name: metrics[name] for name in names}, tokens),
         # The live model keeps its token limit even on the same rows, because it may reason where the new one does not.
-        RowSet(live_rows, {name: metrics[name] for name in live_names}, live.answer_tokens),
-        cases,
-        not settings.metrics,
-        source_digests(settings, pipeline_file.parent),
+        live=RowSet(live_rows, {name: metrics[name] for name in live_names}, live.answer_tokens),
+        seen_by_live=[key for key in keys if key not in unseen],
+        system=system,
+        live_system=_live_system(live, system),
+        cases=cases,
+        is_chosen_by_looks=not settings.metrics,
+        metric_sources=source_digests(settings, pipeline_file.parent),
     )

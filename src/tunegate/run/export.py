@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tunegate.backends.base.compute import Exported, ExportRequest, Trained
 from tunegate.core.progress import note
-from tunegate.run.baseline import LiveBaseline, find_baseline
+from tunegate.run.baseline import LiveBaseline
 from tunegate.run.context import RunContext
 from tunegate.run.evaluation_job import evaluation_job
 from tunegate.run.planning import Plan
@@ -22,7 +22,7 @@ class Artifact:
 def export(run: RunContext, plan: Plan, trained: Trained | None) -> Artifact:
     host = run.backends.host
     with run.stage("export"):
-        baseline = find_baseline(host, plan, trained)
+        baseline = plan.baseline.for_weights(trained.digest if trained else None)
         request = ExportRequest(
             source=plan.model.source,
             inputs=plan.model.inputs,

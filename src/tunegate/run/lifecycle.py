@@ -9,10 +9,11 @@ from tunegate.config.pipeline import Pipeline
 from tunegate.core import progress
 from tunegate.core.errors import GateBlocked, StageFailed, TunegateError, unexpected
 from tunegate.core.findings import Report
-from tunegate.core.home import home
+from tunegate.core.home import home, private_folder
 from tunegate.report.page import write_report
 from tunegate.run.context import RunContext, RunOptions
 from tunegate.run.events import RunEnded
+from tunegate.run.ownership import require_own_name
 from tunegate.run.retention import prune
 from tunegate.store.runs import Run, RunRecord
 
@@ -50,6 +51,7 @@ def _tidying(what: str) -> Iterator[None]:
 
 def _store(stored: Run) -> None:
     with _tidying("writing the run's record"):  # A full disk must not stop the notifications.
+        private_folder("pipelines")
         stored.save()
         write_report(stored)
 
@@ -69,6 +71,7 @@ def recorded(pipeline: Pipeline, pipeline_file: Path, options: RunOptions) -> It
     run = RunContext.new(pipeline, pipeline_file, options)
     with run.held:
         try:
+            require_own_name(pipeline.name, pipeline_file, options.started_by)
             run.held.enter_context(run.backends.store.locked())
         except TunegateError as error:
             record_refusal(run.stored, error)

@@ -9,6 +9,7 @@ from tunegate.run.planning import Plan, make_plan
 from tunegate.run.recovery import recover_this_machine, take_over
 from tunegate.run.starting_model import open_starting_model
 from tunegate.run.up_to_date import inputs_key, is_unchanged, is_up_to_date
+from tunegate.store.home import this_machine
 
 
 def plan(run: RunContext) -> Plan | None:
@@ -33,6 +34,7 @@ def plan(run: RunContext) -> Plan | None:
 
         model = open_starting_model(pipeline)
         record.model_commit = model.source.checkpoint.files.commit
+        record.machine = this_machine()
         record.versions = library_versions()
         record.inputs_key = inputs_key(pipeline, model, run.pipeline_file.parent)
         if is_unchanged(run):
@@ -43,8 +45,9 @@ def plan(run: RunContext) -> Plan | None:
         record.sizing = planned.placement.sizing
         if inputs_key(pipeline, model, run.pipeline_file.parent) != record.inputs_key:
             record.inputs_key = None  # A file changed while it was read, so it is not known which version was planned.
-        # A run with nothing to do spends nothing, so it is not held up by a quota or a budget.
-        if not any(report.errors for gate, report in planned.reports.items() if gate not in planned.spending.reports):
+        # A run with nothing to do spends and replaces nothing, so no quota, budget or baseline holds it up.
+        needless = {"baseline", *planned.spending.reports}
+        if not any(report.errors for gate, report in planned.reports.items() if gate not in needless):
             _record_lineage(run, planned)
             if is_up_to_date(run, planned):
                 return None
@@ -54,12 +57,14 @@ def plan(run: RunContext) -> Plan | None:
 
 def _record_lineage(run: RunContext, planned: Plan) -> None:
     record = run.record
+    record.serving = str(planned.serving)
     record.release_key = planned.release_inputs.key()
     if data := planned.data:
         record.data_digest = data.digest
         record.data_commits = data.commits
     if (training := planned.training) and (key := planned.training_key):
         record.training_key = key.current
+        record.split_system = planned.earlier_split.system or ""
         record.continued_from = training.continuation.lineage
         if training.hardware.device == "cuda":
             record.training_gib = round(training.memory.required_bytes / GIB, 1)

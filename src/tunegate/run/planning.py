@@ -21,11 +21,13 @@ from tunegate.config.problems import Problem, raise_problems
 from tunegate.core.bounded import LimitExceeded, bounded_map
 from tunegate.core.errors import StageFailed
 from tunegate.core.findings import Report
+from tunegate.core.privacy import quote
 from tunegate.data.calls import schemas_of
 from tunegate.data.cases import Case, listed_case, read_cases
 from tunegate.data.chat_texts import render
 from tunegate.data.encode import load_tokenizer, template_stopped
 from tunegate.data.prepare import Encoding, PreparedData, prepare_data
+from tunegate.data.sides import EarlierSplit
 from tunegate.engines.catalog import load_engine
 from tunegate.engines.families import family_of
 from tunegate.engines.plan import ExportFormat, ServingPlan
@@ -38,15 +40,17 @@ from tunegate.export.source import Source
 from tunegate.facts.data import measure_data
 from tunegate.facts.drift import data_change
 from tunegate.facts.integrity import has_comparable_tensors
+from tunegate.facts.quality import measure_baseline
 from tunegate.facts.subject import Subject
 from tunegate.facts.tables import Facts, Situation
 from tunegate.gate.judge import Gate
 from tunegate.gate.loading import load_gate
 from tunegate.gate.validation import Validation
 from tunegate.run.backends import Backends, Spending
+from tunegate.run.baseline import LiveBaseline, find_baseline
 from tunegate.run.evaluation_plan import EvaluationPlan, plan_evaluation
 from tunegate.run.placement import Placement, Placer, with_fallbacks
-from tunegate.run.predecessor import Predecessor, find_predecessor
+from tunegate.run.predecessor import Predecessor, earlier_split, find_predecessor
 from tunegate.run.starting_model import StartingModel, open_starting_model
 from tunegate.run.trainability import require_loadable, require_mergeable
 from tunegate.run.training_plan import TrainingPlan, plan_training
@@ -69,6 +73,9 @@ class Plan:
     training: TrainingPlan | None
     evaluation: EvaluationPlan
     live: Predecessor | None
+    baseline: LiveBaseline
+    earlier_split: EarlierSplit
+    tuning: Tuning | None
     situation: Situation
     forecast: Checkpoint
     """The files and tensors that the export will have."""
@@ -88,10 +95,6 @@ class Plan:
     @property
     def report(self) -> Report:
         return sum(self.reports.values(), Report())
-
-    @property
-    def tuning(self) -> Tuning | None:
-        return self.training.tuning if self.training else None
 
     @property
     def release_inputs(self) -> ReleaseInputs:
@@ -170,7 +173,10 @@ def make_plan(
 
     reports: dict[str, Report] = {}
     training, tokenizer, data = None, None, None
-    live, cases = find_predecessor(backends), read_cases(pipeline.quality.cases, pipeline.data)
+    live = find_predecessor(pipeline, backends)
+    release = live.release if live else None
+    earlier = earlier_split(pipeline, backends, live)
+    cases = read_cases(pipeline.quality.cases, pipeline.data)
     try:
         tokenizer = _load_tokenizer(pipeline, model)
     except StageFailed as error:
@@ -178,7 +184,7 @@ def make_plan(
     else:
         _check_cases(pipeline, cases, tokenizer, pipeline_file)
         if machine and hardware:
-            training = plan_training(pipeline, model, tokenizer, machine, hardware, examples, live)
+            training = plan_training(pipeline, model, tokenizer, machine, hardware, examples, live, earlier)
             data = training.data
         elif pipeline.data:
             encoding = Encoding(tokenizer, None, [], base.geometry.positions or None, objective="none")
@@ -187,15 +193,17 @@ def make_plan(
     if data:
         reports["data"] = gate.judge(_data_facts(data, training, live, situation))
 
-    tuning = training.tuning if training else Tuning() if pipeline.trains else None
+    tuning = training.tuning if training else None
+    if not training and (pipeline.trains or pipeline.system):
+        tuning = Tuning(system=pipeline.system, trains=pipeline.trains)
     forecast = _forecast(model.source, engine, tuning, pipeline.export.quantize)
-    evidence = live.evidence if live and (pipeline.trains or has_float_form(forecast)) else Evidence()
-    evaluation = plan_evaluation(pipeline, pipeline_file, data, cases, evidence, forecast)
+    evaluation = plan_evaluation(pipeline, pipeline_file, data, cases, live.evidence if live else Evidence(), forecast)
+    baseline = find_baseline(live, evaluation, forecast, None if pipeline.trains else model.inputs)
     validation = Validation(Subject(forecast), gate)
     has_tools = bool(training and training.data.has_tool_calls) or any(case.tools for case in serve.smoke.cases)
     tools = has_tools if serve.tools == "auto" else serve.tools
     placer = Placer(forecast, validation, serve, host, engine, tools)
-    placement = placer.place(gpus, live.release.plan if live else None, backends.prices, pipeline.export.quantize)
+    placement = placer.place(gpus, release.plan if release else None, backends.prices, pipeline.export.quantize)
     serving = placement.plans[0]
     is_worth_asking = backends.rents_instances or not has_comparable_tensors(forecast)
     asks = family_of(engine).traits.can_be_asked and is_worth_asking if serve.ask_engine == "auto" else serve.ask_engine
@@ -220,29 +228,34 @@ def make_plan(
     holder = serving.instance if evaluation.has_work else None
     demands = [*backends.trainer.demands("train"), *exporter.demands("export", holder=holder)]
     demands += host.demands(placement.plans, placement.count) if host else []
-    if host and live and not report.errors:
-        host.check_change(live.release, placement.plans)
+    if host and release and not report.errors:
+        host.check_change(release, placement.plans)
     spending = backends.check_spending(demands, workload, gate)
     reports = {"base-model": report, **reports, **spending.reports}
+    if baseline.obstacle and not any(report.errors for report in reports.values()):
+        reports["baseline"] = gate.judge_tables(measure_baseline(baseline.compared))
     notes = [*placement.notes, *(host.notes(serving) if host else [])]
     return Plan(
-        pipeline,
-        gate,
-        model,
-        tokenizer,
-        data,
-        training,
-        evaluation,
-        live,
-        situation,
-        forecast,
-        placement,
-        asks,
-        notes,
-        exporter,
-        workload,
-        spending,
-        reports,
+        pipeline=pipeline,
+        gate=gate,
+        model=model,
+        tokenizer=tokenizer,
+        data=data,
+        training=training,
+        evaluation=evaluation,
+        live=live,
+        baseline=baseline,
+        earlier_split=earlier,
+        tuning=tuning,
+        situation=situation,
+        forecast=forecast,
+        placement=placement,
+        asks_engine=asks,
+        release_notes=notes,
+        exporter=exporter,
+        workload=workload,
+        spending=spending,
+        reports=reports,
     )
 
 
@@ -330,7 +343,7 @@ def _check_cases(pipeline: Pipeline, judged: Sequence[Case], tokenizer: Any, pip
     for number, ((place, _, case), text) in enumerate(zip(cases, texts, strict=True)):
         if isinstance(text, ValueError):
             remedy = "If the template takes no system message, move that text into the prompt."
-            problems.append(Problem(place, f"It cannot be sent: {text}.", remedy))
+            problems.append(Problem(place, quote("It cannot be sent: ", text, "."), remedy))
             continue
         # The engine's own rules judge the tools of a smoke case, as TGI needs no template for them.
         if number < len(judged) and not all(name in text for name in schemas_of(case.tools)):

@@ -1,13 +1,23 @@
-"""Finds what the live release has kept for its successor."""
+"""Finds the model that a new one replaces, which is the last that was served or published, and what it has kept."""
 
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from tunegate.backends.base.host import Host, StoredRelease, live_release
-from tunegate.core.errors import StageFailed
+from tunegate.backends.local.results import evidence_in_run
+from tunegate.config.pipeline import Pipeline
+from tunegate.config.values import LIVE
+from tunegate.core.errors import StageFailed, TransientFailure
+from tunegate.data.sides import EarlierSplit, Sides
 from tunegate.evaluate.evidence import Evidence
+from tunegate.export.hub_upload import last_pushed
 from tunegate.run.backends import Backends
+from tunegate.store.runs import RunRecord, stored_record
 from tunegate.store.scores import ReleaseScores
 
 CHARTED_RELEASES = 20
@@ -15,26 +25,91 @@ CHARTED_RELEASES = 20
 
 @dataclass(frozen=True)
 class Predecessor:
-    release: StoredRelease
-    evidence: Evidence
-
-    @property
-    def run_id(self) -> str:
-        return self.release.run_id
-
-
-def _read(host: Host[Any] | None) -> Predecessor | None:
-    live = live_release(host) if host else None
-    return Predecessor(live, host.evidence(live) or Evidence()) if host and live else None
+    run_id: str
+    model: str
+    """A folder, an S3 prefix or a Hub name. It is empty if something is served of which no release is known."""
+    commit: str | None = None
+    weights: str | None = None
+    evidence: Evidence = field(default_factory=Evidence)
+    release: StoredRelease | None = None
+    """Its release, if that is live on the pipeline's own host."""
 
 
-def find_predecessor(backends: Backends) -> Predecessor | None:
+Candidate = tuple[Predecessor, Callable[[], Evidence | None]]
+"""A model with the function that reads its evidence, which is needed for only one of them."""
+
+
+def _released(host: Host[Any], release: StoredRelease) -> Candidate:
+    return Predecessor(release.run_id, release.model, weights=release.weights), partial(host.evidence, release)
+
+
+def _others(pipeline: Pipeline, backends: Backends) -> Iterator[Candidate]:
+    """Yield what each host served last, and what was published last."""
+    for host in dict.fromkeys(filter(None, [backends.host, backends.local_host, *backends.remote_hosts])):
+        served = [release for release in host.releases() if release.state == "live" or release.was_taken_down]
+        yield from (_released(host, release) for release in served[-1:])
+    is_on_aws = bool(backends.remote_hosts or (backends.host and backends.host.is_rented))
+
+    def went_out(record: RunRecord) -> bool:
+        """Say whether the run's model went where no host that can be asked knows of it."""
+        if record.endpoint:
+            return not record.endpoint.url and not is_on_aws
+        return bool(record.published)
+
+    runs = (run for run in backends.store.runs() if not run.record.up_to_date_with and went_out(run.record))
+    for run in islice(runs, 1):
+        record, place, commit = run.record, str(run.record.artifact), None
+        if "hub" in record.published and Path(place).is_absolute() and not Path(place).is_dir():
+            place, _, commit = record.published["hub"].partition("@")
+        yield Predecessor(record.run_id, place, commit, record.weights), partial(evidence_in_run, run.folder)
+    if name := pipeline.publish.hub:
+        with suppress(TransientFailure):  # An outage of the Hub must not hold up a release.
+            if pushed := last_pushed(name, private=pipeline.publish.private):
+                yield Predecessor(pushed.run_id, name, pushed.commit), lambda: None
+
+
+def _read(pipeline: Pipeline, backends: Backends) -> Predecessor | None:
+    host = backends.host
+    if host and (live := live_release(host)):
+        found, read_evidence = _released(host, live)
+        found = replace(found, release=live)
+    elif host and host.serves_unknown_model():
+        return Predecessor("unknown", "")
+    elif candidates := list(_others(pipeline, backends)):
+        # A run's id begins with its time. Of several places with one run's model, the first is the nearest.
+        found, read_evidence = max(candidates, key=lambda candidate: candidate[0].run_id)
+    else:
+        return None
+    return replace(found, evidence=_completed(read_evidence() or Evidence(), pipeline, found.run_id))
+
+
+def _completed(evidence: Evidence, pipeline: Pipeline, run_id: str) -> Evidence:
+    """Work out the sides and the system prompt of a model whose evidence has neither."""
+    if evidence.sides:
+        return evidence
+    record = stored_record(pipeline.name, run_id)
+    system = record.system if record else pipeline.system
+    sides = Sides.from_profile(evidence.profile, evidence.rows) if evidence.profile else Sides()
+    return evidence.model_copy(update={"sides": sides, "system": system})
+
+
+def find_predecessor(pipeline: Pipeline, backends: Backends) -> Predecessor | None:
     if backends.is_in_control:
-        return _read(backends.host)
+        return _read(pipeline, backends)
     # Outside a run there may be no endpoint to find the history by, or no account. The `aws` gate reports the latter.
     with suppress(StageFailed):
-        return _read(backends.host)
+        return _read(pipeline, backends)
     return None
+
+
+def earlier_split(pipeline: Pipeline, backends: Backends, live: Predecessor | None) -> EarlierSplit:
+    """Return what keeps each row on the side of the split that it was on."""
+    sides = live.evidence.sides if live else None
+    if planned := next((run.record for run in backends.store.runs() if run.record.training_key), None):
+        system = planned.system if planned.split_system is None else planned.split_system
+    else:
+        system = live.evidence.system if live and sides and sides.trained and not sides.held_out else None
+    return EarlierSplit(system or None, sides, is_continued=pipeline.train.continue_from == LIVE)
 
 
 def released_scores(host: Host[Any] | None) -> list[ReleaseScores]:

@@ -46,8 +46,8 @@ def _card(run: RunContext, model: _Model, hub_name: str | None = None) -> str:
 
 def _to_hub(run: RunContext, model: _Model, name: str) -> str:
     private = run.pipeline.publish.private
-    if address := hub_upload.pushed(name, model.run_id, private=private):
-        return address
+    if (pushed := hub_upload.last_pushed(name, private=private)) and pushed.run_id == model.run_id:
+        return f"{name}@{pushed.commit}"
     if (host := run.backends.host) and (live := live_release(host)):
         require_unchanged(live.model, host.digest(live.model), live.model_digest)
     card, folder = _card(run, model, name), Path(model.place)

@@ -10,9 +10,12 @@ from tunegate.store.home import pipeline_folder
 
 
 def _released_runs(run: RunContext) -> set[str]:
-    """Return the runs of the live releases, and of those that `rollback` can go back to."""
+    """Return the runs of the live releases, of those that `rollback` can go back to, and of the last one served."""
     hosts = [run.backends.local_host, *run.backends.remote_hosts]
-    return {release.run_id for host in hosts for release in (live_release(host), *host.rollback_targets()) if release}
+    kept = [release for host in hosts for release in (live_release(host), *host.rollback_targets()) if release]
+    for host in (host for host in hosts if not live_release(host)):
+        kept += [release for release in host.releases() if release.was_taken_down][-1:]
+    return {release.run_id for release in kept}
 
 
 def prune(run: RunContext) -> None:
@@ -28,6 +31,8 @@ def prune(run: RunContext) -> None:
     # Runs that did nothing must not push out the last one with results to reuse, or the last with checkpoints.
     worked = [old for old in runs if old.record.results or old.record.jobs][:1]
     worked += [old for old in runs if old.record.stage == "train"][:1]
+    # Without a live release, the next model is compared with the last one that was published.
+    worked += [old for old in runs if old.record.published and not old.record.up_to_date_with][:1]
     needed = {run.record.run_id, *_released_runs(run), *(old.record.run_id for old in runs[:count] + worked)}
     kept = [old for old in runs if old.record.run_id in needed]
     needed |= backends.store.runs_needed_by(kept)

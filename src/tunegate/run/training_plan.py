@@ -1,5 +1,6 @@
 """The part of a plan that comes from the data: the rows, the trainer's options, and the probes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -11,9 +12,11 @@ from tunegate.artifact.files import ModelFiles
 from tunegate.backends.base.keys import BOOKKEEPING_OPTIONS, TrainingInputs
 from tunegate.config.pipeline import Pipeline
 from tunegate.core.masking import mask
+from tunegate.core.privacy import Quoting, shared
 from tunegate.data.encode import marked_text, prompt_ids, special_tokens
 from tunegate.data.prepare import Encoding, PreparedData, prepare_data
-from tunegate.data.rows import Message
+from tunegate.data.rows import Message, Row
+from tunegate.data.sides import EarlierSplit
 from tunegate.data.stop_rows import measure_stop_rows
 from tunegate.engines.instances import GIB
 from tunegate.export.plan import Tuning
@@ -24,6 +27,7 @@ from tunegate.run.continuation import Continuation, find_continuation, require_s
 from tunegate.run.predecessor import Predecessor
 from tunegate.run.starting_model import StartingModel
 from tunegate.store.reuse import digest_of
+from tunegate.train.job import TrainedProbe
 from tunegate.train.memory import TrainingMemory, estimate_training
 from tunegate.train.rehearsal import AdapterFit, fit_adapter
 from tunegate.train.settings import (
@@ -56,12 +60,15 @@ class TrainingPlan:
     frozen_stop_rows: Table
     memory: TrainingMemory
     probes: list[tuple[list[Message], list[int]]]
-    """The held-out questions that identify the tuned model, each with its token ids."""
+    """The questions that identify the tuned model, each with its token ids."""
     fit: AdapterFit
     packs_by_default: bool
     continuation: Continuation
     recipe: str
     """A digest of the data and the options, which does not depend on the adapter that training goes on from."""
+    train_digest: str | None
+    evaluated_tokens: int | None
+    """The length at which evaluation cuts a row, as training does."""
 
     def inputs(self, model: ModelFiles) -> TrainingInputs:
         settings = (self.method, self.sft, self.lora, self.hardware, self.machine)
@@ -74,7 +81,16 @@ class TrainingPlan:
             self.packs_by_default,
             self.objective,
             earlier,
+            self.train_digest,
         )
+
+    def question_of(self, probe: TrainedProbe) -> list[Message] | None:
+        """Find the question behind a probe. The training may be an earlier run's, which had other held-out rows."""
+        known = [*self.probes, *_probes(self.data, self.data.held_out.sample)]
+        text = self.data.encoding.tokenizer.decode(probe.prompt)
+        # Some templates write the date into a prompt, so its tokens may have changed since.
+        alike = (turns for turns, _ in known if all(turn["content"].strip() in text for turn in turns))
+        return next((turns for turns, ids in known if ids == probe.prompt), None) or next(alike, None)
 
     def to_dict(self) -> dict[str, Any]:
         data, example = self.data, next((row.examples[0] for row in self.data.train.first), None)
@@ -101,7 +117,7 @@ class TrainingPlan:
             f"{data.source_trained_tokens:,} trained tokens; {len(data.train):,} to train on, "
             f"{len(data.held_out):,} held out",
             *(f"{source} at {commit[:8]}" for source, commit in data.commits.items()),
-            *(f"skipped {what}" for what in data.skipped[:SHOWN_SKIPS]),
+            *(Quoting(f"skipped {what}", f"skipped {shared(what)}") for what in data.skipped[:SHOWN_SKIPS]),
         ]
         if len(data.skipped) > SHOWN_SKIPS:
             lines.append(f"and {len(data.skipped) - SHOWN_SKIPS:,} more, which --json lists")
@@ -115,8 +131,8 @@ class TrainingPlan:
             *lines,
             f"{spread.format_map(shown['row_tokens'])} (max_length {self.sft['max_length'] or 'none'})",
             f"{steps} steps of {self.method}{' DPO' * (self.objective == 'dpo')} with {self.hardware}",
-            "the first row, with what is trained in « »:",
-            *(f"  {line}" for line in example.split("\n")),
+            Quoting("the first row, with what is trained in « »:"),
+            *(Quoting(f"  {line}") for line in example.split("\n")),
         ]
 
 
@@ -128,17 +144,29 @@ def plan_training(
     hardware: Hardware,
     folder: Path | None,
     live: Predecessor | None,
+    earlier: EarlierSplit,
 ) -> TrainingPlan:
     assert pipeline.data is not None
     base, train, sft = model.source.checkpoint, pipeline.train, sft_options(pipeline.train)
     stops = served_stop_tokens(base) + ([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])
-    encoding = Encoding(tokenizer, sft["max_length"], stops, base.geometry.positions or None, train.objective)
-    data = prepare_data(pipeline.data, encoding, pipeline.quality.max_rows, folder)
+    max_length = train.options.get("max_length")
+    encoding = Encoding(tokenizer, max_length, stops, base.geometry.positions or None, train.objective)
+    data = prepare_data(pipeline.data, encoding, pipeline.quality.max_rows, folder, earlier)
+    evaluated_tokens = max_length
+    if "max_length" not in train.options:  # No row is cut unasked.
+        evaluated_tokens = max(
+            sft["max_length"], *(split.longest_example_tokens for split in (data.train, data.held_out))
+        )
+        sft["max_length"] = max(sft["max_length"], data.train.longest_example_tokens)
+    # The trainer reads the held-out rows only to evaluate, and may then keep the checkpoint that does best on them.
+    is_apart = pipeline.data.held_out and sft.get("eval_strategy", "no") == "no"
+    train_digest = data.train_digest if is_apart else None
 
     template = tokenizer.chat_template if pipeline.data.chat_template else None
     deciding = {name: value for name, value in train.options.items() if name not in BOOKKEEPING_OPTIONS}
-    recipe = digest_of(data.digest, template, train.objective, train.method, train.continue_from, deciding, train.lora)
-    continuation = find_continuation(train, live, model, recipe)
+    options = (template, train.objective, train.method, train.continue_from, deciding, train.lora)
+    recipes = [digest_of(digest, *options) for digest in (train_digest, data.digest) if digest]
+    continuation = find_continuation(train, live, model, recipes)
     lora = continuation.lora | train.lora
     is_whole = train.method == "full" or not base.is_causal
     fit = AdapterFit(sum(base.parameter_counts), False, None) if is_whole else fit_adapter(base.config, lora)
@@ -154,7 +182,9 @@ def plan_training(
         data.stop_token_ids,
         fit.unties_head,
         template,
+        pipeline.system,
     )
+    probed = [encoded.row for encoded in data.train.first] if train_digest else data.held_out.sample
     value_bytes = 2 if trains_in_bfloat16(train, hardware) else 4
     longest = data.train.longest_example_tokens
     memory = estimate_training(
@@ -162,10 +192,12 @@ def plan_training(
     )
     return TrainingPlan(
         *(data, machine, hardware, train.objective, train.method, sft, lora_options(train) | lora, tuning),
-        *(_frozen_stop_rows(base, data, fit), memory, _probes(data), fit),
+        *(_frozen_stop_rows(base, data, fit), memory, _probes(data, probed), fit),
         packs_by_default="packing" in sft.keys() - train.sft.keys(),
         continuation=continuation,
-        recipe=recipe,
+        recipe=recipes[0],
+        train_digest=train_digest,
+        evaluated_tokens=evaluated_tokens,
     )
 
 
@@ -178,10 +210,10 @@ def _frozen_stop_rows(base: Checkpoint, data: PreparedData, fit: AdapterFit) -> 
     )
 
 
-def _probes(data: PreparedData) -> list[tuple[list[Message], list[int]]]:
-    """Pick distinct held-out questions, and prefer short ones."""
+def _probes(data: PreparedData, rows: Iterable[Row]) -> list[tuple[list[Message], list[int]]]:
+    """Pick distinct questions, and prefer short ones."""
     found = {}
-    for row in data.held_out.sample:
+    for row in rows:
         try:
             ids = prompt_ids(row.question, data.encoding.tokenizer)
         except ValueError:

@@ -29,7 +29,16 @@ from tunegate.store.reuse import digest_of
 from tunegate.store.runs import stored_record
 
 # A plan works these out, so a run that needs no plan copies them from the run that had the same inputs.
-PLANNED_FIELDS = ("data_digest", "data_commits", "training_key", "training_gib", "continued_from", "release_key")
+PLANNED_FIELDS = (
+    "data_digest",
+    "data_commits",
+    "training_key",
+    "training_gib",
+    "continued_from",
+    "release_key",
+    "split_system",
+    "serving",
+)
 
 
 def inputs_key(pipeline: Pipeline, model: StartingModel, folder: Path) -> str | None:

@@ -6,14 +6,19 @@ from pathlib import Path
 
 from tunegate.config.pipeline import Quality
 from tunegate.config.problems import Problem, suggest
-from tunegate.config.quality import MACRO_F1, metric_of
+from tunegate.config.quality import AFTER_TOOL, MACRO_F1, is_field, metric_of, prefix_of
+from tunegate.core.privacy import Quoting
 from tunegate.data.profile import LABEL_CHARACTERS, WHOLE_ANSWER, DataProfile, label_of
 from tunegate.data.questions import Question, json_fields, read_json
-from tunegate.evaluate.job import RowResult
+from tunegate.evaluate.job import TurnAnswer
 from tunegate.scoring.judge_model import JudgeModel
-from tunegate.scoring.metrics import NUMBER, SHIPPED, Attempt, Metric
+from tunegate.scoring.metrics import NUMBER, SHIPPED, Attempt, Metric, RowScores
 from tunegate.scoring.own_metrics import own_metric
 
+OF_ALL_TURNS = ("preference", "tool_call")
+OF_PLAIN_TEXT = ("label", "number", "chrf")
+# JSON and other answers each get their own metrics if they make up this share of the answers.
+LEAST_SHARE = 0.1
 # Nobody writes a longer answer word for word as the reference does.
 EXACT_CHARACTERS = 200
 # A longer number is an amount, even if it repeats.
@@ -29,24 +34,20 @@ def _are_labels(references: Sequence[str], profile: DataProfile | None) -> bool:
     return 2 <= len(set(map(label_of, references))) <= len(references) / 2
 
 
-def _by_looks(questions: Sequence[Question], profile: DataProfile | None) -> Iterator[str]:
-    references = [question.reference for question in questions if not question.calls]
+def _by_looks(references: Sequence[str], profile: DataProfile | None) -> Iterator[str]:
+    texts = [text for text in references if read_json(text) is None]
+    if len(references) - len(texts) >= LEAST_SHARE * len(references):
+        has_fields = any(json_fields(read_json(text)) for text in references)
+        yield from ("exact", "json_valid", *["json_fields"] * has_fields)
+    if len(texts) < LEAST_SHARE * len(references):
+        return
 
     def share(has_look: Callable[[str], object]) -> float:
-        return sum(bool(has_look(text)) for text in references) / len(references)
+        return sum(bool(has_look(text)) for text in texts) / len(texts)
 
-    if any(question.is_pair for question in questions):
-        yield "preference"
-    if any(question.calls for question in questions):
-        yield "tool_call"
-    if not references:
-        return
-    if share(lambda text: read_json(text) is not None) >= 0.5:
-        yield from ("exact", "json_valid", *["json_fields"] * bool(share(lambda text: json_fields(read_json(text)))))
-        return
     is_number = share(NUMERIC.fullmatch) >= 0.8
     longest = CLASS_DIGITS if is_number else LABEL_CHARACTERS
-    is_label = share(lambda text: len(text) <= longest) >= 0.8 and _are_labels(references, profile)
+    is_label = share(lambda text: len(text) <= longest) >= 0.8 and _are_labels(texts, profile)
     # These two forgive a capital or a comma, which `exact` would count as harm.
     if is_label or is_number:
         yield from ["label"] * is_label + ["number"] * is_number
@@ -55,31 +56,68 @@ def _by_looks(questions: Sequence[Question], profile: DataProfile | None) -> Ite
 
 
 def choose_metrics(settings: Quality, questions: Sequence[Question], profile: DataProfile | None = None) -> list[str]:
-    """Return the metrics that are named, or else those that suit the answers. A floor or a judge adds its metric."""
-    chosen = [*(settings.metrics or _by_looks(questions, profile)), *map(metric_of, settings.min)]
-    return list(dict.fromkeys([*chosen, *["judge"] * bool(settings.judge)])) if questions else []
+    """Return the metrics that are named, or else those that suit the answers. A floor or a judge adds its metric.
+
+    Replies to a tool's result are another task than answers to a user, so they get metrics of their own.
+    """
+    suited = ["preference"] * any(q.is_pair for q in questions) + ["tool_call"] * any(q.calls for q in questions)
+    chosen = [name for name in settings.metrics or suited if name in OF_ALL_TURNS]
+    for prefix in ("", AFTER_TOOL):
+        if references := [q.reference for q in questions if not q.calls and q.follows_tool == bool(prefix)]:
+            names = [*(settings.metrics or _by_looks(references, None if prefix else profile))]
+            chosen += [prefix + name for name in names + ["judge"] * bool(settings.judge) if name not in OF_ALL_TURNS]
+    chosen += [prefix_of(score) + metric_of(score) for score in settings.min]
+    return list(dict.fromkeys(chosen)) if questions else []
+
+
+def _of_turns(metric: Metric, prefix: str, *, skips_json: bool = False) -> Metric:
+    """Have a metric of texts score one kind of turn, under that kind's names."""
+
+    def applies(question: Question) -> bool:
+        return question.follows_tool == bool(prefix) and not (skips_json and read_json(question.reference) is not None)
+
+    def scores(attempts: Sequence[Attempt]) -> list[RowScores]:
+        own = [number for number, attempt in enumerate(attempts) if applies(attempt.question)]
+        found = dict(zip(own, metric([attempts[number] for number in own]), strict=True))
+        return [{prefix + name: value for name, value in found.get(n, {}).items()} for n in range(len(attempts))]
+
+    return scores
 
 
 def load_metrics(names: Sequence[str], settings: Quality, folder: Path) -> dict[str, Metric]:
     """Load the metrics. A user's own is looked for in `folder` first, and a judge is asked for a trial grade."""
-    metrics: dict[str, Metric] = {}
-    for name in names:
+    loaded: dict[str, Metric] = {}
+    for name in dict.fromkeys(map(metric_of, names)):
         if name == "judge" and settings.judge:
-            metrics[name] = judge = JudgeModel(settings.judge)
+            loaded[name] = judge = JudgeModel(settings.judge)
             judge.check()
         else:
-            metrics[name] = SHIPPED.get(name) or own_metric(name, folder)
+            loaded[name] = SHIPPED.get(name) or own_metric(name, folder)
+    metrics = {}
+    for name in names:
+        prefix, plain = prefix_of(name), metric_of(name)
+        # Where the answers are partly JSON, the metrics that were chosen for the others keep to those.
+        skips_json = not settings.metrics and plain in OF_PLAIN_TEXT and f"{prefix}json_valid" in names
+        metrics[name] = (
+            loaded[plain] if plain in OF_ALL_TURNS else _of_turns(loaded[plain], prefix, skips_json=skips_json)
+        )
     return metrics
 
 
 def unusable_scores(settings: Quality, questions: Sequence[Question]) -> Iterator[Problem]:
     """Find the named metrics and floors that no row would give a score for."""
-    attempts = [Attempt(question, RowResult()) for question in questions]
-    has_text = any(not question.calls for question in questions)
+    attempts = [Attempt(question, TurnAnswer()) for question in questions]
+
+    def scores_of(name: str) -> set[str]:
+        metric = SHIPPED.get(name) or (lambda some: [{} if each.question.calls else {name: 0} for each in some])
+        kinds = [metric] if name in OF_ALL_TURNS else [_of_turns(metric, prefix) for prefix in ("", AFTER_TOOL)]
+        return {score for kind in kinds for scores in kind(attempts) for score in scores}
+
     for key, names in (("quality.metrics", settings.metrics), ("quality.min", settings.min)):
         for name in names:
-            metric = SHIPPED.get(metric_of(name))
-            given = {score for scores in metric(attempts) for score in scores} if metric else {name} if has_text else ()
-            if ("label" if name == MACRO_F1 else name) not in given:
+            given = scores_of(metric_of(name))
+            if not given or (key == "quality.min" and name.replace(MACRO_F1, "label") not in given):
                 remedy = suggest(name, given) if given else "Remove it, or give rows with answers of that kind."
+                # A field's name comes from the rows.
+                remedy = Quoting(remedy, "Correct its name.") if any(map(is_field, given)) else remedy
                 yield Problem(key, f"No held-out row has an answer that {name} can score.", remedy)

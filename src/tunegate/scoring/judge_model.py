@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -12,10 +11,11 @@ from tunegate.core.caches import mark_used
 from tunegate.core.errors import StageFailed
 from tunegate.core.home import home
 from tunegate.core.masking import mask
+from tunegate.core.privacy import quote
 from tunegate.data.calls import without_reasoning
 from tunegate.data.questions import Question
 from tunegate.scoring.metrics import Attempt, RowScores
-from tunegate.smoke.chat_api import PARALLEL_REQUESTS, ChatApi, refusal
+from tunegate.smoke.chat_api import ChatApi, in_parallel, refusal
 from tunegate.store.reuse import digest_of
 
 CRITERIA = "The answer should be correct, and should give what the reference gives. Wording and length do not matter."
@@ -55,7 +55,7 @@ class JudgeModel:
         if reply.status != 200:
             raise refusal(self._api.url, reply)
         if (grade := read_grade(reply.text)) is None:
-            message = f"The judge gave no grade from 1 to 5. It said: {mask(reply.text)[:200]}"
+            message = quote("The judge gave no grade from 1 to 5. It said: ", mask(reply.text)[:200])
             raise StageFailed.of("quality.judge", self._api.url, message, "Use a model that follows instructions.")
         return grade
 
@@ -78,5 +78,4 @@ class JudgeModel:
         return {"judge": score}
 
     def __call__(self, attempts: Sequence[Attempt]) -> list[RowScores]:
-        with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
-            return list(pool.map(self._scores, attempts))
+        return in_parallel(self._scores, attempts)

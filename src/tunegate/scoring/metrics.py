@@ -1,4 +1,4 @@
-"""The shipped metrics. Each gives a row's scores from 0 to 1 by name, or none if it does not apply to the row."""
+"""The shipped metrics. Each gives an answer's scores from 0 to 1 by name, or none if it does not apply to it."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -6,10 +6,11 @@ from decimal import Decimal
 from functools import cache
 from typing import Any, NamedTuple
 
-from tunegate.data.calls import Call, read_call, without_reasoning
+from tunegate.config.quality import FINISHED, NO_CALL
+from tunegate.data.calls import Call, read_calls, without_reasoning
 from tunegate.data.profile import label_of
 from tunegate.data.questions import Question, json_fields, read_json
-from tunegate.evaluate.job import RowResult
+from tunegate.evaluate.job import TurnAnswer
 
 NUMBER = re.compile(
     r"(?<![\w.])(?P<sign>[-\u2212]?)[$€£]?(?:"
@@ -25,16 +26,21 @@ class Attempt(NamedTuple):
     """One model's go at one question."""
 
     question: Question
-    result: RowResult
+    given: TurnAnswer
+    margin: float | None = None
 
     @property
     def answer(self) -> str:
-        return without_reasoning(self.result.answer)
+        return without_reasoning(self.given.text)
 
     @property
-    def call(self) -> Call | None:
+    def is_finished(self) -> bool:
+        return self.given.has_ended and bool(self.answer)
+
+    @property
+    def calls(self) -> list[Call]:
         tools = self.question.known_tools
-        return read_call(self.answer, tools) if tools else None
+        return read_calls(self.answer, tools) if tools else []
 
 
 RowScores = dict[str, float]
@@ -98,17 +104,26 @@ def _chrf(attempt: Attempt) -> RowScores:
 
 
 def _tool_call(attempt: Attempt) -> RowScores:
-    """Accept any of the calls that the row makes at once. Where it makes none, the right answer has none."""
-    wanted, call = attempt.question.calls, attempt.call
+    """Ask for all of the turn's calls and no others, in any order. A turn without calls needs a whole reply."""
+    wanted, unmatched = attempt.question.calls, attempt.calls
     if not wanted:
-        return {"tool_call": call is None} if attempt.question.tools else {}
-    return {"tool_call": any(call and same_json(list(call), list(other)) for other in wanted)}
+        return {NO_CALL: attempt.is_finished and not unmatched} if attempt.question.tools else {}
+    for call in wanted:
+        place = next((n for n, given in enumerate(unmatched) if same_json(list(given), list(call))), None)
+        if place is None:
+            return {"tool_call": False}
+        del unmatched[place]
+    return {"tool_call": not unmatched}
+
+
+def finished(attempts: Sequence[Attempt]) -> list[RowScores]:
+    return [{FINISHED: attempt.is_finished} for attempt in attempts]
 
 
 def _preference(attempt: Attempt) -> RowScores:
     if not attempt.question.is_pair:
         return {}
-    margin = attempt.result.margin
+    margin = attempt.margin
     return {"preference": 0.5 if margin == 0 else margin is not None and margin > 0}
 
 

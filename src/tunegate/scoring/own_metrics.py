@@ -13,6 +13,7 @@ from tunegate.config.pipeline import Quality
 from tunegate.config.quality import metric_of
 from tunegate.core.errors import ConfigError, StageFailed
 from tunegate.core.masking import mask
+from tunegate.core.privacy import quote
 from tunegate.scoring.metrics import Attempt, Metric, RowScores
 
 FORM = "Write it as function(answer, reference), returning a number from 0 to 1, or None to leave the row out."
@@ -57,10 +58,10 @@ def own_metric(name: str, folder: Path) -> Metric:
                 return {}
             if not isinstance(value, str) and 0 <= float(value) <= 1:
                 return {name: float(value)}
-            cause = f"It returned {value!r:.80}"
-        except Exception as error:
-            cause = f"It raised {type(error).__name__}: {str(error)[:200]}"
-        message = mask(f"{cause}, for the answer {attempt.answer!r:.200}.")
+            cause, detail = "It returned ", f"{value!r:.80}"
+        except (Exception, SystemExit) as error:  # A metric that wraps a command-line tool may exit.
+            cause, detail = f"It raised {type(error).__name__}: ", str(error)[:200]
+        message = quote(cause, mask(f"{detail}, for the answer {attempt.answer!r:.200}"), ".")
         raise StageFailed.of("quality.metric", name, message, f"{FORM} A model may answer anything.")
 
     def metric(attempts: Sequence[Attempt]) -> list[RowScores]:

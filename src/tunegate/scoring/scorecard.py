@@ -3,22 +3,24 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
+from statistics import fmean
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tunegate.config.quality import MACRO_F1
+from tunegate.config.quality import AFTER_TOOL, MACRO_F1, OVERLAP, metric_of, prefix_of
 from tunegate.core.masking import mask
 from tunegate.data.profile import LABEL_CHARACTERS, WHOLE_ANSWER, label_of, labels_in
-from tunegate.data.questions import question_of
+from tunegate.data.questions import questions_of
 from tunegate.data.rows import Row
+from tunegate.data.unrolled import conversation_numbers
 from tunegate.evaluate.job import Results, row_key
 from tunegate.scoring.metrics import Attempt, Metric, RowScores, chrf_scorer
 from tunegate.scoring.statistics import bootstrap_figure, mean_figure, p_values_of_harm, paired_change
-from tunegate.store.scores import Confusion, Figure, RowsOf, Scorecard, ScoreLine, ShownRow
+from tunegate.store.scores import Confusion, Endings, Figure, RowsOf, Scorecard, ScoreLine, ShownRow
 
 NEW = "tuned"
-# Overlap rewards wording, so a right answer in other words would count as harm.
-ONLY_INFORMING = ("chrf",)
 MOST_SCORES = 100
 SHOWN_ROWS = 25
 SHOWN_CHARACTERS = 1000
@@ -26,58 +28,75 @@ SHOWN_CHARACTERS = 1000
 
 @dataclass(frozen=True)
 class Scored:
-    """One model's scores on one set of rows."""
+    """One model's scores on one set of rows. A row's score is the mean over its turns, so each row counts once."""
 
-    keys: list[str]
-    attempts: list[Attempt]
-    rows: list[RowScores]
+    rows: dict[str, Row]
+    attempts: dict[str, list[Attempt]]
+    turns: dict[str, list[RowScores]]
+    means: dict[str, RowScores]
+    """These four map the key of a row to the row, and to its answers, their scores and the means of those."""
     figures: dict[str, Figure]
 
 
-def _macro_f1(attempts: Sequence[Attempt]) -> Figure:
+def _macro_f1(by_row: Sequence[Sequence[Attempt]]) -> Figure:
     from sklearn.metrics import f1_score
 
+    attempts = [attempt for row in by_row for attempt in row]
+    owners = np.repeat(np.arange(len(by_row)), list(map(len, by_row)))
     numbers = {label: n for n, label in enumerate(sorted({label_of(a.question.reference) for a in attempts}))}
     wanted = np.array([numbers[label_of(attempt.question.reference)] for attempt in attempts])
     given = np.array([numbers.get(label_of(attempt.answer), -1) for attempt in attempts])
-    return bootstrap_figure(
-        len(attempts),
-        lambda rows: f1_score(wanted[rows], given[rows], labels=np.unique(wanted[rows]), average="macro"),
-    )
+
+    def of_rows(rows: NDArray[np.int64]) -> float:
+        turns = np.repeat(np.arange(len(attempts)), np.bincount(rows, minlength=len(by_row))[owners])
+        return float(f1_score(wanted[turns], given[turns], labels=np.unique(wanted[turns]), average="macro"))
+
+    return bootstrap_figure(len(by_row), of_rows)
 
 
-def _corpus_chrf(attempts: Sequence[Attempt]) -> Figure:
+def _corpus_chrf(by_row: Sequence[Sequence[Attempt]]) -> Figure:
     # sacrebleu's public call would count every resample's n-grams again.
-    texts = [attempt.answer for attempt in attempts], [[attempt.question.reference for attempt in attempts]]
-    counts = np.array(chrf_scorer()._extract_corpus_statistics(*texts))
+    texts = (([a.answer for a in row], [[a.question.reference for a in row]]) for row in by_row)
+    counts = np.array([np.sum(chrf_scorer()._extract_corpus_statistics(*pair), axis=0) for pair in texts])
     return bootstrap_figure(
-        len(attempts), lambda rows: chrf_scorer()._compute_score_from_stats(counts[rows].sum(0).tolist()).score / 100
+        len(by_row), lambda rows: chrf_scorer()._compute_score_from_stats(counts[rows].sum(0).tolist()).score / 100
     )
+
+
+def attempts_at(rows: Sequence[Row], results: Results) -> dict[str, list[Attempt]]:
+    """Pair the questions of each row that the model was asked with its answers."""
+    asked = {key: questions_of(row) for row in rows if (key := row_key(row)) in results}
+    return {
+        key: [Attempt(*pair, results[key].margin) for pair in zip(questions, results[key].turns, strict=True)]
+        for key, questions in asked.items()
+        if questions
+    }
 
 
 def score_model(rows: Sequence[Row], results: Results, metrics: Mapping[str, Metric], floors: Sequence[str]) -> Scored:
     """Score a model. The rarest of very many JSON fields get no figure of their own, unless they have a floor."""
-    asked = [(row_key(row), question) for row in rows if (question := question_of(row))]
-    attempts = [Attempt(question, results[key]) for key, question in asked]
-    by_row: list[RowScores] = [{} for _ in attempts]
+    attempts = attempts_at(rows, results)
+    turns = {key: [RowScores() for _ in own] for key, own in attempts.items()}
+    means = {key: RowScores() for key in attempts}
+    flat_attempts, flat_turns = (list(chain(*by_key.values())) for by_key in (attempts, turns))
     figures = {}
     for metric in metrics.values():
-        scored = metric(attempts)
+        scored = metric(flat_attempts)
         counts = Counter(name for scores in scored for name in scores)
         kept = {*floors, *dict(counts.most_common(MOST_SCORES))}
+        for turn, scores in zip(flat_turns, scored, strict=True):
+            turn |= {name: float(value) for name, value in scores.items() if name in kept}
         for name in filter(kept.__contains__, counts):
-            own = {number: float(scores[name]) for number, scores in enumerate(scored) if name in scores}
-            for number, value in own.items():
-                by_row[number][name] = value
-            figures[name] = _corpus_chrf([attempts[n] for n in own]) if name == "chrf" else mean_figure([*own.values()])
-            if name == "label":
-                figures[MACRO_F1] = _macro_f1([attempts[number] for number in own])
-    return Scored([key for key, _ in asked], attempts, by_row, figures)
-
-
-def _differences(new: Scored, other: Scored, score: str) -> dict[int, float]:
-    pairs = enumerate(zip(new.rows, other.rows, strict=True))
-    return {n: ours[score] - theirs[score] for n, (ours, theirs) in pairs if score in ours and score in theirs}
+            numbers = {key: [n for n, turn in enumerate(own) if name in turn] for key, own in turns.items()}
+            numbers = {key: found for key, found in numbers.items() if found}
+            for key, found in numbers.items():
+                means[key][name] = fmean(turns[key][n][name] for n in found)
+            by_row = [[attempts[key][n] for n in found] for key, found in numbers.items()]
+            is_overlap = metric_of(name) == OVERLAP
+            figures[name] = _corpus_chrf(by_row) if is_overlap else mean_figure([means[key][name] for key in numbers])
+            if metric_of(name) == "label":
+                figures[prefix_of(name) + MACRO_F1] = _macro_f1(by_row)
+    return Scored({key: row for row in rows if (key := row_key(row)) in attempts}, attempts, turns, means, figures)
 
 
 def score_lines(sets: Mapping[RowsOf, Mapping[str, Scored]]) -> list[ScoreLine]:
@@ -86,31 +105,33 @@ def score_lines(sets: Mapping[RowsOf, Mapping[str, Scored]]) -> list[ScoreLine]:
         ScoreLine(
             score=score,
             rows_of=rows_of,
-            rows=sum(("label" if score == MACRO_F1 else score) in row for row in models[NEW].rows),
+            rows=sum(score.replace(MACRO_F1, "label") in row for row in models[NEW].means.values()),
             figures={name: model.figures[score] for name, model in models.items() if score in model.figures},
         )
         for rows_of, models in sets.items()
         for score in models[NEW].figures
     ]
+    # The rows of one conversation, in either set, are one piece of evidence.
+    rows = {key: row for models in sets.values() for key, row in models[NEW].rows.items()}
+    places = dict(zip(rows, conversation_numbers(list(rows.values())), strict=True))
     for other in {name for models in sets.values() for name in models} - {NEW}:
-        _add_changes([line for line in lines if other in line.figures], sets, other)
+        # Overlap rewards wording, so it is judged by another standard, and takes no power from the other scores.
+        for is_overlap in (False, True):
+            family = [line for line in lines if (metric_of(line.score) == OVERLAP) == is_overlap]
+            _add_changes([line for line in family if other in line.figures], sets, other, places)
     return lines
 
 
-def _add_changes(lines: Sequence[ScoreLine], sets: Mapping[RowsOf, Mapping[str, Scored]], other: str) -> None:
-    # A row that is repeated, or is in both sets, is one piece of evidence.
-    keys = dict.fromkeys(key for models in sets.values() for key in models[NEW].keys)
-    places = {key: place for place, key in enumerate(keys)}
+def _add_changes(
+    lines: Sequence[ScoreLine], sets: Mapping[RowsOf, Mapping[str, Scored]], other: str, places: Mapping[str, int]
+) -> None:
     tested = []
     for line in lines:
-        new = sets[line.rows_of][NEW]
-        if line.score in ONLY_INFORMING or not (
-            differences := _differences(new, sets[line.rows_of][other], line.score)
-        ):
-            continue
-        line.changes[other] = paired_change(np.array(list(differences.values())))
-        by_question = np.bincount([places[new.keys[n]] for n in differences], list(differences.values()), len(places))
-        tested.append((line.changes[other], by_question))
+        ours, theirs = (sets[line.rows_of][name].means for name in (NEW, other))
+        if keys := [key for key in theirs if line.score in ours[key] and line.score in theirs[key]]:
+            new, old = (np.array([means[key][line.score] for key in keys]) for means in (ours, theirs))
+            line.changes[other] = paired_change(new, old)
+            tested.append((line.changes[other], np.bincount([places[key] for key in keys], new - old, len(places))))
     if tested:
         p_values = p_values_of_harm(np.stack([column for _, column in tested], axis=1))
         for (change, _), p_value in zip(tested, p_values, strict=True):
@@ -122,46 +143,59 @@ def _shortened(text: str) -> str:
     return text if len(text) <= SHOWN_CHARACTERS else f"{text[:SHOWN_CHARACTERS]} ..."
 
 
-def _shown(models: Mapping[str, Scored], number: int, rows_of: RowsOf) -> ShownRow:
-    question = models[NEW].attempts[number].question
-    attempts = {name: model.attempts[number] for name, model in models.items()}
+def shown_answer(attempt: Attempt) -> str:
+    return _shortened("\n".join(map(str, attempt.calls)) or attempt.answer or attempt.given.text)
+
+
+def _shown(models: Mapping[str, Scored], key: str, turn: int, rows_of: RowsOf) -> ShownRow:
+    question = models[NEW].attempts[key][turn].question
     return ShownRow(
         prompt=_shortened(question.messages[-1]["content"]),
         reference=_shortened("\n".join(map(str, question.calls)) or question.reference),
-        answers={name: _shortened(str(a.call or a.answer or a.result.answer)) for name, a in attempts.items()},
+        answers={name: shown_answer(each.attempts[key][turn]) for name, each in models.items() if key in each.attempts},
         rows_of=rows_of,
     )
 
 
 def _merit(scores: RowScores) -> float:
-    """Sum a row's scores up in one number, by which rows are sorted."""
-    deciding = [value for name, value in scores.items() if name not in ONLY_INFORMING] or list(scores.values()) or [1]
-    return sum(deciding) / len(deciding)
+    """Sum an answer's scores up in one number, by which rows are sorted."""
+    return fmean(scores.values() or [1])
 
 
 def _confusions(model: Scored) -> Iterator[tuple[str, str, str]]:
-    for attempt, scores in zip(model.attempts, model.rows, strict=True):
+    for attempt, scores in zip(chain(*model.attempts.values()), chain(*model.turns.values()), strict=True):
         question = attempt.question
-        given = dict(labels_in(replace(question, reference=attempt.answer, calls=[*filter(None, [attempt.call])])))
+        given = dict(labels_in(replace(question, reference=attempt.answer, calls=attempt.calls)))
         for part, label in labels_in(question):
-            score = "tool_call" if question.calls else "label" if part == WHOLE_ANSWER else "json_fields"
-            if scores.get(score, 1) < 1 and given.get(part) != label:
+            score = AFTER_TOOL * question.follows_tool + ("label" if part == WHOLE_ANSWER else "json_fields")
+            if scores.get("tool_call" if question.calls else score, 1) < 1 and given.get(part) != label:
                 yield part, label[:LABEL_CHARACTERS], given.get(part, "(none)")[:LABEL_CHARACTERS]
 
 
-def make_scorecard(sets: Mapping[RowsOf, Mapping[str, Scored]]) -> Scorecard:
-    worse: dict[str, tuple[float, RowsOf, int]] = {}
-    wrong: dict[str, tuple[float, RowsOf, int]] = {}
-    for rows_of, models in reversed(list(sets.items())):
-        for number, key in enumerate(models[NEW].keys):
-            merit = _merit(models[NEW].rows[number])
-            if "live" in models and (change := merit - _merit(models["live"].rows[number])) < 0:
-                worse[key] = (change, rows_of, number)
-            elif merit < 1 and rows_of == "held_out":
-                wrong[key] = (merit, rows_of, number)
+def _endings(sets: Mapping[RowsOf, Mapping[str, Scored]], model: str) -> Endings:
+    by_key = {key: row for models in sets.values() if model in models for key, row in models[model].attempts.items()}
+    attempts = list(chain(*by_key.values()))
+    cut = sum(not attempt.given.has_ended for attempt in attempts)
+    return Endings(answers=len(attempts), cut=cut, blank=sum(not attempt.is_finished for attempt in attempts) - cut)
 
-    def shown(rows: Mapping[str, tuple[float, RowsOf, int]]) -> list[ShownRow]:
-        return [_shown(sets[rows_of], number, rows_of) for _, rows_of, number in sorted(rows.values())[:SHOWN_ROWS]]
+
+def make_scorecard(sets: Mapping[RowsOf, Mapping[str, Scored]]) -> Scorecard:
+    """Build the scorecard. A row that it shows stands for its worst turn."""
+    worse: dict[str, tuple[float, int, RowsOf, str]] = {}
+    wrong: dict[str, tuple[float, int, RowsOf, str]] = {}
+    for rows_of, models in reversed(list(sets.items())):
+        for key, turns in models[NEW].turns.items():
+            merits = np.array(list(map(_merit, turns)))
+            live_turns = models["live"].turns.get(key, turns) if "live" in models else turns
+            changes = merits - list(map(_merit, live_turns))
+            if changes.min() < 0:
+                worse[key] = (changes.min(), int(changes.argmin()), rows_of, key)
+            elif merits.min() < 1 and rows_of == "held_out":
+                wrong[key] = (merits.min(), int(merits.argmin()), rows_of, key)
+
+    def shown(rows: Mapping[str, tuple[float, int, RowsOf, str]]) -> list[ShownRow]:
+        worst = sorted(rows.values(), key=lambda entry: entry[:3])[:SHOWN_ROWS]
+        return [_shown(sets[rows_of], key, turn, rows_of) for _, turn, rows_of, key in worst]
 
     confused = Counter(_confusions(next(iter(sets.values()))[NEW])) if sets else Counter()
     return Scorecard(
@@ -169,8 +203,11 @@ def make_scorecard(sets: Mapping[RowsOf, Mapping[str, Scored]]) -> Scorecard:
         worse=shown(worse),
         worse_rows=len(worse),
         wrong=shown(wrong),
+        wrong_rows=len(wrong),
         confusions=[
             Confusion(part=_shortened(part), reference=_shortened(reference), answer=_shortened(answer), rows=rows)
             for (part, reference, answer), rows in confused.most_common(SHOWN_ROWS)
         ],
+        confusion_kinds=len(confused),
+        endings={model: _endings(sets, model) for models in sets.values() for model in models},
     )

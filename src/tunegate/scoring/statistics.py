@@ -42,8 +42,9 @@ def rows_to_tell(drop: float = NOTABLE_DROP, noise: float = 0) -> int:
     return math.ceil(Z_POWER**2 * (drop + noise) / drop**2)
 
 
-def paired_change(differences: Floats) -> Change:
+def paired_change(scores: Floats, other_scores: Floats) -> Change:
     """Return the mean difference with Agresti and Min's interval, which stays open when no row differs."""
+    differences = scores - other_scores
     rows, total, mean = len(differences), float(differences.sum()), float(differences.mean())
     centre = total / (rows + 2)
     margin = Z_95 * math.sqrt(float((differences**2).sum()) + 1 - total**2 / (rows + 2)) / (rows + 2)
@@ -55,6 +56,8 @@ def paired_change(differences: Floats) -> Change:
         value=mean,
         low=min(mean, max(-1, centre - margin)),
         high=max(mean, min(1, centre + margin)),
+        rows=rows,
+        other_value=float(other_scores.mean()),
         worse_rows=int((differences < 0).sum()),
         better_rows=int((differences > 0).sum()),
         # Where a large drop would have shown, the question is whether the smaller one that was seen is real.

@@ -1,69 +1,71 @@
 """Asks an OpenAI-style API that tunegate did not start: a judge, or an endpoint that is being compared."""
 
 import os
-import time
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable
+from multiprocessing.pool import ThreadPool
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-import httpx
+from urllib3 import Retry
 
 from tunegate.core.errors import ConfigError, StageFailed, TransientFailure
-from tunegate.core.masking import MASK, mask
-from tunegate.smoke.client import Reply, read_completion
+from tunegate.core.privacy import quote
+from tunegate.smoke.client import Reply, new_session, send
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 TIMEOUT_SECONDS = 600
-PAUSES_SECONDS = (1, 4, 15)
-BUSY_STATUSES = (0, 408, 429, 502, 503, 504)
+BUSY_STATUSES = (408, 429, 500, 502, 503, 504, 529)
+# The pauses double up to 32 seconds, unless the server names one in Retry-After.
+RETRIES = Retry(
+    total=6,
+    connect=3,
+    read=2,
+    allowed_methods=None,
+    status_forcelist=BUSY_STATUSES,
+    backoff_factor=1,
+    raise_on_status=False,
+    retry_after_max=300,
+)
 PARALLEL_REQUESTS = 4
 
 
-@dataclass(frozen=True)
 class ChatApi:
-    url: str
-    """The address up to the routes, such as https://HOST/v1."""
-    model: str | None = None
-    key_variable: str | None = None
+    def __init__(self, url: str, model: str | None = None, key_variable: str | None = None) -> None:
+        """`url` is the address up to the routes, such as https://HOST/v1."""
+        self.url = url
+        self.model = model
+        self._key_variable = key_variable
+        self._session = new_session(
+            RETRIES, uses_proxies=urlsplit(url).hostname not in ("127.0.0.1", "localhost", "::1")
+        )
 
     def _key(self) -> str:
-        key = os.environ.get(self.key_variable, "").strip() if self.key_variable else ""
-        if self.key_variable and not (key and key.isascii() and key.isprintable()):
-            message = f"The variable {self.key_variable} is not set, or holds no key."
+        key = os.environ.get(self._key_variable, "").strip() if self._key_variable else ""
+        if self._key_variable and not (key and key.isascii() and key.isprintable()):
+            message = f"The variable {self._key_variable} is not set, or holds no key."
             raise ConfigError.of("config.invalid", self.url, message, "Set it where tunegate or its worker runs.")
         return key
 
-    def _send(self, body: dict[str, Any]) -> tuple[Reply, bool]:
-        """Return the reply, and whether the same request might do better later."""
-        key = self._key()
-        try:
-            response = httpx.post(
-                f"{self.url}/chat/completions" if "messages" in body else f"{self.url}/completions",
-                json=body | ({"model": self.model} if self.model else {}),
-                headers={"Authorization": f"Bearer {key}"} if key else {},
-                timeout=TIMEOUT_SECONDS,
-                trust_env=urlsplit(self.url).hostname not in ("127.0.0.1", "localhost", "::1"),
-            )
-        except httpx.HTTPError as error:
-            return Reply(0, type(error).__name__), True
-        if response.status_code == 200 and (reply := read_completion(response.content)).status == 200:
-            return reply, False
-        # Some servers repeat a key that they refuse, and some gateways do so with status 200.
-        text = response.text.replace(key, MASK) if key else response.text
-        if response.status_code == 200:
-            return Reply(0, f"not a completion: {mask(text)[:300]}"), False
-        return Reply(response.status_code, mask(text)[:300]), response.status_code in BUSY_STATUSES
-
     def ask(self, body: dict[str, Any]) -> Reply:
         """Send a request. Raise TransientFailure if the server stays busy or out of reach."""
-        for pause in (*PAUSES_SECONDS, 0):
-            reply, may_pass = self._send(body)
-            if not may_pass:
-                return reply
-            time.sleep(pause)
-        raise TransientFailure(refusal(self.url, reply).report)
+        named = body | ({"model": self.model} if self.model else {})
+        reply = send(self._session, self.url, named, TIMEOUT_SECONDS, self._key())
+        if reply.status in BUSY_STATUSES or (not reply.status and not reply.detail.startswith("not a completion")):
+            raise TransientFailure(refusal(self.url, reply).report)
+        return reply
+
+
+def in_parallel(ask: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Ask about a few items at a time. A failure or Ctrl-C ends that at once, whatever the others wait for."""
+    # Unlike an executor's threads, these do not keep the process from exiting.
+    with ThreadPool(PARALLEL_REQUESTS) as pool:
+        answered = pool.imap_unordered(lambda numbered: (numbered[0], ask(numbered[1])), enumerate(items))
+        return [result for _, result in sorted(answered, key=lambda numbered: numbered[0])]
 
 
 def refusal(address: str, reply: Reply) -> StageFailed:
     status = f"status {reply.status}: " if reply.status else ""
-    remedy = "Check the address, the model's name and the key, and that the server is up."
-    return StageFailed.of("endpoint.failed", address, f"It gave no answer ({status}{reply.detail}).", remedy)
+    remedy = "Mend what the server names. Check the address, the model's name and the key, and that the server is up."
+    return StageFailed.of("endpoint.failed", address, quote(f"It gave no answer ({status}", reply.detail, ")."), remedy)

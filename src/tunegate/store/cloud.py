@@ -42,6 +42,10 @@ class CloudRelease(BaseModel):
     """If so, the model registry points at its files, and they are never removed."""
 
     @property
+    def was_taken_down(self) -> bool:
+        return self.state == "stopped" and self.was_live and not self.rolled_back
+
+    @property
     def plan(self) -> ServingPlan:
         return self.receipt.plan
 

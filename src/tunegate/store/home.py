@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from tunegate.core.errors import StageFailed
-from tunegate.core.home import home
+from tunegate.core.home import home, private_folder
 
 
 class InProgress(StageFailed):
@@ -38,7 +38,7 @@ def pipeline_names() -> list[str]:
 @contextmanager
 def pipeline_lock(name: str) -> Iterator[None]:
     """Hold the pipeline on this machine, or raise InProgress. The operating system frees it if the holder dies."""
-    pipeline_folder(name).mkdir(parents=True, exist_ok=True)
+    (private_folder("pipelines") / name).mkdir(exist_ok=True)
     lock = FileLock(pipeline_folder(name) / "lock")
     try:
         lock.acquire(blocking=False)

@@ -33,6 +33,10 @@ class Release(BaseModel):
     scores: dict[str, float] = Field(default_factory=dict)
 
     @property
+    def was_taken_down(self) -> bool:
+        return self.state == "stopped"
+
+    @property
     def model(self) -> str:
         return str(self.artifact)
 

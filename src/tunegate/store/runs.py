@@ -6,16 +6,18 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from filelock import FileLock
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from tunegate.config.quality import is_field
 from tunegate.core.errors import StageFailed
 from tunegate.core.findings import Report
+from tunegate.core.masking import mask
 from tunegate.core.records import parse_record, read_record, write_record
 from tunegate.store.home import pipeline_folder
-from tunegate.store.scores import Scorecard
+from tunegate.store.scores import Scorecard, shared_score
 from tunegate.store.sizing import LoadResult, Sizing
 
 RECORD_FILE, REPORT_FILE = "run.json", "report.html"
@@ -25,7 +27,7 @@ class Endpoint(BaseModel):
     name: str
     url: str | None = None
     """Only a local endpoint has a URL."""
-    example_request: str
+    example_request: Annotated[str, AfterValidator(mask)]
 
     @property
     def place(self) -> str:
@@ -88,6 +90,13 @@ class RunRecord(BaseModel):
     pipeline: dict[str, Any]
     source: str | None = None
     """The path of the pipeline file."""
+    started_by: str | None = None
+    """The deployment that started the run, with the `config` parameter as it was given."""
+    machine: str | None = None
+    serving: str | None = None
+    """The engine and the hardware that the model was judged for."""
+    split_system: str | None = None
+    """The split was drawn as if `data.system` were this. Version 0.2 stored none, and drew it with `data.system`."""
     model_commit: str | None = None
     data_digest: str | None = None
     data_commits: dict[str, str] = Field(default_factory=dict)
@@ -132,6 +141,34 @@ class RunRecord(BaseModel):
         """Combine every gate's findings. Validation supersedes the plan's forecast of the export."""
         gates = [report for gate, report in self.gates.items() if gate != "base-model" or "artifact" not in self.gates]
         return sum(gates, Report()) + (self.failure or Report())
+
+    @property
+    def system(self) -> str | None:
+        data: dict[str, str | None] = self.pipeline.get("data") or {}
+        return data.get("system")
+
+    def shared(self) -> "RunRecord":
+        """Return the record as it may leave the machine: without rows, answers, or the names of their JSON fields."""
+        card, metrics = self.scorecard, self.metrics
+        if card:
+            lines = [line for line in card.lines if not is_field(line.score)]
+            fields = [
+                line.model_copy(update={"score": shared_score(line.score)}) for line in card.lines if line not in lines
+            ]
+            card = Scorecard(lines=lines, unnamed=fields, worse_rows=card.worse_rows)
+        if metrics:
+            answers = {score: values for score, values in metrics.answers.items() if not is_field(score)}
+            metrics = metrics.model_copy(update={"answers": answers})
+        changes: dict[str, object] = {
+            "gates": {gate: report.shared() for gate, report in self.gates.items()},
+            "failure": self.failure and self.failure.shared(),
+            "scorecard": card,
+            "metrics": metrics,
+            "answers": [],
+            "endpoint": self.endpoint and self.endpoint.model_copy(update={"example_request": ""}),
+            "load": self.load and self.load.model_copy(update={"first_error": ""}),
+        }
+        return self.model_copy(update=changes)
 
     def shuns(self, users: Collection["RunRecord"]) -> bool:
         """Say whether a result was blocked in a run that used it, and passed in none. A Retry wants it all the same."""

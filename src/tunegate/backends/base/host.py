@@ -35,6 +35,10 @@ class StoredRelease(Protocol):
     def state(self) -> str: ...
 
     @property
+    def was_taken_down(self) -> bool:
+        """Say whether it had served, and `tunegate down` ended that."""
+
+    @property
     def plan(self) -> ServingPlan: ...
 
     @property

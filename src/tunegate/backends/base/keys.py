@@ -16,6 +16,7 @@ from tunegate.backends.base.compute import ExportRequest
 from tunegate.config.pipeline import Pipeline
 from tunegate.core.versions import library_versions
 from tunegate.core.yaml_file import read_yaml
+from tunegate.data.questions import questions_of
 from tunegate.engines.plan import ServingPlan
 from tunegate.evaluate.job import EvaluateJob, row_key
 from tunegate.export.plan import Tuning
@@ -45,6 +46,8 @@ class TrainingInputs:
     objective: str = "sft"
     earlier_adapter: str | None = None
     """The digest of the adapter that training goes on from."""
+    train_digest: str | None = None
+    """The digest of the training rows alone, if the held-out rows have no say in the weights."""
 
     @property
     def is_plain(self) -> bool:
@@ -80,6 +83,14 @@ def _training_key_0_1_1(given: TrainingInputs) -> str:
 
 
 def training_key(given: TrainingInputs) -> Key:
+    of_all_rows = _key_of_rows(given)
+    if not given.train_digest:
+        return of_all_rows
+    own = _key_of_rows(replace(given, data_digest=given.train_digest))
+    return Key(own.current, (*own.earlier, *of_all_rows.accepted))
+
+
+def _key_of_rows(given: TrainingInputs) -> Key:
     # An optimizer that the user names may be one of bitsandbytes.
     versions = _versions(TRAINING_LIBRARIES, quantized=given.method == "qlora" or "optim" in given.sft)
     key = _key(["train"], (versions, _training_inputs(given)), _training_key_0_1_1(given) if given.is_plain else None)
@@ -87,12 +98,19 @@ def training_key(given: TrainingInputs) -> Key:
         return key
     # Packing only saves time, so a result from before tunegate chose it for this model still stands.
     unpacked = {name: value for name, value in given.sft.items() if name != "packing"}
-    earlier = training_key(replace(given, sft=unpacked, packs_by_default=False))
+    earlier = _key_of_rows(replace(given, sft=unpacked, packs_by_default=False))
     return Key(key.current, (*key.earlier, *earlier.accepted))
 
 
 def _tuning(tuning: Tuning | None) -> object:
-    return tuning and (tuning.tokenizer_json, list(tuning.stop_tokens), tuning.unties_head, tuning.chat_template)
+    if tuning is None:
+        return None
+    inputs = (tuning.tokenizer_json, list(tuning.stop_tokens), tuning.unties_head, tuning.chat_template)
+    return (*inputs, tuning.system) if tuning.system else inputs
+
+
+def _is_like_0_1_1(request: ExportRequest) -> bool:
+    return not request.quantize and not (request.tuning and request.tuning.system)
 
 
 def _export_inputs(request: ExportRequest) -> object:
@@ -109,13 +127,16 @@ def _evaluation_inputs(job: EvaluateJob | None, live: ModelFiles | None) -> obje
     probes = [(probe.prompt, probe.base.tokens, probe.tuned.tokens) for probe in job.probes]
     cases = (job.case_prompts, job.case_tools, job.case_tokens)
     settings = (job.chat_template, job.max_length, job.answer_tokens, job.is_quantized, cases, sorted(job.known))
-    return _versions(MODEL_LIBRARIES, quantized=job.is_quantized), rows, probes, settings, _contents([live])
+    inputs = (_versions(MODEL_LIBRARIES, quantized=job.is_quantized), rows, probes, settings, _contents([live]))
+    has_several_turns = any(len(questions_of(row)) > 1 for row in job.rows_for("tuned"))
+    asking = (has_several_turns, job.seen_by_live, job.live_system != job.system and [job.live_system])
+    return (*inputs, asking) if any(asking) else inputs
 
 
 def export_key(request: ExportRequest) -> Key:
     weights = request.trained.digest if request.trained else None
     earlier = keys_0_1_1.export(_contents(request.inputs.values()), weights, request.engine, request.tuning)
-    return _key(["export"], _export_inputs(request), None if request.quantize else earlier)
+    return _key(["export"], _export_inputs(request), earlier if _is_like_0_1_1(request) else None)
 
 
 def evaluation_key(request: ExportRequest, job: EvaluateJob, export_digest: str) -> Key:
@@ -128,7 +149,7 @@ def export_job_key(request: ExportRequest, image: str | None, kms_key: str | Non
     models = _contents([*request.inputs.values(), request.trained.files if request.trained else None, request.live])
     inputs = (_export_inputs(request), _evaluation_inputs(request.evaluation, request.live), image, kms_key)
     earlier = keys_0_1_1.export_job(request.engine, request.tuning, models, image, kms_key)
-    return _key(["export", "evaluate"], inputs, None if request.evaluation or request.quantize else earlier)
+    return _key(["export", "evaluate"], inputs, earlier if _is_like_0_1_1(request) and not request.evaluation else None)
 
 
 def own_suites(pipeline: Pipeline) -> list[str]:
@@ -152,7 +173,7 @@ class ReleaseInputs:
         """
         settings = self.pipeline.model_dump(
             mode="json",
-            include={"quality": True, "serve": True, "aws": True, "gate": True, "export": {"quantize"}},
+            include={"serve": True, "aws": True, "gate": True, "export": {"quantize"}},
             exclude={
                 "serve": {"approval", "approval_hours", "keep"},
                 "aws": {"max_cost_usd", "prices", "hub_token_secret", "secrets"},
@@ -160,6 +181,11 @@ class ReleaseInputs:
             },
             exclude_defaults=True,
         )
+        # The key has this setting where the file says block, whatever the default is.
+        quality = self.pipeline.quality
+        settings["quality"] = quality.model_dump(mode="json", exclude_defaults=True, exclude={"regression"})
+        if "regression" in quality.model_fields_set and quality.regression == "block":
+            settings["quality"]["regression"] = "block"
         # A section that sets only excluded keys is the same as none.
         settings = {name: section for name, section in settings.items() if section != {}}
         training = self.training
@@ -167,7 +193,9 @@ class ReleaseInputs:
         given += tuple(self.judged_rows)  # type: ignore[assignment]
         revisions = [REVISIONS[stage] for stage in ("export", "evaluate", "release")]
         plan = self.serving.model_dump(mode="json", exclude_defaults=True)
-        code = (revisions, _versions(MODEL_LIBRARIES), training and training_key(training).current, plan)
+        code = (revisions, _versions(MODEL_LIBRARIES), training and _key_of_rows(training).current, plan)
+        if self.pipeline.system:
+            code += (self.pipeline.system,)  # type: ignore[assignment]
         return f"{digest_of(given, self.serving.engine)}-{digest_of(code)}"
 
     def key_0_1_1(self, judged_suites: Mapping[str, str]) -> str:
@@ -179,7 +207,7 @@ class ReleaseInputs:
             or not is_plain
             or self.pipeline.export.quantize
             or (serve and (serve.load or (serve.autoscaling and serve.autoscaling.min_count is not None)))
-            or quality.model_dump(exclude=keys_0_1_1.QUALITY_KEYS, exclude_defaults=True)
+            or quality.model_dump(exclude={*keys_0_1_1.QUALITY_KEYS, "regression"}, exclude_defaults=True)
         ):
             return self.key()  # That release refused these settings, so it stored nothing for them.
         training = _training_key_0_1_1(self.training) if self.training else None
@@ -188,7 +216,8 @@ class ReleaseInputs:
     def made(self, stored_key: str | None, judged_suites: Mapping[str, str]) -> bool:
         """Say whether the release with this key was made from these inputs, by code that is still current."""
         knows_suites = bool(judged_suites) or not self.pipeline.gate.suites
-        accepts_0_1_1 = knows_suites and set(REVISIONS.values()) == {1} and not self.serving.tools
+        is_served_alike = not self.serving.tools and not self.pipeline.system
+        accepts_0_1_1 = knows_suites and set(REVISIONS.values()) == {1} and is_served_alike
         return stored_key == self.key() or (accepts_0_1_1 and stored_key == self.key_0_1_1(judged_suites))
 
     def were_given_to(self, stored_key: str | None, judged_suites: Mapping[str, str]) -> bool:

@@ -19,13 +19,13 @@ from tunegate.config.pipeline import Serve
 from tunegate.core import loopback, processes
 from tunegate.core.errors import GateBlocked, TunegateError
 from tunegate.core.progress import note
-from tunegate.core.records import read_record, write_record
+from tunegate.core.records import write_record
 from tunegate.engines.instances import Hardware
 from tunegate.engines.launch import Launch
 from tunegate.engines.limits import token_limits
 from tunegate.engines.plan import ServingPlan
 from tunegate.engines.vllm.interpreter import serving_python
-from tunegate.evaluate.evidence import DAMAGE_REMEDY, EVIDENCE_FILE, Evidence
+from tunegate.evaluate.evidence import EVIDENCE_FILE, Evidence
 from tunegate.smoke import client
 from tunegate.smoke.client import Reply
 from tunegate.smoke.probes import Probe, SmokePlan
@@ -131,8 +131,7 @@ class LocalHost:
         return bool(self._unaccounted())
 
     def evidence(self, release: Release) -> Evidence | None:
-        path = release.artifact.with_name(EVIDENCE_FILE)
-        return read_record(path, Evidence, DAMAGE_REMEDY) if path.exists() else evidence_in_run(release.artifact.parent)
+        return evidence_in_run(release.artifact.parent)
 
     def digest(self, model: str) -> str:
         return folder_digest(Path(model))
@@ -320,7 +319,7 @@ class LocalHost:
         for front in fronts(self.name):
             front.close()
         for release in self._stored.in_state("live", "candidate"):
-            self._retire(release, "stopped")
+            self._retire(release, "stopped" if release.state == "live" else "rejected")
             yield f"Stopped {self.name} at {engine.url(release)}. Its model stays in {release.artifact}."
         for run_id, server in self._unaccounted().items():
             processes.stop(server.pid)

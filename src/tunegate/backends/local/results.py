@@ -12,9 +12,9 @@ from tunegate.artifact.files import ADAPTER_CONFIG, open_folder
 from tunegate.backends.base.run_store import RunStore
 from tunegate.config.pipeline import Stage
 from tunegate.core.progress import note
-from tunegate.core.records import publishing
+from tunegate.core.records import publishing, read_record
 from tunegate.core.workers import JOB_FILE
-from tunegate.evaluate.evidence import Evidence, describe_adapter
+from tunegate.evaluate.evidence import DAMAGE_REMEDY, EVIDENCE_FILE, Evidence, describe_adapter
 from tunegate.evaluate.job import EvaluateJob
 from tunegate.store.reuse import Key, Reuse, nothing_to_reuse
 from tunegate.store.runs import Run, StageResult
@@ -70,7 +70,9 @@ def reuse(store: RunStore, run: Run, stage: Stage, key: Key, policy: Reuse) -> M
 
 
 def evidence_in_run(folder: Path) -> Evidence | None:
-    """Gather the held-out rows and the adapter from the run folder of a release that 0.1.1 made, which kept no more."""
+    """Read a run's evidence. From a run that kept none, gather the held-out rows and the adapter."""
+    if (folder / EVIDENCE_FILE).exists():
+        return read_record(folder / EVIDENCE_FILE, Evidence, DAMAGE_REMEDY)
     with suppress(OSError, ValueError):
         job = EvaluateJob.model_validate_json((folder / FOLDERS["evaluate"] / JOB_FILE).read_bytes())
         files = open_folder(folder / FOLDERS["train"] / "adapter")

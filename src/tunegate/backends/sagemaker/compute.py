@@ -151,6 +151,7 @@ class SageMakerCompute:
         account = self._connection.account
         record = self._connection.history.record
         releases = [*record.in_state("live", "replaced"), *(each for each in record.history if each.is_registered)]
+        releases += [] if record.in_state("live") else [each for each in record.history if each.was_taken_down][-1:]
         wanted = {name for other in kept for name in other.record.jobs.values()}
         for name in set(old.record.jobs.values()) - wanted:
             prefix = f"{account.root}/jobs/{name}/"
