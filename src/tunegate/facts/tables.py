@@ -222,7 +222,7 @@ class EngineTensor(NamedTuple):
     tensor: str
     read_share: float
     kind: str
-    """It is `read`, `skipped`, or `skipped bias` for the bias of a layer whose weight was read."""
+    """It is `read`, `skipped`, or `skipped bias` for a bias, other than zeros, of a layer whose weight was read."""
 
 
 class Compared(NamedTuple):
@@ -615,6 +615,7 @@ SCHEMAS = {
             "serving_dtype": get_args(Dtype),
             "caller": ("pipeline", "check"),
             "sharded_checkpoint": str,
+            "adapter_holds": ("only LoRA", "other tensors"),
             **ENGINE_CONTEXT,
         },
     ),
@@ -645,7 +646,7 @@ SCHEMAS = {
             "download": Download,
             "engine_refusals": EngineRefusal,
         },
-        {"model": str, "source": get_args(Source), **ENGINE_CONTEXT},
+        {"model": str, "source": get_args(Source), "differing_tensor": str, **ENGINE_CONTEXT},
     ),
     "quality": Schema(
         {
