@@ -4,7 +4,9 @@ import io
 import json
 import logging
 import os
+import signal
 import tarfile
+import time
 import urllib.request
 from pathlib import Path
 
@@ -111,6 +113,29 @@ def test_bounded_work_returns_and_raises_as_a_call_does():
     assert bounded.bounded_map(lambda size: "x" * size, [0, 1 << 20]) == ["", "x" * (1 << 20)]
     with pytest.raises(ZeroDivisionError):
         bounded.bounded(lambda: 1 / 0)
+
+
+@pytest.mark.parametrize("stall", [lambda: time.sleep(60), lambda: os.kill(os.getpid(), signal.SIGSTOP)])
+def test_bounded_work_that_stalls_is_ended(monkeypatch, stall):
+    monkeypatch.setattr(bounded, "STALL_SECONDS", 1)
+    with pytest.raises(bounded.LimitExceeded, match="no result in") as raised:
+        bounded.bounded_map(lambda number: number and stall(), [0, 1])
+    assert raised.value.position == 1
+
+
+def test_bounded_work_that_only_queues_for_the_cpu_has_not_stalled(monkeypatch):
+    def spin(_):
+        end = time.monotonic() + 1.2
+        while time.monotonic() < end:
+            pass
+        return "done"
+
+    monkeypatch.setattr(bounded, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(bounded.psutil.Process, "cpu_times", lambda _: (0, 0))  # As if it never got its turn.
+    assert bounded.bounded_map(spin, [0]) == ["done"]
+    monkeypatch.setattr(bounded, "MOST_SLOWDOWN", 0.1)
+    with pytest.raises(bounded.LimitExceeded, match="no result in"):
+        bounded.bounded_map(spin, [0])
 
 
 def conversation(texts, untrained=()):

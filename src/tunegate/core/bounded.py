@@ -5,13 +5,15 @@ Python, and Rust ends the whole process when it runs out of memory.
 """
 
 import faulthandler
+import io
 import os
 import pickle
 import resource
+import select
 import signal
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import BinaryIO, NoReturn, TypeVar
+from typing import Any, BinaryIO, NoReturn, TypeVar
 
 import psutil
 
@@ -20,12 +22,49 @@ Result = TypeVar("Result")
 
 CPU_SECONDS = 3
 MEMORY_BYTES = 512 << 20
+STALL_SECONDS = 20
+"""An item may spend this long neither using the CPU nor queueing for it, as in a deadlock."""
+MOST_SLOWDOWN = 200
+"""However busy the machine, an item ends after this many times its CPU limit on the clock."""
+POLL_SECONDS = 0.5
+IDLE_SHARE = 0.03
 
 
 class LimitExceeded(ValueError):
     def __init__(self, cause: str, position: int) -> None:
         super().__init__(cause)
         self.position = position
+
+
+class _Stalled(Exception):
+    pass
+
+
+class _WatchedPipe(io.RawIOBase):
+    """Reads a child's answers, and raises `_Stalled` if the next one is overdue."""
+
+    def __init__(self, pipe: BinaryIO, child: int, seconds: float) -> None:
+        self._pipe = pipe
+        self._child = psutil.Process(child)
+        self._deadline_seconds = MOST_SLOWDOWN * seconds
+        self._poll = select.poll()
+        self._poll.register(pipe, select.POLLIN)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        # Polls are counted in place of reading a clock, so time during which the whole command is suspended is free.
+        waited = stalled = used = 0.0
+        while not self._poll.poll(1000 * POLL_SECONDS):
+            waited += POLL_SECONDS
+            with suppress(psutil.Error):  # The child has just ended.
+                before, used = used, sum(self._child.cpu_times()[:2])
+                if used - before < IDLE_SHARE * POLL_SECONDS and self._child.status() != psutil.STATUS_RUNNING:
+                    stalled += POLL_SECONDS
+            if stalled >= STALL_SECONDS or waited >= self._deadline_seconds:
+                raise _Stalled(f"it gives no result in {waited:.0f} seconds")
+        return os.readv(self._pipe.fileno(), [buffer])
 
 
 def bounded(work: Callable[[], Result]) -> Result:
@@ -36,12 +75,13 @@ def bounded_map(work: Callable[[Item], Result], items: Iterable[Item], seconds: 
     """Apply `work` to each item, within `seconds` of CPU time for each. What `work` raises is raised here."""
     items, results = list(items), []
     reading, writing = os.pipe()
-    with os.fdopen(reading, "rb") as answers:
+    with os.fdopen(reading, "rb") as from_child:
         with os.fdopen(writing, "wb") as pipe:
             if (child := os.fork()) == 0:
                 os.close(reading)  # Otherwise the child would wait for ever to write to a parent that was killed.
                 _answer(work, items, seconds, pipe)
         try:
+            answers = io.BufferedReader(_WatchedPipe(from_child, child, seconds))
             with suppress(EOFError, pickle.UnpicklingError):
                 for _ in items:
                     # The child is a copy of this process, so no stranger wrote what is unpickled.
@@ -49,6 +89,8 @@ def bounded_map(work: Callable[[Item], Result], items: Iterable[Item], seconds: 
                     if has_failed:
                         raise result
                     results.append(result)
+        except _Stalled as error:
+            raise LimitExceeded(str(error), len(results)) from None
         finally:
             os.kill(child, signal.SIGKILL)
             ending = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
