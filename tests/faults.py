@@ -391,8 +391,14 @@ CHECK_FAULTS = [
         "generation tags",
     ),
     (
-        "hygiene.template-white-space",
+        "hygiene.template-prompt",
         small(then=template("{% for m in messages %}\n{{ m.content }}{% endfor %}")),
+        {},
+        "line breaks",
+    ),
+    (
+        "hygiene.template-white-space",
+        small(then=template("{% if tools %}\nTools{% endif %}{% for m in messages %}{{ m.content }}{% endfor %}")),
         {},
         "line breaks",
     ),
@@ -407,7 +413,13 @@ CHECK_FAULTS = [
         {},
         "would run on",
     ),
-    ("hygiene.other-stop-tokens", small(then=edit("tokenizer_config.json", eos_token=None)), {}, "no stop token"),
+    ("hygiene.stop-tokens", small(then=edit("tokenizer_config.json", eos_token=None)), {}, "no stop token"),
+    (
+        "hygiene.other-stop-tokens",
+        small(then=edit("tokenizer_config.json", eos_token=None, tokenizer_class="GPT2Tokenizer")),
+        {},
+        "no stop token",
+    ),
     ("hygiene.root-disk", small(model=sparse.MISTRAL_24B), {"engine": "hf-toolkit:4.51"}, "43.9 GiB"),
     ("hygiene.start-up-time", small(model=sparse.MISTRAL_24B), {}, "TimeoutInSeconds"),
 ]
@@ -425,6 +437,8 @@ TESTED_ELSEWHERE |= {
     *("integrity.unloaded-parameter", "integrity.oversized-tensor", "integrity.skipped-bias"),
     # tests/test_vllm_settings.py
     *("shards.config-field", "shards.config-reading", "shards.experts", "shards.linear-heads", "hygiene.processor"),
+    # tests/test_wrong_results.py
+    *("integrity.skipped-weight", "shards.last-chat-tokens"),
     # tests/test_tgi_gaps.py
     *("shards.sliding-window", "shards.model-max-length", "shards.unchunked-prefill", "integrity.flat-parameter"),
     *("hygiene.prefix-space", "hygiene.doubled-bos", "hygiene.template-rendering"),

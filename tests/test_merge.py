@@ -204,9 +204,9 @@ def test_experts_that_transformers_4_adapted_one_by_one(tmp_path):
         "model.layers.1.block_sparse_moe.experts.2.w2",
     )
     a, b = torch.randn(4, 96), torch.randn(64, 4)
-    LoraConfig(r=4, lora_alpha=8, target_modules=r".*experts\.2\.w2", base_model_name_or_path="base").save_pretrained(
-        "adapter"
-    )
+    LoraConfig(
+        r=4, lora_alpha=8, target_modules=r".*layers\.1\..*experts\.2\.w2", base_model_name_or_path="base"
+    ).save_pretrained("adapter")
     save_file(
         {f"base_model.model.{name}.lora_A.weight": a, f"base_model.model.{name}.lora_B.weight": b},
         "adapter/adapter_model.safetensors",

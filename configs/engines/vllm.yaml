@@ -200,6 +200,12 @@ facts:
     0.14.0: true
     0.30.0: false
 
+  # A limit of 0 images turns the vision tower of these types off. Any other type needs a limit of 0 videos too.
+  image_only_types:
+    source: M/interfaces.py, _mark_tower_model, and the media that each model passes to it in 0.30.0
+    0.14.0: [aria, blip-2, cohere2_vision, deepseek_vl_v2, dots_ocr, gemma3, gemma3n, granite4_vision, kimi_vl, lfm2_vl,
+      llama4, llava, llava_next, mistral3, paddleocr_vl, paligemma, pixtral]
+
   # These types refuse float16.
   bfloat16_types:
     source: config/model.py, _FLOAT16_NOT_SUPPORTED_MODELS

@@ -1,4 +1,4 @@
-# These rules check the model's files. Only what breaks the endpoint or leaks a secret is an error.
+# These rules check the model's files. Only what breaks the endpoint, changes its answers or leaks a secret is an error.
 name: hygiene
 meta: {format: 1}
 expectations:
@@ -260,15 +260,18 @@ expectations:
     column: files
     max_value: 1
     row_condition: {type: comparison, column: {name: kind}, operator: "==", parameter: weight sets}
-  severity: warning
+  severity: critical
   meta:
     rule: hygiene.weight-sets
     table: counts
     may_be_empty: true
-    applies_when: {source: [folder, archive, s3]}
+    warns_when: {differing_tensor: none}
     subject: "{model}"
-    message: "There are {files} sets of weights: {names}. Engines and tools differ in which they take, so a stale one may be served. vLLM prefers consolidated.safetensors, which trainers leave as it was."
-    remedy: Keep the current set, and move the others out of the folder.
+    message: "There are {files} sets of weights, {names}, and they differ in {differing_tensor}. One is stale, and {engine} does not choose by age. vLLM prefers consolidated.safetensors, which trainers leave as it was."
+    remedy: Keep the current set with its index, and move the others out of the folder.
+    wordings:
+    - when: {differing_tensor: none}
+      message: "There are {files} sets of weights: {names}. No difference was found among those that {engine} may read, but other tools may take another."
 
 - type: expect_column_values_to_not_be_in_set
   kwargs: {column: kind, value_set: [code]}
@@ -464,13 +467,26 @@ expectations:
   kwargs:
     column_A: engine_reads
     column_B: intended
+    row_condition: {type: comparison, column: {name: kind}, operator: "==", parameter: template_prompt}
+  severity: critical
+  meta:
+    rule: hygiene.template-prompt
+    table: settings
+    may_be_empty: true
+    message: "The template has line breaks or indents around its tags. transformers drops them and {engine} keeps them, so a plain conversation gets another prompt than in training."
+    remedy: Run tunegate export, which rewrites the template, or use vLLM.
+
+- type: expect_column_pair_values_to_be_equal
+  kwargs:
+    column_A: engine_reads
+    column_B: intended
     row_condition: {type: comparison, column: {name: kind}, operator: "==", parameter: template_space}
   severity: warning
   meta:
     rule: hygiene.template-white-space
     table: settings
     may_be_empty: true
-    message: "The template has line breaks or indents around its tags. transformers drops them and {engine} keeps them, so prompts differ in white space from those in training."
+    message: "The template has line breaks or indents around its tags. transformers drops them and {engine} keeps them, so some prompts, such as those with tools, may differ in white space from those in training."
     remedy: "Run tunegate export, or write the tags as {%- and -%}."
 
 - type: expect_column_pair_values_to_be_equal
@@ -502,6 +518,9 @@ expectations:
     may_be_empty: true
     message: "The template ends turns with the tokens {intended}, and {engine} would stop only at {engine_reads}. Answers would run on past the end of the turn."
     remedy: Make the token that ends a turn the eos_token in tokenizer_config.json, or write eos_token_id as a list in generation_config.json.
+    wordings:
+    - when: {engine_reads: none}
+      message: "The model stops at the tokens {intended}, and {engine} finds no stop token, so every answer runs to its length limit."
 
 - type: expect_column_pair_values_to_be_equal
   kwargs:
@@ -517,7 +536,7 @@ expectations:
     remedy: Make sure that eos_token in tokenizer_config.json is the token that ends an answer.
     wordings:
     - when: {engine_reads: none}
-      message: "{engine} finds no stop token, so every answer runs to its length limit."
+      message: "The files name no stop token that {engine} reads. Unless the tokenizer's class has one, every answer runs to its length limit."
 
 - type: expect_column_values_to_be_between
   kwargs: {column: size_gib, max_value: 30}

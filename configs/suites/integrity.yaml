@@ -131,14 +131,14 @@ expectations:
 
 - type: expect_column_values_to_not_be_in_set
   kwargs: {column: kind, value_set: [skipped bias]}
-  severity: warning
+  severity: critical
   meta:
     rule: integrity.skipped-bias
     table: engine_tensors
     may_be_empty: true
     one_finding_per: []
-    message: "{engine} loads this layer's weight and skips its bias."
-    remedy: If the bias was trained, correct config.json so that it is used.
+    message: "{engine} loads this layer's weight and skips its bias, which is not zero. It would compute another model than the stored one."
+    remedy: Switch the bias on in config.json, with a key such as attention_bias or mlp_bias, or use an engine that reads it. If the model was trained without it, remove the tensor.
 
 - type: expect_column_values_to_be_between
   kwargs: {column: copies, min_value: 1}
@@ -156,7 +156,7 @@ expectations:
       message: config.json calls for this tensor, and it is not stored.
       remedy: Save the whole model again, beside its own config.json.
     - when: {wrapper: no tower}
-      message: config.json describes a model that also sees images, and only its language model is stored.
+      message: config.json describes a model that also sees or hears, and this tower is not stored. The engine builds it unless each of its media has a limit of 0.
       remedy: Save the whole model, or serve it with vLLM's --language-model-only.
     - when: {wrapper: bare tower}
       message: "The newest transformers saves a vision tower without `vision_model.` in its names, and {engine} looks for that part."
@@ -246,7 +246,7 @@ expectations:
     remedy: "Merge the adapter before saving: model.merge_and_unload().save_pretrained(...)."
 
 - type: expect_column_values_to_not_be_in_set
-  kwargs: {column: kind, value_set: [other]}
+  kwargs: {column: kind, value_set: [other, layer weight]}
   severity: critical
   meta:
     rule: integrity.refused-tensor
@@ -256,6 +256,18 @@ expectations:
     one_finding_per: [file]
     message: "{file} holds this tensor, which the model does not use. {engine} refuses such tensors."
     remedy: Remove them, or move the file out of the folder.
+
+- type: expect_column_values_to_not_be_in_set
+  kwargs: {column: kind, value_set: [layer weight]}
+  severity: critical
+  meta:
+    rule: integrity.skipped-weight
+    table: extra_tensors
+    may_be_empty: true
+    applies_when: {family: [tgi, hf-toolkit]}
+    one_finding_per: []
+    message: "config.json describes a layer without this part, so {engine} would skip it, and compute another model than the stored one."
+    remedy: Use the config.json and the model_type of these weights. If the model was trained without it, remove the tensor.
 
 - type: expect_column_values_to_not_be_in_set
   kwargs: {column: kind, value_set: [bias, flat, other]}
@@ -410,6 +422,9 @@ expectations:
     - when: {difference: missing}
       message: adapter_config.json calls for this tensor, and it is not stored.
       remedy: Save the adapter again with save_pretrained, from the unwrapped PEFT model.
+    - when: {difference: pattern}
+      message: "Its {actual_shape}."
+      remedy: Use the config that was saved with the adapter.
     - when: {difference: unmatched}
       message: This tensor fits nothing in the base model, so it would be left out of the merge.
       remedy: Name the base that it was trained on, or save the adapter again from the unwrapped PEFT model.
@@ -419,10 +434,12 @@ expectations:
 
 - type: expect_column_values_to_be_between
   kwargs: {column: largest_update, min_value: 0, strict_min: true}
-  severity: warning
+  severity: critical
   meta:
     rule: integrity.adapter-update
     table: adapter_update
+    # Other tensors may have been trained. Export compares them with the base's.
+    warns_when: {adapter_holds: other tensors}
     may_be_empty: true
     message: Every lora_B matrix is still zero, so LoRA changes nothing in the base.
     remedy: Save the adapter after training, not before.

@@ -335,6 +335,19 @@ expectations:
   kwargs:
     column: remainder
     max_value: 0
+    row_condition: {type: comparison, column: {name: dimension}, operator: "==", parameter: used vocab_size}
+  severity: critical
+  meta:
+    rule: shards.last-chat-tokens
+    table: splits
+    may_be_empty: true
+    message: "{size} token rows do not divide over {shards} shards, so {engine} gives the last {remainder} an embedding of zeros. The chat template writes one of them."
+    remedy: "Use TGI 1.4.0 or later, or {working_shards}."
+
+- type: expect_column_values_to_be_between
+  kwargs:
+    column: remainder
+    max_value: 0
     row_condition: {type: comparison, column: {name: dimension}, operator: "==", parameter: vocab_size}
   severity: warning
   meta:
@@ -614,7 +627,7 @@ expectations:
     remedy: Set sliding_window to null in config.json, or run tunegate export.
 
 - type: expect_column_values_to_not_be_in_set
-  kwargs: {column: kind, value_set: [value, conflict, flag, unknown-flag, refused-option, switched-on, random-weights]}
+  kwargs: {column: kind, value_set: [value, conflict, flag, unknown-flag, refused-option, switched-on, random-weights, rescales]}
   severity: critical
   meta:
     rule: shards.variable
@@ -636,6 +649,9 @@ expectations:
     - when: {kind: switched-on}
       message: "The container passes this switch on whenever it is not false, so {found} turns it on."
       remedy: Set it to false, or leave it out.
+    - when: {kind: rescales}
+      message: "The model was trained with {expected}, and this makes it {found}, which changes every answer."
+      remedy: Remove it. If the model was trained with that scaling, put it into config.json.
     - when: {kind: random-weights}
       message: "With this load format, {engine} serves random weights and not the model's."
       remedy: Remove it.
@@ -659,7 +675,7 @@ expectations:
       message: "It names {found}, so the container would download that model and not serve these files."
       remedy: "To serve these files on SageMaker, set it to {expected}."
     - when: {kind: changes-model}
-      message: "The model was trained with {expected}, and this makes it {found}, which changes its answers."
+      message: "The model was trained with {expected}, and this makes it {found}, which changes its answers to long requests."
       remedy: Remove it, unless you have tested the model with it.
 
 - type: expect_column_values_to_not_be_in_set

@@ -1,7 +1,6 @@
 """Describes a PEFT adapter, and the model that merging it into its base would give."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tunegate.artifact.checkpoint import (
@@ -21,6 +20,8 @@ ADAPTER_FILE = "adapter_model.safetensors"
 VOCABULARY_PARTS = ("merges.txt", "added_tokens.json", SPECIAL_TOKENS)
 PEFT_PREFIX = "base_model.model."
 LORA_PART = re.compile(r"(.+)\.(lora_[AB]\.(?:weight|bias)|lora_embedding_[AB]|lora_magnitude_vector)(?:\.weight)?")
+LORA_MATRIX = re.compile(r"\.lora_(embedding_)?[AB]\b")
+STARTS_AT_ZERO = re.compile(r"\.(lora_B|lora_embedding_A)\b")
 END_MODULE = re.compile(r"(^|\.)(lm_head|embed_out|embed_tokens|embed_in|wte|word_embeddings|shared)$")
 HEAD_ROWS = re.compile(r"\.(lm_head|embed_out)\.token_adapter\.trainable_tokens_delta$")
 
@@ -117,28 +118,14 @@ def as_merged(base: Checkpoint, adapter: Adapter) -> Checkpoint:
         return base
 
 
-def _targets(adapter: Adapter, layout: Layout) -> Iterator[str]:
-    """Yield the target modules that the config lists by name. A regular expression is untrusted, and is not run."""
-    config = adapter.config
-    targets = adapter.config.get("target_modules")
-    if config.get("layers_to_transform") is not None or config.get("exclude_modules") or not layout.is_hand_written:
-        return
-    saved_whole = [name for name in config.get("modules_to_save") or [] if isinstance(name, str)]
-    endings = tuple(f".{name}" for name in targets) if isinstance(targets, list) else ()
-    for module in layout.linears:
-        is_named = targets == "all-linear" or f".{module}".endswith(endings)
-        if is_named and "experts" not in module and not any(f".{name}." in f".{module}." for name in saved_whole):
-            yield module
-
-
 def expected_adapter_shapes(adapter: Adapter, layout: Layout) -> dict[str, Shape | None]:
-    """Map each expected or stored adapter tensor to its right shape, or to None if it fits nothing in the base."""
+    """Map the tensors of each adapted module to their right shapes, or to None if one fits nothing in the base."""
     config = adapter.config
     stored = adapter.tensors
     ends = (layout.geometry.vocabulary, layout.geometry.hidden)
     whole = {**layout.shapes, "lm_head.weight": ends, layout.head: ends, **dict.fromkeys(layout.embedding_copies, ends)}
     parts = {name: LORA_PART.fullmatch(name.removeprefix(PEFT_PREFIX)) for name in stored}
-    adapted = dict.fromkeys([*_targets(adapter, layout), *(part[1] for part in parts.values() if part)])
+    adapted = dict.fromkeys(part[1] for part in parts.values() if part)
 
     expected: dict[str, Shape | None] = {}
     for module in adapted:

@@ -2,11 +2,11 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from tunegate.artifact import meta_model, mistral_format
 from tunegate.artifact.config_values import check_values
@@ -20,13 +20,24 @@ from tunegate.artifact.files import (
     is_searched,
 )
 from tunegate.artifact.geometry import Geometry, read_geometry, text_part
-from tunegate.artifact.headers import INDEX_FILE, Header, Tensor, parse_index, read_header, select_weight_files
+from tunegate.artifact.headers import (
+    DTYPE_BYTES,
+    INDEX_FILE,
+    Header,
+    Tensor,
+    parse_index,
+    read_header,
+    select_weight_files,
+)
 from tunegate.artifact.layout import MAX_TENSORS, OTHER_TOWER, Layout, is_expert_stack
 from tunegate.artifact.names import unwrap
 from tunegate.artifact.packing import Packing, packed_parts, read_packing, tensor_traits
 from tunegate.artifact.recorded_layouts import layout_from_files
 from tunegate.artifact.tokenizer import TokenizerFile, parse_tokenizer
-from tunegate.artifact.values import EMBEDDING_OR_HEAD, Scan, ValueSummary, scan_values
+from tunegate.artifact.values import EMBEDDING_OR_HEAD, FIRST_NONFINITE, Scan, ValueSummary, as_floats, scan_values
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 CONFIG = "config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -39,10 +50,12 @@ QUANTIZER_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config
 DOCUMENTS = (CONFIG, TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE_JSON, ADAPTER_CONFIG)
 MAX_SEARCHED_FILES = 500
 PARALLEL_READS = 8
+MAX_ROW_VALUES = 1 << 18
 
 OTHER_HEAD = re.compile(r"For(\w*Classification|MaskedLM|QuestionAnswering|MultipleChoice|PreTraining)$")
 
 Document = dict[str, Any]
+Key = TypeVar("Key")
 Result = TypeVar("Result")
 
 
@@ -237,8 +250,8 @@ class Checkpoint:
         return (self.scans or {}).get(tensor.file, {}).get(tensor.offset_bytes) if tensor.size_bytes else None
 
 
-def _read_each(names: Sequence[str], read: Callable[[str], Result], failures: dict[str, str]) -> dict[str, Result]:
-    def attempt(name: str) -> Result | Failure:
+def _read_each(names: Sequence[Key], read: Callable[[Key], Result], failures: dict[Key, str]) -> dict[Key, Result]:
+    def attempt(name: Key) -> Result | Failure:
         try:
             return read(name)
         except UnicodeDecodeError:
@@ -341,6 +354,33 @@ def expected_layout(checkpoint: Checkpoint) -> Layout | None:
         ending = layout.bare(layout.embedding)
         return layout if any(layout.bare(unwrap(name)[0]) == ending for name in checkpoint.tensors) else None
     return layout
+
+
+def first_rows(checkpoint: Checkpoint, tensors: Iterable[Tensor]) -> "dict[Tensor, NDArray[Any]]":
+    """Read the first row of each float tensor, which is all of a vector. One that cannot be read is left out."""
+    import numpy as np
+
+    def read(tensor: Tensor) -> "NDArray[Any]":
+        count = min(math.prod(tensor.shape[-1:]), MAX_ROW_VALUES)
+        bits = np.empty(count, f"<u{DTYPE_BYTES[tensor.dtype]}")
+        checkpoint.files.read_at(tensor.file, tensor.offset_bytes, bits.view(np.uint8).data)
+        return as_floats(bits, tensor.dtype).astype(np.float32)
+
+    floats = (tensor for tensor in tensors if tensor.dtype in FIRST_NONFINITE and tensor.size_bytes)
+    # An archive is read fastest in the order of its bytes.
+    return _read_each(sorted(floats, key=lambda tensor: (tensor.file, tensor.offset_bytes)), read, {})
+
+
+def without_zeros(checkpoint: Checkpoint, names: Sequence[str]) -> list[str]:
+    """Leave out the vectors that are known to hold only zeros."""
+
+    def find() -> list[str]:
+        vectors = (checkpoint.tensors[name][0] for name in names if name in checkpoint.tensors)
+        rows = first_rows(checkpoint, vectors)
+        zeros = {tensor.name for tensor, row in rows.items() if row.size == math.prod(tensor.shape) and not row.any()}
+        return [name for name in names if name not in zeros]
+
+    return checkpoint.remember_for_weights(("not zeros", *names), find) if names else []
 
 
 def with_values(checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:

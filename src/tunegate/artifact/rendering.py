@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -75,6 +76,15 @@ def within_limit(sample: str) -> str:
     if len(sample) > MOST_OWN_CHARACTERS:
         raise ValueError(TOO_MUCH_TEXT)
     return sample
+
+
+def render_differently(first: str, second: str) -> bool:
+    """Return whether two templates give different prompts for a plain conversation that both take."""
+    for roles in CONVERSATIONS:
+        with suppress(ValueError):
+            if render(first, roles) != render(second, roles):
+                return True
+    return False
 
 
 @lru_cache(maxsize=64)

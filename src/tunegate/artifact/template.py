@@ -13,7 +13,7 @@ from typing import Any
 
 from jinja2 import Environment, TemplateSyntaxError
 
-from tunegate.artifact.rendering import default_template, rendering_error
+from tunegate.artifact.rendering import default_template, render_differently, rendering_error
 from tunegate.artifact.template_syntax import in_plain_forms
 
 GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
@@ -105,12 +105,21 @@ def without_tags(template: str) -> str:
     return TAGS_THAT_TGI_REMOVES.sub("", template)
 
 
+def changes_plain_prompts(template: Any, replacements: Mapping[str, str]) -> bool:
+    """Return whether the white space that TGI keeps shows in the prompt of a plain conversation."""
+    return render_differently(_as_in_tgi(template, replacements), _as_in_tgi(as_trained(template), replacements))
+
+
 def error_in_tgi(template: Any, replacements: Mapping[str, str]) -> str | None:
     """Return the error with which TGI would fail plain conversations, after it has made these replacements."""
+    return rendering_error(_as_in_tgi(template, replacements))
+
+
+def _as_in_tgi(template: Any, replacements: Mapping[str, str]) -> str:
     text = without_tags(default_template(template) or "")
     for old, new in replacements.items():
         text = text.replace(old, new)
-    return rendering_error(text)
+    return text
 
 
 def without_leading(template: Any, token: str) -> Any:

@@ -113,6 +113,7 @@ class Engine(StrictModel):
     newest_built_capability: float | None = None
     head_sizes: frozenset[int] = frozenset()
     bfloat16_types: Names = frozenset()
+    image_only_types: Names = frozenset()
     fixed_dtype: Literal["float32"] | None = None
 
     unshardable_types: Names = frozenset()

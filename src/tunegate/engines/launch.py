@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tunegate.artifact.checkpoint import Checkpoint
+from tunegate.artifact.documents import parse_object
 from tunegate.artifact.packing import FLOAT
 from tunegate.engines.answer import NOT_ASKED, Answer
 from tunegate.engines.catalog import Engine, Loader, Quantization, load_engine
@@ -64,16 +65,27 @@ class Launch:
         """Return the variable of the plan that decides a setting. The plan must have one."""
         return str(deciding_variable(self.engine, self.plan.env, setting))
 
+    @cached_property
+    def towers(self) -> tuple[str, ...]:
+        """List the model's towers that the settings leave on. A tower is off only if each of its media is."""
+        config = self.stored.config
+        if self.settings.get("text_only") or "vision_config" not in config:
+            return ()
+        media = {"vision": {"image"} if self.stored.model_type in self.engine.image_only_types else {"image", "video"}}
+        if config.get("audio_config"):
+            media["audio"] = {"audio"}
+        switched_off = _media_limited_to_zero(self.settings.get("media_limits", "{}"))
+        return tuple(tower for tower, own in media.items() if own - switched_off)
+
     @property
     def loads_towers(self) -> bool:
-        """Return whether the engine is known to build the model's vision tower, and to load its processor."""
+        """Return whether the engine is known to build those towers, and to load the model's processor."""
         classes = self.engine.record["multimodal_architectures"] if self.engine.record else ()
-        return self.stored.named_class in classes and self.may_load_towers and not self.checkpoint.is_in_mistral_format
+        return self.stored.named_class in classes and bool(self.towers) and not self.checkpoint.is_in_mistral_format
 
     @property
     def may_load_towers(self) -> bool:
-        is_switched_off = self.settings.get("text_only") or re.search(r"\b0\b", self.settings.get("media_limits", ""))
-        return "vision_config" in self.stored.config and not is_switched_off
+        return "vision" in self.towers
 
     @property
     def trusts_remote_code(self) -> bool:
@@ -159,6 +171,15 @@ class Launch:
     @cached_property
     def dtype(self) -> Dtype:
         return DTYPES.get(self.settings.get("dtype", "")) or self.family.dtype(self)
+
+
+def _media_limited_to_zero(text: str) -> set[str]:
+    """Read vLLM's limits for each prompt, in which a medium has a count, or options that include its count."""
+    try:
+        limits = parse_object(text)
+    except ValueError:
+        return set()
+    return {name for name, limit in limits.items() if (limit.get("count") if isinstance(limit, dict) else limit) == 0}
 
 
 def offers_code(document: Mapping[str, Any]) -> bool:

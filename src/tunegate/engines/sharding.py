@@ -70,7 +70,7 @@ def config_splits(launch: Launch, shards: int) -> Iterator[Split]:
     if launch.checkpoint.model_type in engine.replicated_attention_types:
         del sizes["num_attention_heads"], sizes["num_key_value_heads"]
     if engine.drops_last_tokens:
-        sizes["vocab_size"] = geometry.vocabulary
+        sizes["used vocab_size" if _chat_uses_last_tokens(launch, shards) else "vocab_size"] = geometry.vocabulary
     if padding := engine.vocabulary_padding:
         sizes["padded vocab_size"] = math.ceil(geometry.vocabulary / padding) * padding
     for dimension, size in sizes.items():
@@ -117,6 +117,17 @@ def quantized_splits(launch: Launch, shards: int, kernels: Kernels) -> Iterator[
             left_over = min(inputs % (cut[0] * a) + outputs % (cut[1] * b) for a, b in MARLIN_TILES)
             detail = f"the Marlin kernel takes {name}, {outputs} by {inputs}, in tiles of 64 by 128"
             yield Split("quantized layers", inputs if by_inputs else outputs, shards, left_over, detail)
+
+
+def _chat_uses_last_tokens(launch: Launch, shards: int) -> bool:
+    """Return whether the chat template writes a token whose row is left over when the vocabulary is split."""
+    checkpoint = launch.checkpoint
+    rows = checkpoint.geometry.vocabulary
+    template = str(checkpoint.chat_template or "")
+    named = [checkpoint.special_token(role) for role in ("bos_token", "eos_token") if role in template]
+    special = checkpoint.tokenizer.special_tokens if checkpoint.tokenizer else {}
+    last = (special[number] for number in range(rows - rows % shards, rows) if number in special)
+    return any(token in template or token in named for token in last)
 
 
 def dividing_shards(launch: Launch) -> list[int]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from tunegate.artifact.checkpoint import Checkpoint
+from tunegate.artifact.checkpoint import Checkpoint, without_zeros
 from tunegate.artifact.geometry import text_part
 from tunegate.artifact.headers import DTYPE_BYTES, Tensor
 from tunegate.artifact.layout import OTHER_TOWER, PREDICTION_HEAD, Layout, Shape, is_expert_stack
@@ -25,6 +25,7 @@ EXTRA_KINDS = {
     "lora": r"\.lora_",
     "bias": r"\.bias$",
 }
+ADAPTER_LEFTOVER = re.compile(r"\.(lora_|original_module|modules_to_save)")
 PREFIXES = ("no prefix", "a prefix")
 """A name may lack the prefix that the engine expects, or have one where the engine expects none."""
 NESTING = "nesting"
@@ -94,6 +95,15 @@ class TensorComparison:
     def extras(self) -> list[ExtraTensor]:
         rows = _extra_rows(self.matches, self.checkpoint)
         return [row._replace(kind="skipped") if row.tensor.startswith(self.skipped_prefixes) else row for row in rows]
+
+    @cached_property
+    def unused_biases(self) -> list[str]:
+        """List the stored biases, other than zeros, of layers that have none by the config."""
+        modules = {tensor.name.rpartition(".")[0] for tensor in self.used_tensors}
+        biases = [
+            row.tensor for row in self.extras if row.kind == "bias" and row.tensor.removesuffix(".bias") in modules
+        ]
+        return without_zeros(self.checkpoint, biases)
 
     @cached_property
     def used_tensors(self) -> list[Tensor]:
@@ -303,5 +313,8 @@ def _extra_rows(matches: Mapping[str, Match], checkpoint: Checkpoint) -> Iterato
         beyond = max(0, int(number[1]) + 1 - counted) if number and counted and kind != "buffer" else 0
         if number and not is_known_format and int(number[1]) < layout.geometry.layers:
             continue  # A packed layer has no expected tensors here, so it was not counted above.
+        is_in_layer = layout.bare(plain[1:]).startswith(("layers.", "h.")) and plain.endswith(".weight")
+        if kind == "other" and is_in_layer and layout.is_hand_written and not ADAPTER_LEFTOVER.search(plain):
+            kind = "layer weight"
         if (beyond > spare or (is_known_format and not beyond)) and not (spare and number and not counted):
             yield ExtraTensor(name, copies[0].file, beyond, "layer" if beyond else kind)

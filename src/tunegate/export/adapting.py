@@ -2,15 +2,18 @@
 
 from typing import Literal
 
-from tunegate.artifact.adapter import Adapter, expected_adapter_shapes
+import numpy as np
+
+from tunegate.artifact.adapter import PEFT_PREFIX, STARTS_AT_ZERO, Adapter
 from tunegate.artifact.checkpoint import Checkpoint
+from tunegate.artifact.files import ADAPTER_CONFIG
 from tunegate.artifact.layout import Layout
-from tunegate.artifact.names import unwrap
+from tunegate.artifact.lora_targets import missing_tensors
 from tunegate.artifact.packing import FLOAT
 from tunegate.core.errors import StageFailed
 from tunegate.export.dequantize import RoundedToNf4
 from tunegate.export.merge import Merge, trained_tokens
-from tunegate.export.recipes import Recipe, Transposed
+from tunegate.export.recipes import Comparison, Constant, DoraRescaled, Recipe, Stored, Transposed
 from tunegate.export.refusals import first_and_count, require_complete_files
 
 MergeOnto = Literal["original", "nf4"]
@@ -18,7 +21,12 @@ MAX_VOCABULARY = 1 << 21
 
 
 def plan_merge(
-    source: Checkpoint, adapter: Adapter, layout: Layout, recipes: dict[str, Recipe], merge_onto: MergeOnto
+    source: Checkpoint,
+    adapter: Adapter,
+    layout: Layout,
+    recipes: dict[str, Recipe],
+    merge_onto: MergeOnto,
+    are_equal: Comparison,
 ) -> list[str]:
     """Change `recipes` in place so that they give the merged weights, and return a line that describes each change."""
     require_complete_files(adapter.own)
@@ -43,18 +51,51 @@ def plan_merge(
 
     vocabulary = _trained_vocabulary_size(source, adapter, recipes[layout.embedding].rows)
     merge = Merge(adapter, recipes, layout)
+    unmerged = dict(recipes)
     merge.apply(vocabulary)
-    present = {unwrap(name)[0].replace(".default", "") for name in adapter.tensors}
-    targeted = (unwrap(name)[0] for name in expected_adapter_shapes(adapter, layout) if name.endswith("lora_A.weight"))
-    if absent := [name for name in targeted if name not in present]:
-        message = "adapter_config.json targets this layer, but the adapter has no weights for it."
-        raise StageFailed.of(
-            "export.lost-weights", first_and_count(absent), message, "Save the whole adapter again, or name its base."
-        )
+    _require_every_tensor(source, adapter, layout)
+    _require_a_change(adapter, unmerged, recipes, are_equal)
     onto = {"original": "original weights", "nf4": "weights, rounded to nf4"}[merge_onto]
     onto = onto if source.packing.stored == FLOAT else "dequantized weights"
     merged = f"merged the adapter's {len(adapter.tensors):,} tensors into the base's {onto}"
     return [merged, *merge.notes]
+
+
+def _require_every_tensor(source: Checkpoint, adapter: Adapter, layout: Layout) -> None:
+    try:
+        absent = [name.removeprefix(PEFT_PREFIX) for name in missing_tensors(adapter, layout, source.tensors)]
+    except ValueError as error:
+        remedy = "Use the config that was saved with the adapter."
+        raise StageFailed.of("export.adapter", ADAPTER_CONFIG, f"Its {error}.", remedy) from None
+    if absent:
+        message = "adapter_config.json targets this layer, but the adapter has no weights for it."
+        raise StageFailed.of(
+            "export.lost-weights", first_and_count(absent), message, "Save the whole adapter again, or name its base."
+        )
+
+
+def _require_a_change(
+    adapter: Adapter, unmerged: dict[str, Recipe], merged: dict[str, Recipe], are_equal: Comparison
+) -> None:
+    """Refuse an adapter that was never trained. Of one that was, this reads a single block."""
+
+    def is_zero(recipe: Recipe) -> bool:
+        return are_equal(recipe, Constant(np.zeros(recipe.shape, np.float32)))
+
+    def is_unchanged(before: Recipe, after: Recipe) -> bool:
+        if isinstance(after, DoraRescaled):  # Untrained magnitudes are the base's norms, rounded to as few as 8 bits.
+            return all(
+                np.allclose(old, new, rtol=0.01) for old, new in zip(before.blocks(), after.blocks(), strict=True)
+            )
+        return before is after or are_equal(before, after)
+
+    updates = [
+        Stored(adapter.own.files, tensor) for name, tensor in adapter.tensors.items() if STARTS_AT_ZERO.search(name)
+    ]
+    if updates and all(map(is_zero, updates)) and all(is_unchanged(unmerged[name], merged[name]) for name in unmerged):
+        message = "Every lora_B matrix is still zero and nothing else was trained, so the export would be the base."
+        remedy = "Save the adapter after training, with every rank taking part, or export a training checkpoint."
+        raise StageFailed.of("export.adapter", adapter.own.files.label, message, remedy)
 
 
 def _trained_vocabulary_size(source: Checkpoint, adapter: Adapter, base_rows: int) -> int:

@@ -61,6 +61,9 @@ class Recipe(ABC):
         return values
 
 
+Comparison = Callable[[Recipe, Recipe], bool]
+
+
 def are_equal(first: Recipe, second: Recipe) -> bool:
     """Return whether two recipes give the same values, reading only up to the first block that differs."""
     return first.shape == second.shape and all(map(np.array_equal, first.blocks(), second.blocks()))

@@ -73,6 +73,14 @@ def require_match_with_config(compared: TensorComparison) -> None:
         raise StageFailed.of("export.source", first_and_count(beyond), message, "Correct the number of layers.")
 
 
+def require_no_unused_parts(compared: TensorComparison) -> None:
+    """Raise StageFailed if leaving out what the config does not call for would give another model."""
+    if parts := [*compared.unused_biases, *(extra.tensor for extra in compared.extras if extra.kind == "layer weight")]:
+        message = f"{CONFIG} describes a layer without this part, so the export would be another model."
+        remedy = f"Use the {CONFIG} of these weights. If the model was trained without this tensor, remove it."
+        raise StageFailed.of("export.source", first_and_count(parts), message, remedy)
+
+
 def require_plain_mistral(source: Checkpoint) -> None:
     """Raise StageFailed unless weights in Mistral's format can be converted, and have a tokenizer to go with them."""
     params = {} if PARAMS in source.failures else json.loads(source.files.read(PARAMS))

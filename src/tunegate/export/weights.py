@@ -1,7 +1,7 @@
 """Plans the name, dtype and recipe of each exported tensor, and refuses weights that are missing or misshapen."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
 from tunegate.artifact.adapter import Adapter
@@ -23,17 +23,17 @@ from tunegate.export.floats import DTYPE_CODES
 from tunegate.export.fp8 import quantize
 from tunegate.export.in_memory import with_disk_names
 from tunegate.export.outputs import Output, Weights
+from tunegate.export.recipes import Comparison as Comparison
 from tunegate.export.recipes import Constant, Deinterleaved, Recipe, Scaled, Stored, Transposed
 from tunegate.export.refusals import (
     cannot_dequantize_error,
     first_and_count,
     require_complete_files,
     require_match_with_config,
+    require_no_unused_parts,
     require_plain_mistral,
 )
 from tunegate.export.unsaved import restore_unsaved, rotary_buffers
-
-Comparison = Callable[[Recipe, Recipe], bool]
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ def plan_weights(
 ) -> Weights:
     """Plan the tensors of an export.
 
-    `are_equal` decides whether a tied head still equals its embedding, which is the only thing that the headers cannot
-    tell.
+    `are_equal` decides whether a tied head still equals its embedding, and whether an adapter changes anything, which
+    the headers cannot tell.
     """
     weights = _plan_floats(source, adapter, engine, options, are_equal)
     if options.quantize:
@@ -83,6 +83,8 @@ def _plan_floats(
         return weights
 
     recipes = _base_recipes(view, layout, engine, weights)
+    if not adapter and not options.dequantizes:  # Training has loaded the model by its config, without such parts.
+        require_no_unused_parts(_compare(source, engine))
     weights.changes += restore_unsaved(recipes, layout, engine)
     dtypes = {name: r.tensor.dtype for name, r in recipes.items() if isinstance(r, Stored)}
     stays_tied = layout.tied
@@ -95,7 +97,7 @@ def _plan_floats(
         message = "The adapter changes experts, which this base stores in another form than transformers does."
         raise StageFailed.of("export.adapter", source.files.label, message, "Use the base as it was published.")
     if adapter:
-        weights.changes += plan_merge(source, adapter, layout, recipes, options.merge_onto)
+        weights.changes += plan_merge(source, adapter, layout, recipes, options.merge_onto, are_equal)
         if recipes[layout.embedding].rows != layout.geometry.vocabulary and "vocab_size" in source.config:
             weights.config_edits["vocab_size"] = recipes[layout.embedding].rows
     if layout.is_partial and not layout.tied and "tie_word_embeddings" not in source.config:
@@ -179,6 +181,7 @@ def _base_recipes(view: FloatView, layout: Layout, engine: Engine, weights: Weig
     kept = {name: match.copies[0] for name, match in matches.items() if name not in layout.embedding_copies}
     unused = [extra.tensor for extra in extras if layout.is_hand_written or extra.kind in ("buffer", "flat")]
     unused = [name for name in unused if not name.endswith(("_scale", "_scale_inv", "gptq_bits", "gptq_groupsize"))]
+    unused = list(dict.fromkeys([*unused, *compared.unused_biases]))
     left_out = set(unused)
     kept |= {_extra_name(e.tensor, layout): source.tensors[e.tensor][0] for e in extras if e.tensor not in left_out}
     if unused:

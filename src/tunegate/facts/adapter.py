@@ -1,9 +1,10 @@
 """Compares an adapter's tensors with those that its config and its base model imply."""
 
-import re
-
-from tunegate.artifact.adapter import ADAPTER_FILE, Adapter, expected_adapter_shapes
-from tunegate.artifact.layout import Layout, Shape
+from tunegate.artifact.adapter import ADAPTER_FILE, STARTS_AT_ZERO, Adapter, expected_adapter_shapes
+from tunegate.artifact.checkpoint import Checkpoint
+from tunegate.artifact.files import ADAPTER_CONFIG
+from tunegate.artifact.layout import Shape
+from tunegate.artifact.lora_targets import missing_tensors
 from tunegate.engines.tensors import is_ungathered
 from tunegate.facts import tables
 from tunegate.facts.tables import NotChecked, Table
@@ -11,7 +12,8 @@ from tunegate.facts.tables import NotChecked, Table
 TABLES = ("adapter", "adapter_tensors", "adapter_update")
 
 
-def adapter_tables(adapter: Adapter | None, layout: Layout | None) -> dict[str, Table]:
+def adapter_tables(adapter: Adapter | None, base: Checkpoint) -> dict[str, Table]:
+    layout = base.layout
     measured: dict[str, Table] = dict.fromkeys(TABLES, ())
     if adapter is None:
         return measured
@@ -23,17 +25,21 @@ def adapter_tables(adapter: Adapter | None, layout: Layout | None) -> dict[str, 
     measured["adapter"] = [tables.AdapterContents(label, adapter.base_name, len(stored), adapter.base_vocabulary, rows)]
 
     # LoRA starts these matrices at zero, so they show whether anything was trained.
-    start_at_zero = (tensor for name, tensor in stored.items() if re.search(r"lora_B\.|lora_embedding_A", name))
+    start_at_zero = (tensor for name, tensor in stored.items() if STARTS_AT_ZERO.search(name))
     if updates := [summary.largest_magnitude for t in start_at_zero if (summary := adapter.own.summary(t))]:
         measured["adapter_update"] = [tables.AdapterUpdate(label, max(updates))]
 
     if str(adapter.config.get("peft_type", "LORA")).upper() != "LORA" or layout is None:
         measured["adapter_tensors"] = NotChecked("the adapter's shapes (they need LoRA, and a base of a known type)")
     elif stored:
-        measured["adapter_tensors"] = [
-            _row(name, expected, stored[name].shape if name in stored else None)
-            for name, expected in expected_adapter_shapes(adapter, layout).items()
-        ]
+        shapes = expected_adapter_shapes(adapter, layout)
+        compared = [_row(name, shape, stored[name].shape if name in stored else None) for name, shape in shapes.items()]
+        try:
+            missing = [name for name in missing_tensors(adapter, layout, base.tensors) if name not in shapes]
+            compared += [tables.AdapterTensor(name, "a tensor", "nothing", "missing") for name in missing]
+        except ValueError as error:
+            compared.append(tables.AdapterTensor(ADAPTER_CONFIG, "a pattern", str(error), "pattern"))
+        measured["adapter_tensors"] = compared
     return measured
 
 

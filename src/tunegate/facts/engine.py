@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from tunegate.artifact.checkpoint import without_zeros
 from tunegate.core.signatures import known_cause
 from tunegate.engines.answer import Refusal
 from tunegate.engines.launch import Launch
+from tunegate.engines.tensors import compare_tensors
 from tunegate.engines.variables import VariableProblem
 from tunegate.facts.tables import EngineRefusal, EngineTensor
 
@@ -56,13 +58,20 @@ def _named_problem(words: str, problems: Sequence[VariableProblem]) -> VariableP
     return seen[0] if len(seen) == 1 else next((problem for problem in seen if problem.found.strip("'") in words), None)
 
 
-def tensors(launch: Launch) -> list[EngineTensor]:
+def tensors(launch: Launch, *, will_be_merged: bool) -> list[EngineTensor]:
+    """Say how much of each tensor the engine read. If it was not asked, list the biases that it would skip."""
+    checkpoint = launch.checkpoint
     shares = dict(launch.answer.tensors)
-
-    def kind(name: str, share: float) -> str:
-        if share:
-            return "read"
-        is_lone_bias = name.endswith(".bias") and shares.get(name.removesuffix("bias") + "weight")
-        return "skipped bias" if is_lone_bias else "skipped"
-
-    return [EngineTensor(name, share, kind(name, share)) for name, share in shares.items()]
+    is_compared = checkpoint.layout and checkpoint.headers and launch.loader != "none" and not launch.has_trusted_code
+    unused = compare_tensors(launch).unused_biases if is_compared else []
+    if shares:
+        lone = [name for name in shares if name.endswith(".bias") and shares.get(name.removesuffix("bias") + "weight")]
+        lost = set(without_zeros(checkpoint, [name for name in lone if not shares[name]]))
+    else:
+        shares, lost = dict.fromkeys(unused, 0.0), set(unused)
+    if will_be_merged:  # The adapter was trained without these, and export leaves them out.
+        lost -= set(unused)
+    return [
+        EngineTensor(name, share, "read" if share else "skipped bias" if name in lost else "skipped")
+        for name, share in shares.items()
+    ]

@@ -26,6 +26,7 @@ from tunegate.facts import engine
 from tunegate.facts.subject import Subject, engine_context
 from tunegate.facts.tables import Download, Facts, FileCount, ModelFile, NotChecked, Table
 from tunegate.facts.tokenizer import tokenizer_settings
+from tunegate.facts.weights import differing_tensor
 
 RANK_FILE = re.compile(r"(.*/)?__(\d{1,6})_\d+\.distcp")
 WEIGHT_SETS = {
@@ -45,9 +46,13 @@ def measure_hygiene(launch: Launch, subject: Subject) -> Facts:
     rows = list(_files(shown, launch, is_adapter=shows_adapter))
     storage_problems = [*_storage_problems(shown), *(_adapter_problems(subject) if adapter else ())]
     is_readable = not (adapter and adapter.base_failure) and (files.sizes or not files.storage_problems)
+    # A merge reads one set of its base, whatever the engine would.
+    differing = None if shows_adapter else _differing_tensor(launch)
     measured: dict[str, Table] = {
         "files": rows or NotChecked("files (there are none)"),
-        "counts": list(_counts(launch)) if is_readable else NotChecked("the model's files (they cannot be read)"),
+        "counts": list(_counts(launch, sets_differ=bool(differing)))
+        if is_readable
+        else NotChecked("the model's files (they cannot be read)"),
         "settings": [
             *tokenizer_settings(launch),
             *(Setting(name, "added", value, "unset") for name, value in subject.added_variables),
@@ -59,7 +64,7 @@ def measure_hygiene(launch: Launch, subject: Subject) -> Facts:
     }
     unsearched = sum(is_searched(name, size) and name not in shown.contents for name, size in files.sizes.items())
     not_checked = [f"secrets in {unsearched:,} of the files"] if unsearched and files.source != "hub" else []
-    context = {"model": files.label, "source": files.source}
+    context = {"model": files.label, "source": files.source, "differing_tensor": differing or "none"}
     return Facts("hygiene", measured, context | engine_context(launch), not_checked)
 
 
@@ -112,7 +117,26 @@ def _adapter_problems(subject: Subject) -> Iterator[StorageProblem]:
         yield StorageProblem(ADAPTER_FILE, "no-adapter-weights", "")
 
 
-def _counts(launch: Launch) -> Iterator[FileCount]:
+def _weight_sets(checkpoint: Checkpoint) -> dict[str, list[str]]:
+    names = checkpoint.files.sizes
+    sets = {label: [name for name in names if re.fullmatch(pattern, name)] for label, pattern in WEIGHT_SETS.items()}
+    return {label: files for label, files in sets.items() if files}
+
+
+def _differing_tensor(launch: Launch) -> str | None:
+    """Compare the sets that the engine may read with those that transformers, and so a trainer, may have written."""
+    stored = launch.stored
+    read = launch.checkpoint.weight_files
+
+    def counts(file: str) -> bool:
+        is_skipped = mistral_format.WEIGHTS.fullmatch(file) and not launch.engine.reads_mistral_format
+        return file in read or (file.endswith(".safetensors") and not is_skipped)
+
+    sets = tuple(tuple(files) for files in _weight_sets(stored).values() if counts(files[0]))
+    return stored.remember(("differing", sets), lambda: differing_tensor(stored, sets)) if len(sets) > 1 else None
+
+
+def _counts(launch: Launch, *, sets_differ: bool) -> Iterator[FileCount]:
     checkpoint = launch.checkpoint
     names = checkpoint.files.sizes
     kinds = Counter(file_kind(name) for name in names)
@@ -130,8 +154,9 @@ def _counts(launch: Launch) -> Iterator[FileCount]:
         _misnamed_config(checkpoint),
     )
     yield FileCount("vocabulary", kinds["vocabulary"])
-    sets = [label for label, pattern in WEIGHT_SETS.items() if any(re.fullmatch(pattern, name) for name in names)]
-    yield FileCount("weight sets", len(sets), names=" and ".join(sets))
+    if checkpoint.files.source != "hub" or sets_differ:  # Publishers often offer one model in several formats.
+        sets = _weight_sets(checkpoint)
+        yield FileCount("weight sets", len(sets), names=" and ".join(sets))
 
 
 def _misnamed_config(checkpoint: Checkpoint) -> str:

@@ -4,6 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 
+from tunegate.artifact.adapter import LORA_MATRIX
 from tunegate.artifact.checkpoint import CONFIG, TOKENIZER, Checkpoint
 from tunegate.artifact.files import ADAPTER_CONFIG
 from tunegate.artifact.headers import INDEX_FILE
@@ -28,7 +29,6 @@ WIDE_DTYPES = {"F32": "float32", "F64": "float64"}
 def measure_integrity(launch: Launch, subject: Subject) -> Facts:
     checkpoint = launch.checkpoint
     adapter = subject.adapter
-    layout = checkpoint.layout
     packing = checkpoint.packing
     parts = [checkpoint] if adapter is None or adapter.own is subject.checkpoint else [adapter.own, checkpoint]
     unreadable = [row for part in parts for row in _unreadable(part, launch, is_adapter=adapter is not None)]
@@ -44,7 +44,7 @@ def measure_integrity(launch: Launch, subject: Subject) -> Facts:
     ]
     uncompared = "the index, the vocabulary's size and the tied head" if launch.answer.covers("weights") else "tensors"
     measured = tables.unmeasured("integrity", f"{uncompared} ({_why_no_tensors(launch)})")
-    measured |= adapter_tables(adapter, layout)
+    measured |= adapter_tables(adapter, checkpoint)
     stored_format = packing.declared or ("none" if packing.stored == FLOAT else packing.stored)
     stored_format += " in FP8" * (stored_format == "compressed-tensors" and packing.has_fp8)
     measured |= {"unreadable": unreadable, "model": [tables.ModelSummary(checkpoint.model_type, stored_format)]}
@@ -72,7 +72,7 @@ def measure_integrity(launch: Launch, subject: Subject) -> Facts:
         ],
         "engine_refusals": engine.refusals(launch, "weights"),
         "engine_parameters": launch.answer.parameters,
-        "engine_tensors": engine.tensors(launch),
+        "engine_tensors": engine.tensors(launch, will_be_merged=adapter is not None),
     }
     values = [
         row
@@ -92,6 +92,9 @@ def measure_integrity(launch: Launch, subject: Subject) -> Facts:
         "model": parts[0].files.label,
         "serving_dtype": launch.dtype,
         "caller": subject.caller,
+        "adapter_holds": "only LoRA"
+        if not adapter or all(map(LORA_MATRIX.search, adapter.tensors))
+        else "other tensors",
         "sharded_checkpoint": next(
             (n.rpartition("/")[0] for n in parts[0].files.sizes if n.endswith(".distcp")), "none"
         ),
@@ -178,8 +181,10 @@ def _tensor_tables(
     """Build the tables about tensors. A missing file is added to `unreadable`, and its tensors are not listed."""
     checkpoint, layout, matches = launch.checkpoint, compared.layout, compared.matches
     expected = compared.expected
-    if launch.loads_towers and not any(map(OTHER_TOWER.search, checkpoint.tensors)):
-        expected = [*expected, tensors.ExpectedTensor("the vision tower", 0, "", "nothing", "no tower")]
+    if launch.loads_towers:
+        stored = {"audio" if "audio" in name else "vision" for name in checkpoint.tensors if OTHER_TOWER.search(name)}
+        absent = (f"the {tower} tower" for tower in launch.towers if tower not in stored)
+        expected = [*expected, *(tensors.ExpectedTensor(name, 0, "", "nothing", "no tower") for name in absent)]
     if launch.may_load_towers:
         bare = checkpoint.remember_for_weights(
             "bare tower", lambda: stored_forms.bare_tower_tensors(checkpoint.tensors)

@@ -22,9 +22,9 @@ def variable_problems(launch: Launch) -> list[VariableProblem]:
     problems = [problem for problem in problems if problem.kind not in answered]
     own_scaling = scaling_type(meant_rope_scaling(launch.stored.config))
     if given.get("rope_scaling", own_scaling) != own_scaling:
-        problems.append(
-            VariableProblem(name("rope_scaling"), "changes-model", f"{own_scaling} RoPE", given["rope_scaling"])
-        )
+        # Dynamic scaling of plain RoPE starts only beyond the trained length.
+        kind = "changes-model" if (own_scaling, given["rope_scaling"]) == ("default", "dynamic") else "rescales"
+        problems.append(VariableProblem(name("rope_scaling"), kind, f"{own_scaling} RoPE", given["rope_scaling"]))
     if launch.names_hub_model and not launch.fetches_from_hub:
         problems.append(VariableProblem(name("model"), "other-model", MODEL_FOLDER, given["model"]))
     if engine.needs_model_variable and "model" not in given:

@@ -15,6 +15,7 @@ from tunegate.engines.launch import Launch
 from tunegate.engines.readings import Setting
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 BUILT_IN_CLASS = re.compile(r"(PreTrained|Llama|CodeLlama|Qwen2|Gemma|GPT2|GPTNeoX|CodeGen|Cohere|Bloom|T5)Tokenizer.*")
 
 
@@ -108,7 +109,8 @@ def _template(launch: Launch) -> Iterator[Setting]:
     place = "chat_template" if served == checkpoint.tokenizer_config.get("chat_template") else TEMPLATE_JSON
     yield Setting(place, "chat_template", intended, intended if differs_in_space else as_served)
     if differs_in_space:
-        yield Setting("chat_template", "template_space", intended, as_served)
+        is_shown = as_served != intended and template.changes_plain_prompts(served, engine.template_replacements)
+        yield Setting("chat_template", "template_prompt" if is_shown else "template_space", intended, as_served)
     for feature in template.features(served):
         yield Setting(feature, "template_feature", "rendered", "rendered" if feature in supported else "an error")
     if as_served.startswith("template"):
@@ -136,7 +138,10 @@ def _stop_tokens(launch: Launch) -> Iterator[Setting]:
     if checkpoint.tokenizer is None:
         return
     if not any(token is not None for token in obeyed):
-        yield Setting("eos_token_id", "stop_tokens", str(meant) if meant else "a stop token", "none")
+        # Any other class has a stop token of its own to fall back on.
+        is_generic = checkpoint.tokenizer_config.get("tokenizer_class") in GENERIC_CLASSES
+        kind = "turn_end" if meant and is_generic and not checkpoint.special_token("eos_token") else "stop_tokens"
+        yield Setting("eos_token_id", kind, str(meant) if meant else "a stop token", "none")
         return
     # The token that ends a turn is one that the template writes.
     text = str(checkpoint.chat_template or "")

@@ -1,12 +1,15 @@
 """Measures the values of the weights."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
-from tunegate.artifact.checkpoint import Checkpoint
+from tunegate.artifact import mistral_format
+from tunegate.artifact.checkpoint import Checkpoint, first_rows
 from tunegate.artifact.headers import Tensor
 from tunegate.artifact.layout import Layout
+from tunegate.artifact.names import without_nesting
 from tunegate.artifact.packing import BNB_4BIT, is_byte_column
-from tunegate.artifact.values import TokenRow
+from tunegate.artifact.values import FLOAT_DTYPES, TokenRow
 from tunegate.engines.plan import Dtype
 from tunegate.engines.tensors import Match
 from tunegate.facts import tables
@@ -57,6 +60,39 @@ def tied_head_rows(checkpoint: Checkpoint, layout: Layout, matches: Mapping[str,
     if head_digest and embedding_digest:
         return [tables.TiedHead(layout.head, head_digest, embedding_digest)]
     return [tables.TiedHead(layout.head, NOT_READ, NOT_READ)]
+
+
+def differing_tensor(checkpoint: Checkpoint, sets: Sequence[Sequence[str]]) -> str | None:
+    """Name a tensor in which these sets of weight files differ. Only first rows are compared, as training moves all."""
+    first, *others = (_tensors_by_name(checkpoint, files) for files in sets)
+    pairs = [(name, first[name], tensor) for other in others for name, tensor in other.items() if name in first]
+    # A quantized set cannot be compared with one in floats.
+    pairs = [(name, a, b) for name, a, b in pairs if a.dtype == b.dtype or {a.dtype, b.dtype} <= {*FLOAT_DTYPES}]
+    if resized := next((name for name, a, b in pairs if len(a.shape) > 1 and a.shape != b.shape), None):
+        return resized
+    import numpy as np
+
+    # Mistral's format orders the outputs of queries and keys differently, but for the first.
+    pairs = [
+        (name, a, b) for name, a, b in pairs if a.shape == b.shape and not re.search(r"[qk]_norm|[qk]_proj\.bias", name)
+    ]
+    rows = first_rows(checkpoint, (tensor for _, *both in pairs for tensor in both))
+    for name, a, b in pairs:
+        rounding = 0 if a.dtype == b.dtype else 2**-7
+        if a in rows and b in rows and not np.allclose(rows[a], rows[b], rounding, 1e-7, equal_nan=True):
+            return name
+    return None
+
+
+def _tensors_by_name(checkpoint: Checkpoint, files: Sequence[str]) -> dict[str, Tensor]:
+    layout = checkpoint.layout
+    headers = [checkpoint.all_headers[file] for file in files if file in checkpoint.all_headers]
+    if layout:
+        headers = [
+            mistral_format.translated(h, layout) if mistral_format.WEIGHTS.fullmatch(h.file) and not h.as_stored else h
+            for h in headers
+        ]
+    return {without_nesting(tensor.name): tensor for header in headers for tensor in header.tensors}
 
 
 def token_rows(checkpoint: Checkpoint, layout: Layout, matches: Mapping[str, Match]) -> Iterator[TokenRow]:
