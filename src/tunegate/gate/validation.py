@@ -88,7 +88,7 @@ class Validation:
         key = (
             *(candidate.plan.engine, candidate.needs_export, candidate.is_alternative),
             answer if answer.covers("settings") else None,
-            *(launch.loader, launch.dtype, launch.trusts_remote_code, launch.fetches_from_hub, launch.may_load_towers),
+            *(launch.loader, launch.dtype, launch.trusts_remote_code, launch.fetches_from_hub, launch.towers),
         )
         for measure in (measure_hygiene, measure_integrity):
             if (measure, key) not in self._file_facts:
