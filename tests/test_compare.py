@@ -4,7 +4,6 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import httpx
 import pytest
 import reference
 import sorting
@@ -20,6 +19,7 @@ from tunegate.data.encode import encode_rows
 from tunegate.data.forms import to_row
 from tunegate.scoring.choice import load_metrics
 from tunegate.scoring.judge_model import read_grade
+from tunegate.smoke import chat_api
 from tunegate.smoke.chat_api import ChatApi
 
 KEY = "a-key-that-looks-like-nothing"
@@ -37,7 +37,10 @@ def api(monkeypatch):
             if (key := self.headers.get("Authorization")) != f"Bearer {KEY}":
                 status, text = 401, f"{key} is wrong"
             answer = {"choices": [{"message": {"content": text}, "finish_reason": "stop"}]}
+            answer = text if isinstance(text, dict) else answer
             self.send_response(status)
+            for name, value in server.headers.items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(json.dumps(answer if status == 200 else {"error": text}).encode())
 
@@ -46,10 +49,11 @@ def api(monkeypatch):
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}"
+    server.headers = {}
     threading.Thread(target=server.serve_forever, daemon=True).start()
     monkeypatch.setenv("JUDGE_KEY", KEY)
     monkeypatch.setenv("TUNEGATE_ENDPOINT_KEY", KEY)
-    monkeypatch.setattr("tunegate.smoke.chat_api.PAUSES_SECONDS", (0, 0))
+    monkeypatch.setattr(chat_api, "RETRIES", chat_api.RETRIES.new(backoff_factor=0))
     yield server
     server.shutdown()
     server.server_close()
@@ -153,10 +157,11 @@ def test_a_grade_is_read_only_where_it_is_certain(reply, grade):
     assert read_grade(reply) == grade
 
 
-def test_a_key_that_a_gateway_repeats_with_status_200_is_masked(api, monkeypatch):
-    answer = httpx.Response(200, json={"error": f"invalid key {KEY}"})
-    monkeypatch.setattr(httpx, "post", lambda *_, **__: answer)
-    assert ChatApi(api.url, None, "JUDGE_KEY").ask({}).detail == 'not a completion: {"error":"invalid key ****"}'
+def test_a_key_that_a_gateway_repeats_with_status_200_is_masked(api):
+    api.reply = lambda _: (200, {"error": f"invalid key {KEY}"})
+    assert (
+        ChatApi(f"{api.url}/v1", None, "JUDGE_KEY").ask({}).detail == 'not a completion: {"error": "invalid key ****"}'
+    )
 
 
 def test_a_key_goes_to_one_server_alone(api, monkeypatch):
@@ -167,6 +172,6 @@ def test_a_key_goes_to_one_server_alone(api, monkeypatch):
     monkeypatch.setenv("TUNEGATE_ENDPOINT_KEY_2", KEY)
     api.reply = lambda _: (200, "rain")
     without_key, with_key = open_contenders(addresses)
-    assert [result.answer for result in with_key(rows_of(["rain"]), 9).results.values()] == ["rain"]
+    assert [result.turns[0].text for result in with_key(rows_of(["rain"]), 9).results.values()] == ["rain"]
     with pytest.raises(StageFailed, match="None is wrong"):
         without_key(rows_of(["rain"]), 9)

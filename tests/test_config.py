@@ -113,7 +113,9 @@ def test_an_override_of_the_demo_is_relative_to_this_folder(tmp_path):
 
 
 def test_this_folders_file_comes_before_the_demo(tmp_path):
-    assert find_pipeline_file(None) == DEMO_PIPELINE
+    (tmp_path / "support.yaml").touch()
+    with pytest.raises(ConfigError, match=r"has no tunegate.yaml. Its YAML files are support.yaml"):
+        find_pipeline_file(None)
     shutil.copy(DEMO_PIPELINE, tmp_path)
     assert find_pipeline_file(None) == tmp_path / "tunegate.yaml"
 

@@ -15,8 +15,8 @@ from sklearn.metrics import accuracy_score, confusion_matrix, f1_score
 from tunegate.config.pipeline import Quality
 from tunegate.core.errors import ConfigError, StageFailed
 from tunegate.data.forms import to_row
-from tunegate.data.questions import question_of
-from tunegate.evaluate.job import Evaluation, LiveLoss, RowResult, row_key
+from tunegate.data.questions import main_question
+from tunegate.evaluate.job import Evaluation, LiveLoss, RowResult, TurnAnswer, row_key
 from tunegate.facts.quality import measure_quality
 from tunegate.facts.tables import Situation
 from tunegate.scoring import statistics
@@ -33,7 +33,9 @@ def rows_of(references, prefix="q"):
 
 def scored(references, answers, *names, rows=None, metrics=None):
     rows = rows or rows_of(references)
-    results = {row_key(row): RowResult(answer=answer) for row, answer in zip(rows, answers, strict=True)}
+    results = {
+        row_key(row): RowResult(turns=[TurnAnswer(text=answer)]) for row, answer in zip(rows, answers, strict=True)
+    }
     return score_model(rows, results, metrics or {name: SHIPPED[name] for name in names}, ())
 
 
@@ -106,8 +108,10 @@ def test_a_tool_call_needs_the_name_and_the_arguments():
     rows = [*(row(number, tool_calls=[call]) for number in range(3)), row(3), row(4)]
     text = f"<tool_call>{json.dumps(call)}</tool_call>"
     model = scored(None, [text, text.replace("Oslo", "Rome"), "Rain", "Hello", text], "tool_call", "exact", rows=rows)
-    assert [scores["tool_call"] for scores in model.rows] == [1, 0, 0, 1, 0]
-    assert ["exact" in scores for scores in model.rows] == [False] * 3 + [True] * 2
+    assert list(model.means.values()) == [
+        *({"tool_call": score} for score in (1, 0, 0)),
+        *({"tool_call.none": score, "exact": score} for score in (1, 0)),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -123,11 +127,11 @@ def test_a_tool_call_needs_the_name_and_the_arguments():
     ],
 )
 def test_metrics_are_chosen_from_the_answers(references, chosen):
-    assert choose_metrics(Quality(), list(map(question_of, rows_of(references)))) == chosen
+    assert choose_metrics(Quality(), list(map(main_question, rows_of(references)))) == chosen
 
 
 def test_a_floor_adds_its_metric_and_must_be_measurable():
-    questions = list(map(question_of, rows_of(['{"urgent": true}'])))
+    questions = list(map(main_question, rows_of(['{"urgent": true}'])))
     assert choose_metrics(Quality(metrics="Exact", min={"JSON-valid": 1}), questions) == ["exact", "json_valid"]
     settings = Quality(metrics=["number"], min={"json_fields.urgnt": 0.5, "json_fields.urgent": 0.5})
     assert [(p.key, p.remedy[:33]) for p in unusable_scores(settings, questions)] == [
@@ -246,7 +250,7 @@ def test_a_repeated_row_is_one_piece_of_evidence():
 
 def with_higher_loss(gate, rows, live, tuned, on="held_out", **situation):
     """Judge answers by the metrics that their references call for. The new model has five times the loss."""
-    names = choose_metrics(Quality(), list(map(question_of, rows)))
+    names = choose_metrics(Quality(), list(map(main_question, rows)))
     models = {role: scored(None, answers, *names, rows=rows) for role, answers in (("live", live), ("tuned", tuned))}
     loss = LiveLoss(rows=len(rows), live_loss=1, tuned_loss=5, differences=[4] * len(rows))
     losses = {"live" if on == "held_out" else "on_live_rows": loss}

@@ -49,11 +49,18 @@ def file_kind(name: str) -> str:
     return next((kind for kind, pattern in KINDS.items() if re.fullmatch(pattern, name, re.DOTALL)), "other")
 
 
+StorageKind = Literal[
+    "adapter", "address", "broken-link", "escaping-path", "folder-marker", "lfs-pointer",
+    "link", "no-adapter-weights", "object-name", "spare-broken-link", "spare-lfs-pointer", "special-file",
+    "unmergeable-adapter", "wrapping-folder", "unreadable",
+]  # fmt: skip
+
+
 class StorageProblem(NamedTuple):
     """Describes a fault in how the model is stored, such as a broken link, rather than in what a file holds."""
 
     place: str
-    kind: str
+    kind: StorageKind
     detail: str
 
 

@@ -1,6 +1,6 @@
 """Measurements of each row. The data suite judges them as tables, so the names of their fields are public."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Unreadable(NamedTuple):
@@ -26,13 +26,12 @@ class DoubledToken(NamedTuple):
 class CallProblem(NamedTuple):
     place: str
     tool: str
-    kind: str
-    """It is `undeclared`, `arguments`, `unlisted` (of an argument), `schema` or `no tools`."""
+    kind: Literal["undeclared", "arguments", "unlisted", "schema", "no tools"]
     detail: str
 
 
 class LeftOut(NamedTuple):
     place: str
-    kind: str
+    kind: Literal["row", "reasoning"]
     """It is `row` for a row that is marked as a bad example, or `reasoning` that the chat template drops."""
     key: str

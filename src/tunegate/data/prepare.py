@@ -22,7 +22,7 @@ from tunegate.data.measurements import CallProblem, DataRow, DoubledToken, LeftO
 from tunegate.data.profile import DataProfile, Profiler
 from tunegate.data.reading import read_rows
 from tunegate.data.records import Skipped
-from tunegate.data.rows import Row
+from tunegate.data.rows import Form, Row
 from tunegate.data.sides import EarlierSplit, Sides, as_marks, marks_of
 from tunegate.data.sources import find_files, named_sides
 from tunegate.data.split import Split, stable_hash
@@ -65,7 +65,7 @@ class PreparedData:
     conversations: Conversations = field(default_factory=Conversations)
     profiler: Profiler = field(default_factory=Profiler)
     """This has seen the rows of `data.train`, before any were held out."""
-    forms: Counter[str] = field(default_factory=Counter)
+    forms: Counter[Form] = field(default_factory=Counter)
     unfit_forms: Counter[str] = field(default_factory=Counter)
     """The rows of `data.train` that the objective cannot learn from. Rows of any form can judge a model."""
     without_template: Counter[str] = field(default_factory=Counter)

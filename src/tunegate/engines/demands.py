@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tunegate.artifact.checkpoint import Checkpoint
 from tunegate.artifact.rope import scaling_type
@@ -14,13 +14,15 @@ from tunegate.engines.vllm.inside.values import json_kind
 NO_REPAIR: Any = object()
 Keys = tuple[str, ...]
 
+DemandKind = Literal["field", "misread"]
+
 
 class Demand(NamedTuple):
     """Describes a value that the config must have and does not."""
 
     keys: Keys
     """These lead to the value, through any nested configs."""
-    kind: str
+    kind: DemandKind
     """It is `field` if the engine would refuse to start, and `misread` if it would start and answer wrongly."""
     needed: str
     found: Any

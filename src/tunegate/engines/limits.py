@@ -1,16 +1,18 @@
 """The limits on the number of tokens that an engine starts with."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tunegate.artifact.rope import meant_rope_scaling, scaling_type
 from tunegate.engines.launch import Launch
+
+LimitKind = Literal["context", "default", "launcher", "tokenizer"]
 
 
 class Bound(NamedTuple):
     """Says that the setting named `limit` must not exceed the one named `ceiling`."""
 
-    kind: str
+    kind: LimitKind
     """It is `launcher` if the engine would refuse to start, and `context` if it would let the model read too far.
 
     With `default` the ceiling is only a guess, and with `tokenizer` it shortens the model's context.

@@ -1,7 +1,7 @@
 """Compares config.json with what an engine reads from it. The checks report differences, and export repairs them."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tunegate.artifact.checkpoint import CONFIG, Checkpoint
 from tunegate.artifact.geometry import text_part
@@ -13,18 +13,29 @@ from tunegate.engines.families import family_of
 TYPE_KEYS = ("type", "rope_type")
 
 
+SettingKind = Literal[
+    "added", "chat", "chat_template", "config", "doubled_bos", "doubtful_parser",
+    "fallback_quantize", "fetched_weights", "head", "head_dim", "head_kind", "loaded_weights",
+    "option", "own_code", "partial_rotary", "prefix_space", "processor", "quantize",
+    "remote_code", "rope", "rope_scaling", "stop_tokens", "task", "template_cost",
+    "template_feature", "template_prompt", "template_rendering", "template_space", "tokenizer", "tokenizer_config",
+    "tokenizer_file", "tokenizer_form", "tool_history", "tool_parser", "tool_route", "tool_switch",
+    "tool_template", "turn_end", "unusual_task", "weights", "window",
+]  # fmt: skip
+
+
 class Setting(NamedTuple):
     """Puts what the model's files mean beside what the engine makes of them, both as text. It is a row of a table."""
 
     setting: str
-    kind: str
+    kind: SettingKind
     intended: str
     engine_reads: str
 
 
 class ConfigReading(NamedTuple):
     setting: str
-    kind: str
+    kind: SettingKind
     """For the kinds `rope`, `config` and `window`, writing `intended` into config.json repairs the difference."""
     intended: Any
     engine_reads: Any

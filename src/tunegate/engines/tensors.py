@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tunegate.artifact.checkpoint import Checkpoint, without_zeros
 from tunegate.artifact.geometry import text_part
@@ -18,7 +18,7 @@ from tunegate.engines.launch import Launch
 
 LAYER_NUMBER = re.compile(r"\.(\d{1,9})\.")
 # The first match wins. Older releases of transformers saved buffers, which every loader computes afresh.
-EXTRA_KINDS = {
+EXTRA_KINDS: dict["ExtraKind", str] = {
     "buffer": r"\.(inv_freq|cos_cached|sin_cached|masked_bias|attn\.bias|attention\.bias|[kv]v?_scale)$"
     r"|EncDecAttention\.relative_attention_bias|\.experts\.\w+_proj_scale(_inv)?$",
     "flat": FLAT_PARAMETER.pattern,
@@ -49,11 +49,14 @@ class TensorShape(NamedTuple):
     formula: str
 
 
+ExtraKind = Literal["bias", "flat", "layer weight", "lora", "other", "other tower", "skipped", "layer", "buffer"]
+
+
 class ExtraTensor(NamedTuple):
     tensor: str
     file: str
     layers_beyond_config: int
-    kind: str
+    kind: ExtraKind
 
 
 class Match(NamedTuple):
@@ -298,7 +301,7 @@ def _extra_rows(matches: Mapping[str, Match], checkpoint: Checkpoint) -> Iterato
     layout = checkpoint.layout
     assert layout is not None
     for name, copies in unused.items():
-        kind = next((kind for kind, pattern in EXTRA_KINDS.items() if re.search(pattern, name)), "other")
+        kind: ExtraKind = next((kind for kind, pattern in EXTRA_KINDS.items() if re.search(pattern, name)), "other")
         if layout.is_partial and OTHER_TOWER.search(name):
             yield ExtraTensor(name, copies[0].file, 0, "other tower")
             continue

@@ -9,7 +9,7 @@ from tunegate.engines.catalog import Engine, OutputFormat, load_engine
 from tunegate.engines.launch import Launch
 from tunegate.engines.plan import ServingPlan
 from tunegate.engines.prompts import meant_template
-from tunegate.engines.readings import Setting
+from tunegate.engines.readings import Setting, SettingKind
 from tunegate.engines.variables import read_variables, with_setting
 
 SWITCH, TOOL_PARSER, REASONING_PARSER = "auto_tools", "tool_parser", "reasoning_parser"
@@ -88,7 +88,7 @@ def tool_settings(launch: Launch) -> Iterator[Setting]:
     yield Setting("chat_template", "tool_history", "the calls", "the calls" if written.call else "nothing")
     right, parser = tool_parsers(written, engine), given.get(TOOL_PARSER)
     if parser not in right and (parser is None or _is_known(parser, engine.tool_formats)):
-        kind = "tool_parser" if right or parser is None else "doubtful_parser"
+        kind: SettingKind = "tool_parser" if right or parser is None else "doubtful_parser"
         yield Setting(str(engine.variable_for(TOOL_PARSER)), kind, right[0] if right else "unknown", parser or "none")
     elif not given.get(SWITCH):
         yield Setting(str(engine.variable_for(SWITCH)), "tool_switch", "true", "false")

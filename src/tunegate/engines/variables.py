@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tunegate.core.masking import SECRET_NAME, URL_PASSWORD, find_secrets
 from tunegate.engines.catalog import Engine, Variable, load_engine, recommended_engines
@@ -29,9 +29,16 @@ PLACEHOLDER = re.compile(
 )
 
 
+ProblemKind = Literal[
+    "changes-model", "conflict", "flag", "ignored", "other-model", "overridden",
+    "random-weights", "refused-option", "rescales", "switched-on", "unknown-flag", "unset",
+    "value",
+]  # fmt: skip
+
+
 class VariableProblem(NamedTuple):
     variable: str
-    kind: str
+    kind: ProblemKind
     """The kinds that stop an engine are listed by the rule shards.variable, and the others by the rules after it."""
     expected: str
     found: str

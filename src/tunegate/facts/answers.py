@@ -7,6 +7,7 @@ from typing import Any
 from tunegate.config.pipeline import SmokeCase, ToolCall
 from tunegate.core.matching import pattern_mismatch, schema_mismatches
 from tunegate.data.calls import Call, schemas_of, without_reasoning
+from tunegate.facts.tables import Check
 
 
 def judged_text(case: SmokeCase | None, text: str) -> str:
@@ -15,7 +16,7 @@ def judged_text(case: SmokeCase | None, text: str) -> str:
     return text.strip() if asks_for_reasoning else without_reasoning(text)
 
 
-def compare(case: SmokeCase, answer: str, call: Call | None = None) -> Iterator[tuple[str, list[str]]]:
+def compare(case: SmokeCase, answer: str, call: Call | None = None) -> Iterator[tuple[Check, list[str]]]:
     """Yield the name of each check that the case asks for, with a list of the ways in which the answer fails it."""
     if case.exact is not None:
         yield "exact", [] if answer == case.exact.strip() else [f"it is not {case.exact!r}"]

@@ -2,8 +2,9 @@
 
 from tunegate.data.prepare import PreparedData
 from tunegate.data.profile import DataProfile
+from tunegate.data.split import Split
 from tunegate.facts import drift, tables
-from tunegate.facts.tables import DataForm, DataSplit, Facts, IdenticalPairs, NotChecked, Situation, Table
+from tunegate.facts.tables import DataForm, DataSplit, Facts, IdenticalPairs, NotChecked, Situation, SplitName, Table
 
 
 def _forms(data: PreparedData) -> list[DataForm]:
@@ -37,7 +38,10 @@ def measure_data(
     if data.rows:
         measured["rows"] = data.rows
     if not data.unreadable and not data.without_template:
-        sides = (("train", data.train, data.held_out), ("held_out", data.held_out, data.train))
+        sides: list[tuple[SplitName, Split, Split]] = [
+            ("train", data.train, data.held_out),
+            ("held_out", data.held_out, data.train),
+        ]
         measured["splits"] = [
             DataSplit(name, len(split), split.rows_also_in(other), *split.repeats(), split.unseen_rows)
             for name, split, other in sides

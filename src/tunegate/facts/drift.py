@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tunegate.data.profile import DataProfile
-from tunegate.facts.tables import DataChange, LabelChange, LengthChange, PartShift, Table
+from tunegate.facts.tables import DataChange, LabelChange, LengthChange, PartShift, Table, TextKind
 
 TABLES = ("data_change", "label_changes", "part_shifts", "length_changes")
 # Dates repeat as labels do, but old ones are meant to drop out.
@@ -50,7 +50,7 @@ def _shift(part: str, ours: dict[str, int], theirs: dict[str, int]) -> PartShift
 
 def measure_drift(new: DataProfile, live: DataProfile, release: str) -> dict[str, Table]:
     parts = list(_label_parts(new, live))
-    lengths = [
+    lengths: list[tuple[TextKind, float, float]] = [
         ("prompt", live.prompt_characters / len(live.pairs), new.prompt_characters / len(new.pairs)),
         ("answer", live.answer_characters / len(live.pairs), new.answer_characters / len(new.pairs)),
     ]

@@ -136,7 +136,7 @@ def _flat_parameters(launch: Launch) -> list[tables.FlatParameter]:
     checkpoint = launch.checkpoint
     names = checkpoint.remember_for_weights("flat", lambda: [n for n in checkpoint.tensors if "flat_param" in n])
     is_whole = has_comparable_tensors(checkpoint) and not tensors.compare_tensors(launch).absent
-    effect = "none" if is_whole and not launch.engine.refuses_extra_tensors else "fatal"
+    effect: tables.Effect = "none" if is_whole and not launch.engine.refuses_extra_tensors else "fatal"
     return [tables.FlatParameter(name, effect) for name in names if FLAT_PARAMETER.search(name)]
 
 

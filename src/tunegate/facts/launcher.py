@@ -6,7 +6,7 @@ from tunegate.artifact.rope import meant_rope_scaling, scaling_type
 from tunegate.engines.catalog import MODEL_FOLDER
 from tunegate.engines.launch import Launch, visible_gpus
 from tunegate.engines.readings import Setting
-from tunegate.engines.variables import VariableProblem
+from tunegate.engines.variables import ProblemKind, VariableProblem
 
 ANSWERED_KINDS = {"settings": ("flag", "unknown-flag"), "config": ("value",)}
 
@@ -23,7 +23,9 @@ def variable_problems(launch: Launch) -> list[VariableProblem]:
     own_scaling = scaling_type(meant_rope_scaling(launch.stored.config))
     if given.get("rope_scaling", own_scaling) != own_scaling:
         # Dynamic scaling of plain RoPE starts only beyond the trained length.
-        kind = "changes-model" if (own_scaling, given["rope_scaling"]) == ("default", "dynamic") else "rescales"
+        kind: ProblemKind = (
+            "changes-model" if (own_scaling, given["rope_scaling"]) == ("default", "dynamic") else "rescales"
+        )
         problems.append(VariableProblem(name("rope_scaling"), kind, f"{own_scaling} RoPE", given["rope_scaling"]))
     if launch.names_hub_model and not launch.fetches_from_hub:
         problems.append(VariableProblem(name("model"), "other-model", MODEL_FOLDER, given["model"]))

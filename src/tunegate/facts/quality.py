@@ -14,6 +14,7 @@ from tunegate.facts.tables import (
     AgainstLive,
     CaseResult,
     CutAnswers,
+    Decider,
     Facts,
     HeldOutLoss,
     Margin,
@@ -39,7 +40,7 @@ def _ratio(loss: float, other: float) -> float:
     return loss / other if other else math.inf if loss else 1.0
 
 
-def _against_live(live: LiveLoss | None, release: str, decider: str) -> Table:
+def _against_live(live: LiveLoss | None, release: str, decider: Decider) -> Table:
     if live is None:
         return []
     if not live.rows:

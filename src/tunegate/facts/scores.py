@@ -1,11 +1,10 @@
 """Puts the scores of the models' answers into the tables of the quality suite."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 from tunegate.config.quality import AFTER_TOOL, FINISHED, NO_CALL, OVERLAP, is_field, metric_of, prefix_of
 from tunegate.core.privacy import Quoting
-from tunegate.facts.tables import Floor, Power, Score, ScoreChange, Table
+from tunegate.facts.tables import Decider, Floor, Power, Score, ScoreChange, Table
 from tunegate.scoring.statistics import NOTABLE_DROP
 from tunegate.store.scores import Scorecard, ScoreLine, shared_score
 
@@ -94,7 +93,7 @@ def _is_free_field(line: ScoreLine) -> bool:
     return is_field(line.score) and all(figure.value < 0.1 for figure in line.figures.values())
 
 
-def decided_by(lines: Sequence[ScoreLine], *, by_preference: bool) -> Literal["answers", "loss", "both"]:
+def decided_by(lines: Sequence[ScoreLine], *, by_preference: bool) -> Decider:
     """Say what can tell whether the new model is worse than the live one. With few rows, it takes both."""
     # DPO often makes the chosen answers less likely too, so where there are pairs their loss says nothing against it.
     if by_preference and any(line.score == "preference" for line in lines):

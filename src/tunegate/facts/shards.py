@@ -171,6 +171,10 @@ def _gpu_features(launch: Launch, limits: Limits) -> Iterator[tables.GpuFeature]
     gpu = str(launch.hardware.gpu)
     for feature, bound in least.items():
         yield tables.GpuFeature(feature, "least", gpu, capability, bound, round(capability - bound, 1))
-    for kind, newest in (("newest", engine.newest_capability), ("newest built", engine.newest_built_capability)):
+    bounds: dict[tables.Bounding, float | None] = {
+        "newest": engine.newest_capability,
+        "newest built": engine.newest_built_capability,
+    }
+    for kind, newest in bounds.items():
         if newest:
             yield tables.GpuFeature("GPU code", kind, gpu, capability, newest, round(newest - capability, 1))

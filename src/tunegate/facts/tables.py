@@ -6,20 +6,32 @@ holds a quantity or a name. Its threshold belongs in the suite.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-from tunegate.artifact.files import Source, StorageProblem
+from tunegate.artifact.files import KINDS, Source, StorageProblem
 from tunegate.artifact.values import TokenRow
 from tunegate.data.measurements import CallProblem, DataRow, DoubledToken, LeftOut, Unreadable
+from tunegate.data.rows import Form
 from tunegate.engines.answer import STEPS, LoadedParameter
 from tunegate.engines.catalog import Loader
+from tunegate.engines.demands import DemandKind
 from tunegate.engines.families import FAMILIES
+from tunegate.engines.limits import LimitKind
 from tunegate.engines.plan import Dtype
 from tunegate.engines.readings import Setting
 from tunegate.engines.sharding import Split
 from tunegate.engines.tensors import ExpectedTensor, ExtraTensor, TensorShape
 from tunegate.engines.variables import Secret, VariableProblem
 
+SplitName = Literal["train", "held_out"]
+TextKind = Literal["prompt", "answer"]
+ResourceKind = Literal["alarm", "bucket", "endpoint", "hub-model", "role", "key", "secret", "subnet", "subnet list"]
+Room = Literal["GPU memory", "memory", "disk"]
+TensorRole = Literal["weight", "lora", "other"]
+Effect = Literal["none", "fatal"]
+Bounding = Literal["least", "newest", "newest built"]
+Check = Literal["exact", "contains", "pattern", "json_schema", "tool_call"]
+Decider = Literal["answers", "loss", "both"]
 Scalar = str | int | float | bool
 
 
@@ -84,14 +96,14 @@ class PartShift(NamedTuple):
 
 
 class LengthChange(NamedTuple):
-    kind: str
+    kind: TextKind
     live_characters: int
     characters: int
     length_ratio: float
 
 
 class DataSplit(NamedTuple):
-    split: str
+    split: SplitName
     rows: int
     rows_also_in_other_split: int
     repeated_rows: int
@@ -109,7 +121,7 @@ class IdenticalPairs(NamedTuple):
 
 
 class DataForm(NamedTuple):
-    form: str
+    form: Form
     rows: int
     rows_without_template: int
     rows_unfit_for_objective: int
@@ -159,7 +171,7 @@ class TensorValues(NamedTuple):
     serving_dtype_limit: float
     range_share: float
     """This is the largest magnitude over the largest value that the serving dtype can hold."""
-    role: str
+    role: TensorRole
     """It is `weight` for a layer's weights or quantization scales, `lora` for an adapter's matrix, or `other`."""
     stored_dimensions: int
 
@@ -214,7 +226,7 @@ class AdapterUpdate(NamedTuple):
 
 class EngineSupport(NamedTuple):
     model_type: str
-    loader: str
+    loader: Loader
     shards: int
     most_shards: int
 
@@ -231,7 +243,7 @@ class EngineRefusal(NamedTuple):
 class EngineTensor(NamedTuple):
     tensor: str
     read_share: float
-    kind: str
+    kind: Literal["read", "skipped", "skipped bias"]
     """It is `read`, `skipped`, or `skipped bias` for a bias, other than zeros, of a layer whose weight was read."""
 
 
@@ -244,7 +256,7 @@ class Compared(NamedTuple):
 
 class FlatParameter(NamedTuple):
     tensor: str
-    effect: str
+    effect: Effect
     """It is `none` if the model is whole without this tensor and the engine ignores it, and otherwise `fatal`."""
 
 
@@ -255,7 +267,7 @@ class PackedRouter(NamedTuple):
 
 class ConfigDemand(NamedTuple):
     key: str
-    kind: str
+    kind: DemandKind
     needed: str
     found: str
     fix: str
@@ -269,14 +281,14 @@ class Placement(NamedTuple):
 
 class EngineNeed(NamedTuple):
     need: str
-    kind: str
+    kind: Literal["buffer", "head", "layers", "shared norm"]
     required: int
     found: int
 
 
 class GpuFeature(NamedTuple):
     feature: str
-    kind: str
+    kind: Bounding
     gpu: str
     capability: float
     bound: float
@@ -291,7 +303,7 @@ class HeadSize(NamedTuple):
 
 class TokenLimit(NamedTuple):
     limit: str
-    kind: str
+    kind: LimitKind
     tokens: int
     ceiling: str
     most_tokens: int
@@ -322,7 +334,7 @@ class ModelFile(NamedTuple):
 
 
 class FileCount(NamedTuple):
-    kind: str
+    kind: Literal["config", "vocabulary", "weight sets", "weights"]
     files: int
     instead: str = "nothing"
     names: str = ""
@@ -350,7 +362,7 @@ class AgainstLive(NamedTuple):
     loss_ratio: float
     p_value: float
     loss_rise: float
-    decided_by: str
+    decided_by: Decider
 
 
 class Uncompared(NamedTuple):
@@ -399,7 +411,7 @@ class ScoreChange(NamedTuple):
     net_worse_rows: int
     lost_share: float
     """The score has fallen by this share of `other_value`."""
-    level: str
+    level: Literal["answer", "field"]
 
 
 class Power(NamedTuple):
@@ -497,7 +509,7 @@ class Repetition(NamedTuple):
 class Comparison(NamedTuple):
     prompt: str
     answer: str
-    check: str
+    check: Check
     mismatches: int
     detail: str
     place: str = ""
@@ -539,7 +551,7 @@ class UnderLoad(NamedTuple):
 
 class AwsResource(NamedTuple):
     name: str
-    kind: str
+    kind: ResourceKind
     expected: str
     found: str
 
@@ -555,7 +567,7 @@ class Quota(NamedTuple):
 class JobRoom(NamedTuple):
     stage: str
     instance: str
-    resource: str
+    resource: Room
     required_gib: float
     available_gib: float
     used_share: float
@@ -580,7 +592,15 @@ class Schema:
     def columns(self, table: str) -> tuple[str, ...]:
         return tuple(self.tables[table]._fields)
 
+    def kind_of(self, table: str, column: str) -> Any:
+        """Return the type of a column's values, or the tuple of those that it can take."""
+        if self.tables[table] is ModelFile and column == "kind":
+            return FILE_KINDS
+        kind = self.tables[table].__annotations__[column]
+        return get_args(kind) if get_origin(kind) is Literal else kind
 
+
+FILE_KINDS = (*KINDS, "skipped-weights", "pickled-weights", "adapter-to-merge", "used-code")
 LOADERS = get_args(Loader)
 ENGINE_CONTEXT: dict[str, type | tuple[str, ...]] = {
     "engine": str,
@@ -702,7 +722,7 @@ SCHEMAS = {
             "power": Power,
             "cut_answers": CutAnswers,
         },
-        {"decided_by": ("answers", "loss", "both"), "earlier_unfinished": int, **SITUATION_CONTEXT},
+        {"decided_by": get_args(Decider), "earlier_unfinished": int, **SITUATION_CONTEXT},
         shared_texts=("place", "split", "release", "setting", "model", "cause", "decided_by", "level"),
     ),
     "smoke": Schema(

@@ -12,7 +12,7 @@ from tunegate.artifact.own_code import code_files
 from tunegate.artifact.rendering import default_template
 from tunegate.engines import prompts, tokenizer_classes
 from tunegate.engines.launch import Launch
-from tunegate.engines.readings import Setting
+from tunegate.engines.readings import Setting, SettingKind
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
@@ -140,7 +140,9 @@ def _stop_tokens(launch: Launch) -> Iterator[Setting]:
     if not any(token is not None for token in obeyed):
         # Any other class has a stop token of its own to fall back on.
         is_generic = checkpoint.tokenizer_config.get("tokenizer_class") in GENERIC_CLASSES
-        kind = "turn_end" if meant and is_generic and not checkpoint.special_token("eos_token") else "stop_tokens"
+        kind: SettingKind = (
+            "turn_end" if meant and is_generic and not checkpoint.special_token("eos_token") else "stop_tokens"
+        )
         yield Setting("eos_token_id", kind, str(meant) if meant else "a stop token", "none")
         return
     # The token that ends a turn is one that the template writes.

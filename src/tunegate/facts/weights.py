@@ -39,7 +39,7 @@ def value_rows(checkpoint: Checkpoint, tensors: list[Tensor], dtype: Dtype) -> I
             )
 
 
-def _role(name: str) -> str:
+def _role(name: str) -> tables.TensorRole:
     if ".lora_" in name:
         return "lora"
     return "weight" if name.endswith(("weight", "scales")) else "other"

@@ -77,7 +77,7 @@ def _suite_problems(suite: Suite) -> Iterator[Problem]:
     yield from _repeated([rule.name for rule in suite.expectations])
     for rule in suite.expectations:
         problems = list(_expectation_problems(rule)) or list(_name_problems(rule, schema))
-        problems = problems or list(_condition_problems(rule, schema))
+        problems = problems or [*_condition_problems(rule, schema), *_value_problems(rule, schema)]
         for problem in problems:
             yield Problem(f"{rule.name}: {problem.key}", problem.message, problem.remedy)
 
@@ -143,3 +143,22 @@ def _condition_problems(rule: Rule, schema: Schema) -> Iterator[Problem]:
                     yield Problem(key, f"It is never {value}.", suggest(value, kind))
             elif (int if isinstance(value, AtLeast) else type(value)) is not kind:
                 yield Problem(key, f"It is never {value!r}.", f"Give a value of the type {kind.__name__}.")
+
+
+def _value_problems(rule: Rule, schema: Schema) -> Iterator[Problem]:
+    """Refuse a value that its column never holds, because the rule would then miss the rows that it is meant for."""
+    compared = [
+        ("kwargs.row_condition", condition["column"]["name"], condition["parameter"])
+        for condition in rule.conditions
+        if condition.get("parameter") is not None
+    ]
+    if "column" in rule.kwargs and "value_set" in rule.kwargs:
+        compared.append(("kwargs.value_set", rule.kwargs["column"], rule.kwargs["value_set"]))
+    for key, column, given in compared:
+        kind = schema.kind_of(rule.meta.table, column)
+        for value in given if isinstance(given, list) else [given]:
+            if isinstance(kind, tuple) and value not in kind:
+                yield Problem(key, f"The column {column} is never {value!r}.", suggest(value, kind))
+            elif kind in (str, int, float) and (kind is str) != isinstance(value, str):
+                remedy = "Put it in quotes." if kind is str else "Write a number, without quotes."
+                yield Problem(key, f"The column {column} is never {value!r}.", remedy)

@@ -2,9 +2,9 @@
 
 import html
 
-from tunegate.facts.tables import SCHEMAS
+from tunegate.facts.tables import SCHEMAS, Schema
 from tunegate.gate.loading import load_gate
-from tunegate.gate.suite import PLACEHOLDER, Rule
+from tunegate.gate.suite import PLACEHOLDER, AtLeast, Rule
 
 INTRODUCTION = """# Rules
 
@@ -18,15 +18,23 @@ def _cell(template: str) -> str:
     return PLACEHOLDER.sub(r"*\1*", text)
 
 
+def _condition(value: object) -> str:
+    if isinstance(value, AtLeast):
+        return f"at least {value.at_least:g}"
+    return " or ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
 def _rows(rule: Rule) -> list[str]:
     meta = rule.meta
-    lenient = " and ".join(
-        f"{name} is {' or '.join(map(str, value)) if isinstance(value, list) else value}"
-        for name, value in meta.warns_when.items()
-    )
+    lenient = " and ".join(f"{name} is {_condition(value)}" for name, value in meta.warns_when.items())
     severity = rule.finding_severity + (f", or warning if {lenient}" if lenient else "")
     rows = [f"| `{rule.name}` | {severity} | {_cell(meta.message)} | {_cell(meta.remedy)} |"]
     return rows + [f"| | | {_cell(other.message or '')} | {_cell(other.remedy or '')} |" for other in meta.wordings]
+
+
+def _columns(schema: Schema, table: str) -> list[str]:
+    kinds = {column: schema.kind_of(table, column) for column in schema.columns(table)}
+    return [f"{column} ({' / '.join(kind)})" if isinstance(kind, tuple) else column for column, kind in kinds.items()]
 
 
 def reference_page() -> str:
@@ -36,7 +44,7 @@ def reference_page() -> str:
         lines += [f"## {name}", "", "| Rule | Severity | Finding | Remedy |", "|---|---|---|---|"]
         lines += [row for rule in suite.expectations for row in _rows(rule)]
         lines += ["", "| Table | Columns |", "|---|---|"]
-        lines += [f"| `{table}` | {', '.join(schema.columns(table))} |" for table in schema.tables]
+        lines += [f"| `{table}` | {', '.join(_columns(schema, table))} |" for table in schema.tables]
         lines += ["", f"Context values: {', '.join(schema.context) or 'none'}.", ""]
     return "\n".join(lines)
 

@@ -14,7 +14,7 @@ from tunegate.backends.sagemaker.client import Denied
 from tunegate.backends.sagemaker.endpoints import describe
 from tunegate.backends.sagemaker.prices import hourly_prices
 from tunegate.core.errors import TransientFailure
-from tunegate.facts.tables import AwsResource, Quota
+from tunegate.facts.tables import AwsResource, Quota, ResourceKind
 
 Value = TypeVar("Value")
 SERVICE = "sagemaker.amazonaws.com"
@@ -41,7 +41,7 @@ class Lookups:
 
     def resources(self, alarms: list[str], *, serves: bool, has_instances: bool) -> Iterator[AwsResource]:
         account, settings = self.account, self.account.settings
-        looks: list[tuple[str, str, str, Callable[[], str]]] = [
+        looks: list[tuple[ResourceKind, str, str, Callable[[], str]]] = [
             ("bucket", account.bucket, account.aws.region, self._bucket),
         ]
         if has_instances:

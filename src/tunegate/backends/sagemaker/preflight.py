@@ -12,7 +12,7 @@ from tunegate.backends.sagemaker.job_instances import require_fit
 from tunegate.backends.sagemaker.lookups import Lookups
 from tunegate.config.pipeline import Pipeline
 from tunegate.engines.instances import GIB, instances
-from tunegate.facts.tables import AwsResource, Cost, Facts, JobRoom, NotChecked, Table
+from tunegate.facts.tables import AwsResource, Cost, Facts, JobRoom, NotChecked, Room, Table
 from tunegate.smoke.load import MOST_SECONDS as LOAD_SECONDS
 
 
@@ -39,7 +39,7 @@ def _price(lookups: Lookups, pipeline: Pipeline, demands: Sequence[Demand], work
 
 
 def _room(pipeline: Pipeline, demands: Sequence[Demand], work: Workload) -> Iterator[JobRoom]:
-    def row(demand: Demand, resource: str, required: float, available: float, parts: str = "") -> JobRoom:
+    def row(demand: Demand, resource: Room, required: float, available: float, parts: str = "") -> JobRoom:
         sizes = (round(required / GIB, 1), round(available / GIB, 1))
         return JobRoom(demand.stage, demand.instance, resource, *sizes, required / available, parts)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tunegate.artifact.headers import SINGLE_FILE
 from tunegate.engines.launch import Launch
-from tunegate.engines.readings import Setting
+from tunegate.engines.readings import Setting, SettingKind
 
 DEFAULT_TASKS = {"causal": "text-generation", "seq2seq": "text2text-generation"}
 # The toolkit infers the task from a class name with one of these endings.
@@ -19,7 +19,7 @@ def weight_form(launch: Launch) -> Iterator[Setting]:
         "sharded .bin files": any(name != SINGLE_PICKLE for name in pickles),
         "safetensors": bool(launch.checkpoint.weight_files) or SINGLE_FILE in launch.stored.files.sizes,
     }
-    kind = "fetched_weights" if launch.fetches_from_hub else "loaded_weights"
+    kind: SettingKind = "fetched_weights" if launch.fetches_from_hub else "loaded_weights"
     accepted = launch.engine.fetched_weights if launch.fetches_from_hub else launch.engine.loaded_weights
     if forms := [form for form, is_there in present.items() if is_there]:
         form = next((form for form in forms if form in accepted), forms[0])

@@ -6,7 +6,7 @@ The sources in vLLM are `_get_and_verify_max_len` in config/model.py and `get_ba
 from tunegate.artifact.rope import meant_rope_scaling, scaling_type
 from tunegate.engines.instances import GIB
 from tunegate.engines.launch import Launch
-from tunegate.engines.limits import Bound, Limits, context_tokens, limit_name
+from tunegate.engines.limits import Bound, LimitKind, Limits, context_tokens, limit_name
 from tunegate.engines.variables import FIT_TO_MEMORY
 
 
@@ -29,7 +29,7 @@ def token_limits(launch: Launch) -> Limits:
     sequences_name = limit_name(launch, "max_batch_size")
     bounds = [Bound("launcher", sequences_name, sequences, limit_name(launch, "max_prefill_tokens"), prefill)]
     if context and "config_overrides" not in given:  # Overrides are the usual way to extend the context.
-        kind = "context" if given.get("allow_long") else "launcher"
+        kind: LimitKind = "context" if given.get("allow_long") else "launcher"
         bounds.append(Bound(kind, limit_name(launch, "max_total_tokens"), total, "the model's context", context))
     total = min(prefill, default) if total == FIT_TO_MEMORY else total
     return Limits(
