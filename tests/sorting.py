@@ -31,7 +31,6 @@ def write_pipeline(folder, base, rows=ROWS, **sections):
         "model": str(base),
         "data": {"train": "rows.jsonl", "held_out_fraction": 0.25},
         "train": {"sft": OPTIONS},
-        "quality": {"regression": "block"},
     }
     (folder / "tunegate.yaml").write_text(json.dumps(settings | sections))
     return folder / "tunegate.yaml"

@@ -93,9 +93,10 @@ def test_bad_data_and_a_worse_shipped_model_leave_the_live_release_alone(base, t
     places = [page.index(f'id="{section}"') for section in ("scores", "worse", "confusions", "history", "gates")]
     assert places == sorted(places)
     assert "<th>Reference</th>" in page
-    assert run_markdown(run.record).split("\n\n")[2].startswith("| Score | Live | New | New less live |")
-    assert approval_markdown(run.record).startswith("**Scores:** ")
-    assert "%, live " in approval_markdown(run.record)
+    assert "\n\n| Score | Live | New | New less live |" in run_markdown(run.record)
+    worst = "The new model is significantly worse than the live one: label goes from 100% to 0% on "
+    assert run_markdown(run.record).split("\n\n")[1].startswith(worst)
+    assert approval_markdown(run.record).startswith(worst)
     assert_untouched(first)
 
 
@@ -170,6 +171,7 @@ def test_the_plan_says_what_was_chosen(base, tmp_path):
         ("quality.metrics=['nowhere:score']", "cannot be imported"),
         ("quality.min={exact: 80}", "Write 80% as 0.8"),
         ("quality.cases=[{prompt: Hi, exakt: a}]", r"quality.cases\[0\].exakt"),
+        ("quality.cases=[{prompt: Hi, json_schema: {items: {$ref: '#/$defs/a'}}}]", "leads to no part"),
         ("quality.cases=absent.csv", "There is no file"),
         ("quality.judge={url: 'https://me:pw@host/v1'}", "may hold a secret"),
         ("quality.judge={url: 'http://127.0.0.1:9', key_variable: sk-abc}", "not the key"),

@@ -1,12 +1,19 @@
 """Prefect's UI and the report, in Chromium."""
 
+import json
+import re
 import shutil
+import subprocess
 
 import httpx
 import pytest
+from judging import answered, conversation, judge
 from playwright.sync_api import expect, sync_playwright
-from test_flow import records, server, wait_for  # noqa: F401
+from test_flow import PREFECT, records, server, wait_for  # noqa: F401
 from test_report import HOSTILE, hostile_run
+from test_unattended import told  # noqa: F401
+
+from tunegate.report.page import write_report
 
 pytestmark = pytest.mark.full
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -93,3 +100,67 @@ def test_a_custom_run_from_the_form_fails_and_is_retried_without_retraining(serv
     expect(page.locator("#answers")).to_contain_text("all systems go")
     page.set_viewport_size({"width": 390, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def broken_words(page):
+    """List the words of up to 20 letters in tables that lie on more than one line."""
+    return page.evaluate(
+        """() => [...document.querySelectorAll("td, th")].flatMap(cell => {
+            const texts = document.createTreeWalker(cell, NodeFilter.SHOW_TEXT), broken = [];
+            while (texts.nextNode())
+                for (const word of texts.currentNode.data.matchAll(/(?<![^\\s])[\\w.%]{2,20}(?![^\\s])/g)) {
+                    const range = new Range();
+                    range.setStart(texts.currentNode, word.index);
+                    range.setEnd(texts.currentNode, word.index + word[0].length);
+                    if (range.getClientRects().length > 1) broken.push(word[0]);
+                }
+            return broken;
+        })"""
+    )
+
+
+def test_on_a_phone_no_table_breaks_a_word(page, gate):
+    rows = [conversation(n, json.dumps({"category": "subscriptions", "urgent": n < 9})) for n in range(40)]
+    texts = {"base": "Unfortunately", "live": "subscriptions", "tuned": "cancellations"}
+    results = {role: answered(rows, [[json.dumps({"category": text})]] * 40) for role, text in texts.items()}
+    run = hostile_run()
+    run.record.gates["quality"], run.record.scorecard = judge(gate, rows, **results)
+    run.record.serving = "tgi:3.3.6 on ml.g5.xlarge"
+    write_report(run)
+    page.set_viewport_size({"width": 360, "height": 800})
+    page.goto(run.report.as_uri())
+    page.screenshot(path="phone.png", full_page=True)
+    assert (broken_words(page), page.evaluate("document.documentElement.scrollWidth")) == ([], 360)
+    expect(page.locator("header")).to_contain_text("judged for tgi:3.3.6 on ml.g5.xlarge")
+    expect(page.locator("#worse h2")).to_contain_text("40, of which the worst are shown")
+
+
+def test_the_notifications_link_leads_to_a_form_that_wants_a_decision_in_both_uis(server, told, page, home):  # noqa: F811
+    approval = 'overrides=["serve.approval=true"]'
+    subprocess.run([PREFECT, "deployment", "run", "train-and-serve", "--param", approval], env=server.env, check=True)
+    wait_for(lambda: told and server.latest_run()["state_type"] == "PAUSED")
+    link = re.search(r"Prefect: (\S+)", told[0]["body"])[1]
+    assert told[0]["body"].splitlines()[1].startswith("The new model scores no lower than its base")
+
+    def submit_untouched(button):
+        expect(page.get_by_text("The new model scores no lower than its base")).to_be_visible(timeout=60_000)
+        page.get_by_role("button", name=button).last.click()
+        expect(page.get_by_text("required").first).to_be_visible(timeout=30_000)
+        page.screenshot(path=f"{button}.png")
+        assert server.latest_run()["state_type"] == "PAUSED"
+
+    page.goto(link.replace("/runs/", "/v2/runs/"))
+    page.get_by_role("button", name="Open menu").first.click()
+    page.get_by_role("menuitem", name="Resume").click()
+    submit_untouched("Resume")
+
+    page.context.clear_cookies()
+    page.goto(link)
+    assert "/v2/" not in page.url
+    page.get_by_role("button", name="Resume").first.click()
+    submit_untouched("Submit")
+    page.locator(".p-modal .p-select-button").first.click()
+    page.get_by_role("option", name="Release it").click()
+    page.get_by_role("button", name="Submit").click()
+    wait_for(lambda: server.latest_run()["state_type"] == "COMPLETED")
+    assert [record["approval"] for record in records(home)] == ["Approved."]

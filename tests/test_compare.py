@@ -2,7 +2,10 @@
 
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import reference
@@ -12,7 +15,9 @@ import torch
 from test_metrics import rows_of, values
 from tiny import command
 
+from tunegate.api.comparing import compare
 from tunegate.api.contenders import open_contenders
+from tunegate.config.compare_options import CompareOptions
 from tunegate.config.pipeline import Quality
 from tunegate.core.errors import ConfigError, StageFailed, TransientFailure
 from tunegate.data.encode import encode_rows
@@ -175,3 +180,53 @@ def test_a_key_goes_to_one_server_alone(api, monkeypatch):
     assert [result.turns[0].text for result in with_key(rows_of(["rain"]), 9).results.values()] == ["rain"]
     with pytest.raises(StageFailed, match="None is wrong"):
         without_key(rows_of(["rain"]), 9)
+
+
+def asked(api, count=6):
+    (contender,) = open_contenders([api.url])
+    return [result.turns[0].text for result in contender(rows_of(["rain"] * count), 9).results.values()]
+
+
+def test_a_refusal_is_a_wrong_answer_only_if_the_prompt_is_too_long(api):
+    def refusing(words):
+        return lambda body: (400, words) if body["messages"][0]["content"] == "q3" else (200, "rain")
+
+    api.reply = refusing("This model's maximum context length is 4096 tokens.")
+    assert asked(api) == ["rain"] * 3 + [""] + ["rain"] * 2
+    api.reply = refusing("Your credit balance is too low.")
+    with pytest.raises(StageFailed, match="credit balance"):
+        asked(api)
+
+
+@pytest.mark.parametrize("status", [500, 429])
+def test_a_passing_failure_is_tried_again_after_the_pause_that_it_names(api, monkeypatch, status):
+    pauses, api.headers = [], {"Retry-After": "45"}
+    monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(sleep=pauses.append, time=time.time))
+    api.reply = lambda _: (status, "later") if len(api.requests) == 1 else (200, [{"type": "text", "text": "rain"}])
+    assert (asked(api), pauses) == (["rain"] * 6, [45])
+
+
+def test_every_turn_and_every_call_of_an_endpoint_is_read(api):
+    calls = [{"function": {"name": "find", "arguments": json.dumps({"n": n})}} for n in (1, 2)]
+    turns = [
+        {"role": "user", "content": "Find both."},
+        {"role": "assistant", "content": "", "tool_calls": calls},
+        {"role": "tool", "content": "found"},
+        {"role": "assistant", "content": "Here."},
+    ]
+    called = {"choices": [{"message": {"content": None, "tool_calls": calls}, "finish_reason": "tool_calls"}]}
+    api.reply = lambda body: (200, called if len(body["messages"]) == 1 else "Gone.")
+    rows = tiny.write_rows(Path("rows.jsonl"), [{"messages": turns, "tools": [{"name": "find"}]}])
+    comparison = compare([api.url], CompareOptions(data=str(rows), metric="tool_call,exact"))
+    assert comparison.to_dict()["models"][0]["answers"] == {"tool_call": 1, "tool_call.none": 1, "after_tool.exact": 0}
+
+
+def test_one_failure_ends_the_asking_while_other_requests_hang():
+    over = threading.Event()
+
+    def ask(number):
+        return over.wait(600) if number else 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        chat_api.in_parallel(ask, [1, 0, 1])
+    over.set()

@@ -274,6 +274,6 @@ def test_more_ranks_than_gpus_is_refused(settings, gpus):
 
 def test_a_missing_extra_gives_the_command_that_installs_it():
     without_trl = "import sys; sys.modules['trl'] = None; from tunegate.cli.main import main; main()"
-    done = subprocess.run([sys.executable, "-c", without_trl, "run"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", without_trl, "demo"], capture_output=True, text=True)
     assert done.returncode == 2
     assert "-m pip install 'tunegate[train]==" in done.stderr

@@ -170,7 +170,7 @@ def test_the_gates_judge_the_quantized_model_and_training_is_reused(base, tmp_pa
 @full
 @pytest.mark.downloads
 def test_the_demo_in_fp8_passes_its_gates():
-    done = tiny.command("run", "--json", "--set=export.quantize=fp8", f"--set=revision={tiny.DEMO_REVISION}")
+    done = tiny.command("demo", "--json", "--set=export.quantize=fp8", f"--set=revision={tiny.DEMO_REVISION}")
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert tiny.checkpoint(Path(result["artifact"])).packing.has_fp8

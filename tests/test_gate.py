@@ -278,3 +278,19 @@ def test_model_output_stays_text_in_markdown():
     markdown = report_markdown("smoke", Report(findings=[Finding(rule="r", subject="s", message=hostile, remedy="f")]))
     page = MarkdownIt("commonmark").enable("table").render(markdown)
     assert "<td>&lt;script&gt;x&lt;/script&gt; | ![a](http://h/a) **b** _c_ `d` # e lm_head</td>" in page
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "words"),
+    [("kind", "rows", "Did you mean 'row'"), ("kind", ["row", "Reasoning"], "'reasoning'"), ("key", 7, "in quotes")],
+)
+def test_a_condition_that_could_never_hold_is_refused(tmp_path, column, value, words):
+    operator = "IN" if isinstance(value, list) else "=="
+    condition = {"type": "comparison", "column": {"name": column}, "operator": operator, "parameter": value}
+    meta = {"rule": "mine", "table": "left_out", "may_be_empty": True, "message": "No.", "remedy": "Mend it."}
+    values = value if operator == "IN" else [value]
+    for kwargs in ({"value_set": ["a"], "row_condition": condition}, {"column": column, "value_set": values}):
+        rule = {"type": "expect_column_values_to_not_be_in_set", "kwargs": {"column": "key"} | kwargs, "meta": meta}
+        (tmp_path / "mine.yaml").write_text(json.dumps({"name": "data", "expectations": [rule]}))
+        with pytest.raises(ConfigError, match=words):
+            load_suite(tmp_path / "mine.yaml")

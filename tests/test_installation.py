@@ -73,13 +73,13 @@ def test_the_demo_runs_from_the_wheel_once_its_extra_is_installed(wheel, tmp_pat
     rules = {finding["rule"] for finding in json.loads(checked.stdout)["findings"] if finding["severity"] == "error"}
     assert rules == {"shards.attention-heads", "shards.kv-heads"}
 
-    refused = subprocess.run([tunegate, "run", "--json"], capture_output=True, text=True)
+    refused = subprocess.run([tunegate, "demo", "--json"], capture_output=True, text=True)
     assert refused.returncode == 2
     advised = json.loads(refused.stdout)["findings"][0]["remedy"].removeprefix("Run: ")
     subprocess.run([*shlex.split(advised), "--quiet"], check=True)
 
     done = subprocess.run(
-        [tunegate, "run", "--json", f"--set=revision={DEMO_REVISION}"], capture_output=True, text=True
+        [tunegate, "demo", "--json", f"--set=revision={DEMO_REVISION}"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)

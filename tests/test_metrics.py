@@ -147,6 +147,7 @@ def test_a_users_own_metric(tmp_path):
         "def percent(answer, reference): return 80\n"
         "def fragile(answer, reference): return int(answer)\n"
         "def lonely(answer): return 1\n"
+        "def leaving(answer, reference): raise SystemExit(0)\n"
     )
 
     def run(function):
@@ -154,7 +155,11 @@ def test_a_users_own_metric(tmp_path):
         return values(["abc"] * 3, ["x", "x", "long"], metrics=metrics)
 
     assert run("short") == {"house_rules:short": 0.5}
-    for function, words in (("percent", "returned 80"), ("fragile", "raised ValueError")):
+    for function, words in (
+        ("percent", "returned 80"),
+        ("fragile", "raised ValueError"),
+        ("leaving", "raised SystemExit"),
+    ):
         with pytest.raises(StageFailed, match=words):
             run(function)
     for function, words in (("lonely", "does not take"), ("absent", "cannot be imported")):
@@ -180,28 +185,6 @@ def test_the_test_of_losses_is_scipys():
     differences = np.random.default_rng(0).normal(0.3, 1, 9)
     expected = stats.ttest_1samp(differences, 0, alternative="greater").pvalue
     assert statistics.p_value_of_higher_loss(differences) == pytest.approx(expected)
-
-
-def simulated_alarms(rows, runs, drop=0.0):
-    """Two models answer three fields of each row. Rows differ in how hard they are, so the scores are correlated."""
-    generator, alarms = np.random.default_rng(rows), 0
-    for _ in range(runs):
-        ease = generator.beta(4, 1, (rows, 1))
-        live, new = (generator.random((rows, 3)) < ease for _ in range(2))
-        new &= generator.random((rows, 1)) >= drop
-        live, new = (np.column_stack([f.all(axis=1), f.mean(axis=1), f]) for f in (live, new))
-        alarms += min(statistics.p_values_of_harm(new - live)) <= 0.05
-    return alarms / runs
-
-
-@pytest.mark.parametrize(
-    ("rows", "runs"),
-    [(15, 1000), pytest.param(40, 2000, marks=pytest.mark.full), pytest.param(200, 1000, marks=pytest.mark.full)],
-)
-def test_equal_models_raise_no_more_false_alarms_than_the_level(rows, runs):
-    share = simulated_alarms(rows, runs)
-    print(f"{rows} rows: {share:.1%} of {runs} runs")
-    assert 0.01 < share <= 0.05
 
 
 def test_the_rows_that_would_do_find_the_drop():

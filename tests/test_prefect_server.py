@@ -2,6 +2,8 @@
 
 import asyncio
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -80,7 +82,14 @@ def test_up_says_when_the_schedule_is_paused(base, home, tmp_path):
         (deployment,) = httpx.post(f"{first.api}/deployments/filter", timeout=60).json()
         schedule = f"{first.api}/deployments/{deployment['id']}/schedules/{deployment['schedules'][0]['id']}"
         httpx.patch(schedule, json={"active": False}, timeout=60).raise_for_status()
+    path.write_text(path.read_text().replace("0 3 1 1 *", "0 4 1 1 *"))
     with running_prefect(home) as second:
         (deployment,) = httpx.post(f"{second.api}/deployments/filter", timeout=60).json()
-        assert not deployment["schedules"][0]["active"]
+        (edited,) = deployment["schedules"]
+        assert (edited["schedule"]["cron"], edited["active"]) == ("0 4 1 1 *", False)
+        deploy = [sys.executable, "-m", "prefect", "--no-prompt", "deploy", "--name", "default"]
+        path.write_text(path.read_text().replace("0 4 1 1 *", "0 5 1 1 *"))
+        subprocess.run(deploy, env=second.env, check=True)
+        (edited,) = httpx.post(f"{second.api}/deployments/filter", timeout=60).json()[0]["schedules"]
+        assert (edited["schedule"]["cron"], edited["active"]) == ("0 5 1 1 *", False)
         assert "Its schedule is paused" in Path("up.log").read_text()

@@ -24,11 +24,12 @@ from tunegate.evaluate.job import Evaluation, LiveLoss, ProbeAnswers, Reproducti
 from tunegate.facts.data import measure_data
 from tunegate.facts.quality import measure_quality
 from tunegate.facts.smoke import measure_smoke
-from tunegate.facts.tables import Situation
+from tunegate.facts.tables import Situation, Uncompared
 from tunegate.facts.training import measure_training
 from tunegate.scoring.scorecard import make_scorecard
 from tunegate.smoke.client import Reply
 from tunegate.smoke.probes import Probe, SmokePlan
+from tunegate.store.scores import Endings, Scorecard
 from tunegate.store.sizing import LoadResult
 from tunegate.train.job import LoggedLoss, RankShare, TrainResult
 
@@ -173,14 +174,27 @@ def training_facts(folder, loss=1.0, change=0.1, value=0.1, trained=1, ranks=2, 
 def quality_facts(
     folder, tuned=1.0, live=1.0, answer="yes", drift=0.01, separation=2.0, margin=1.0, has_ended=True, objective="sft"
 ):
-    results = {"base": {"row": RowResult(margin=0)}, "tuned": {"row": RowResult(margin=margin, has_ended=has_ended)}}
+    results = {"base": {"row": RowResult(margin=0)}, "tuned": {"row": RowResult(margin=margin)}}
     evaluation = Evaluation(
         **{"rows": 1, "tokens": 5, "base_loss": 2, "tuned_loss": tuned, "case_answers": [answer], "results": results},
         live=LiveLoss(rows=2, live_loss=live, tuned_loss=tuned, differences=[tuned - live] * 2),
         reproduction=Reproduction(drift=drift, noise=0.01, separation=separation, weight_bits=16),
     )
     settings = Quality(cases=[SmokeCase(prompt="Well?", exact="yes")])
-    return measure_quality(evaluation, settings, "run-1", situation=Situation(objective))
+    card = Scorecard(endings={"tuned": Endings(answers=1, cut=int(not has_ended), blank=0)})
+    return measure_quality(evaluation, settings, "run-1", card, situation=Situation(objective))
+
+
+def overlap_facts(folder, on):
+    answers = {"tuned": "?", "live": "Thank you"}
+    card = make_scorecard(
+        {on: {role: scored(["Thank you!"] * 9, [text] * 9, "chrf") for role, text in answers.items()}}
+    )
+    return measure_quality(Evaluation(rows=9, tokens=5, base_loss=2, tuned_loss=1), Quality(), "run-1", card)
+
+
+def uncompared_facts(folder):
+    return measure_quality(None, live=Uncompared("run-1", "its files are gone"))
 
 
 def live_rows_facts(folder):
@@ -215,6 +229,7 @@ def chat(*roles):
 
 
 LONG_ROW = {"prompt": "why " * 100, "completion": "because"}
+SAME_PAIR = {"prompt": "why?", "chosen": "because", "rejected": "because"}
 OTHER_FAULTS = [
     ("data.readable", data_facts, {"rows": [*ROWS, {"question": "?"}]}, "line 41"),
     ("data.enough-rows", data_facts, {"rows": []}, "0 rows"),
@@ -249,7 +264,13 @@ OTHER_FAULTS = [
     ("training.first-loss", training_facts, {"loss": 0.0}, "overflowed"),
     ("quality.beats-live", quality_facts, {"live": 0.9}, "loss of 0.9"),
     ("quality.margin-rises", quality_facts, {"margin": -1, "objective": "dpo"}, "from 0 to -1"),
-    ("quality.answers-end", quality_facts, {"has_ended": False}, "1 of the new model's 1"),
+    ("quality.answers-end", quality_facts, {"has_ended": False}, "1 answers, 1 were cut off"),
+    ("quality.overlap-as-live", overlap_facts, {"on": "held_out"}, "by 0 on average"),
+    ("quality.no-overlap-regression", overlap_facts, {"on": "live"}, "On the 9 rows"),
+    ("quality.live-compared", uncompared_facts, {}, "its files are gone"),
+    ("data.rows-to-score", data_facts, {"held_out": ROWS[:3]}, "all 3 held-out rows"),
+    ("data.pairs-differ", data_facts, {"rows": [*sorting.PAIRS, SAME_PAIR]}, "1 of the 161"),
+    ("data.most-pairs-differ", data_facts, {"rows": [sorting.PAIRS[0], SAME_PAIR, SAME_PAIR]}, "2 of the 3"),
     ("quality.min", score_facts, {"min": {"exact": 0.5}}, "asks for 0.5"),
     ("quality.answers-as-live", score_facts, {}, "11 rows got worse"),
     ("quality.answers-as-base", score_facts, {"other": "base"}, "its base 1"),
@@ -293,7 +314,8 @@ OTHER_FAULTS = [
     ("smoke.as-expected", smoke_facts, {"pattern": r"^\d"}, "does not match"),
     ("smoke.as-expected", smoke_facts, {"json_schema": {}}, "it is not JSON"),
     ("smoke.as-expected", smoke_facts, {"json_schema": {"required": ["a"]}, "text": "{}"}, "'a' is a required"),
-    ("smoke.as-expected", smoke_facts, {"json_schema": {"$ref": "other.json"}, "text": "{}"}, "not part of it"),
+    ("smoke.as-expected", smoke_facts, {"json_schema": {"$ref": "#"}, "text": "{}"}, "without end"),
+    ("smoke.as-expected", smoke_facts, {"pattern": r"^(\w|\w\w|\s)*$", "text": "ab" * 60 + "!"}, "nested repeats"),
 ]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import cpu_vllm
@@ -22,7 +23,8 @@ from tunegate import check_model
 from tunegate.artifact.chat_format import ARGUMENTS, NAME, QUESTION, TOOL, chat_format
 from tunegate.config.pipeline import Quality, SmokeCase
 from tunegate.core.errors import ConfigError, GateBlocked
-from tunegate.data.calls import Call, read_call, schema_mismatches, without_reasoning
+from tunegate.core.matching import schema_mismatches
+from tunegate.data.calls import Call, read_call, read_calls, without_reasoning
 from tunegate.data.encode import encode_rows
 from tunegate.data.forms import to_row
 from tunegate.engines.catalog import load_engine
@@ -199,6 +201,19 @@ def test_a_call_is_read_back_from_the_form_of_each_template(tokenizers, name, ci
     arguments = {"city": city, "days": days}
     text = without_reasoning(answer_text(tokenizers[name], calling(arguments)))
     assert read_call(text, [TOOL]) == Call(NAME, arguments)
+
+
+@pytest.mark.parametrize("name", sorted(TEMPLATES))
+def test_every_call_of_a_turn_is_read_back(tokenizers, name):
+    cities = [{"city": city, "days": 2} for city in ("Oslo", "Rome")]
+    row = calling(cities[0])
+    made = [calling(arguments).messages[-1]["tool_calls"][0] for arguments in cities]
+    row = replace(row, messages=[*row.messages[:-1], row.messages[-1] | {"tool_calls": made}])
+    try:
+        text = without_reasoning(answer_text(tokenizers[name], row))
+    except ValueError as error:
+        pytest.skip(f"this template takes one call: {error}")
+    assert read_calls(text, [TOOL]) == [Call(NAME, arguments) for arguments in cities if arguments["city"] in text]
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def test_people_are_told_and_asked(server, told, home):  # noqa: F811
         assert not Releases.load("tiny").in_state("live")
         if not approves:
             assert "in progress" in command("run", env=server.env).stdout
-        answer(server, flow_run, approve=approves, reason="Ann says so")
+        answer(server, flow_run, decision="Release it" if approves else "Turn it down", reason="Ann says so")
     assert server.run_deployment("train-and-serve").returncode == 0
     assert [message["subject"].removeprefix("tiny: ") for message in told] == [
         *("Blocked at plan", "Failed", "Waiting for approval", "Failed", "Blocked at approval"),

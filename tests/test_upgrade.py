@@ -1,4 +1,4 @@
-"""An upgrade of tunegate repeats no work, and what release 0.1.1 left running stays under control."""
+"""An upgrade of tunegate repeats no work, and what an earlier release left running stays under control."""
 
 import json
 import os
@@ -6,12 +6,16 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from functools import cache, partial
 from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
+import sorting
 import tiny
+from judging import conversation
 from pydantic import create_model
+from test_quality import blocked_by
 from test_reruns import ON_AWS, reused
 from test_sagemaker_jobs import job_names
 from test_sagemaker_release import live_answer
@@ -25,13 +29,14 @@ from tunegate.core import loopback
 from tunegate.core.versions import LIBRARIES, library_versions
 from tunegate.data.rows import Row
 from tunegate.engines.plan import ServingPlan
-from tunegate.evaluate.job import EvaluateJob
+from tunegate.evaluate.answer_cache import AnswerCache
+from tunegate.evaluate.job import EvaluateJob, row_key
 from tunegate.export.plan import Tuning
 from tunegate.store.reuse import Key
 from tunegate.train.job import Answer, TrainedProbe
 from tunegate.train.settings import Hardware, Machine, lora_options, sft_options
 
-RELEASED_COMMIT = "141aeab"
+RELEASED_COMMITS = {"0.1.1": "141aeab", "0.2.0": "fadef1f"}
 # That commit's own code gave these for the inputs of `all_keys`, with nothing to evaluate.
 KEYS_OF_0_1_1 = {
     "train": "e5ac18a42f8dea",
@@ -47,6 +52,7 @@ CURRENT_KEYS = {
     "export job": "bc7dff35f4d150",
     "release": "dbfc8f09ddbea3-96eeee366d24be",
 }
+BLOCKING_KEY_OF_0_2 = "f051bd339110b6-96eeee366d24be"
 SERVE = {"smoke": {"cases": [{"prompt": "hi"}]}, "autoscaling": {"max_count": 2}}
 
 
@@ -157,30 +163,34 @@ def test_only_what_decides_the_weights_is_in_the_training_key(versions):
 
 @pytest.fixture(scope="session")
 def released_code(tmp_path_factory):
-    """The source and tests of release 0.1.1, laid out so that PYTHONPATH puts them before the installed package."""
+    return cache(partial(_released_code, tmp_path_factory))
+
+
+def _released_code(tmp_path_factory, version):
+    """The source and tests of a release, laid out so that PYTHONPATH puts them before the installed package."""
     folder, root = tmp_path_factory.mktemp("released"), Path(__file__).parents[1]
-    archive = subprocess.run(["git", "-C", root, "archive", RELEASED_COMMIT], capture_output=True)
+    archive = subprocess.run(["git", "-C", root, "archive", RELEASED_COMMITS[version]], capture_output=True)
     if archive.returncode:
         pytest.skip("this copy of the source has no git history")
     subprocess.run(["tar", "x", "-C", folder], input=archive.stdout, check=True)
     shutil.move(folder / "configs", folder / "src" / "tunegate")
-    installed, record = distribution("tunegate"), folder / "src" / "tunegate-0.1.1.dist-info"
+    installed, record = distribution("tunegate"), folder / "src" / f"tunegate-{version}.dist-info"
     record.mkdir()
     metadata = installed.read_text("METADATA") or installed.read_text("PKG-INFO")
-    (record / "METADATA").write_text(metadata.replace(f"Version: {installed.version}", "Version: 0.1.1"))
+    (record / "METADATA").write_text(metadata.replace(f"Version: {installed.version}", f"Version: {version}"))
     return folder
 
 
 @pytest.fixture
 def run_released(released_code, home):
-    def run(path, *overrides):
-        paths = [released_code / "src", released_code / "tests", os.environ["PYTHONPATH"]]
+    def run(path, *overrides, version="0.1.1"):
+        paths = [released_code(version) / "src", released_code(version) / "tests", os.environ["PYTHONPATH"]]
         script = "import sys, pathlib, tiny; tiny.run_stages(pathlib.Path(sys.argv[1]), *sys.argv[2:])"
         env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
         subprocess.run([sys.executable, "-c", script, path, *overrides], env=env, check=True)
         record = json.loads(max(home.glob("pipelines/*/runs/*/run.json")).read_text())
-        assert record["versions"]["tunegate"] == "0.1.1"
-        assert "inputs_key" not in record
+        assert record["versions"]["tunegate"] == version
+        assert "split_system" not in record
         return record
 
     return run
@@ -200,6 +210,45 @@ def test_a_home_of_0_1_1_is_taken_over_without_training(run_released, base, tmp_
     assert old["run_id"] in command("rollback").stdout
     assert command("down", "--yes").returncode == 0
     assert not loopback.is_answering(f"{url}/health")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "data", [{"system": "Sort it."}, {"held_out": "golden.jsonl"}], ids=lambda data: next(iter(data))
+)
+def test_a_home_of_0_2_is_not_retrained_and_its_successor_is_compared(run_released, base, tmp_path, data):
+    tiny.write_rows(tmp_path / "golden.jsonl", sorting.ROWS[:20])
+    sections = {"data": {"train": "rows.jsonl"} | data, "quality": {"regression": "block"}}
+    path = sorting.write_pipeline(tmp_path, base, sorting.ROWS[20:], **sections)
+    old = run_released(path, version="0.2.0")
+    first = tiny.run_stages(path).record
+    if "system" in data:  # Its template did not supply the system prompt, so it is exported and released again.
+        assert (first.reused_from("train"), first.reused_from("export")) == (old["run_id"], None)
+        assert tiny.run_stages(path).record.up_to_date_with == first.run_id
+    else:
+        assert first.up_to_date_with == old["run_id"]
+        tiny.write_rows(tmp_path / "golden.jsonl", sorting.ROWS[:16])
+        assert tiny.run_stages(path).record.reused_from("train") == old["run_id"]
+    assert "quality.answers-as-live" in tiny.rules(blocked_by(path, "train.sft.max_steps=4"), "error")
+
+
+def test_a_release_that_named_block_keeps_its_key_now_that_block_is_the_default(versions):
+    assert all_keys(quality={"regression": "block"})["release"].current == BLOCKING_KEY_OF_0_2
+    assert all_keys(quality={"regression": "warn"})["release"].current == CURRENT_KEYS["release"]
+
+
+def test_the_answer_cache_of_format_1_is_read(home):
+    job = EvaluateJob(rows=[], max_length=None)
+    answers = AnswerCache("bot", job)
+    answers.write("run", {})
+    (path,) = home.glob("pipelines/bot/answers/*.json")
+    for version in (1, 2):
+        shutil.copy(Path(__file__).parent / "stored" / f"format-{version}" / "answers.json", path)
+        (result,) = answers.read("run").values()
+        assert [(turn.text, turn.has_ended, result.loss) for turn in result.turns] == [("north", False, 0.5)]
+    one, two = (conversation(0, *texts) for texts in (["north"], ["north", "south"]))
+    job = EvaluateJob(rows=[one, two], max_length=None, known={"base": {row_key(one): result, row_key(two): result}})
+    assert list(job.unanswered("base").values()) == [two]
 
 
 @pytest.mark.full

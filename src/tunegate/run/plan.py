@@ -64,6 +64,10 @@ def _record_lineage(run: RunContext, planned: Plan) -> None:
         record.data_commits = data.commits
     if (training := planned.training) and (key := planned.training_key):
         record.training_key = key.current
+        # Version 0.2 put the held-out rows into the key, so that key is handed on for when they change.
+        alike = (old.record for old in run.backends.store.runs(mentioning=[key.current]))
+        known = next((old.earlier_training_keys for old in alike if old.training_key == key.current), [])
+        record.earlier_training_keys = list(dict.fromkeys([*key.earlier, *known]))
         record.split_system = planned.earlier_split.system or ""
         record.continued_from = training.continuation.lineage
         if training.hardware.device == "cuda":

@@ -1,6 +1,7 @@
 """The train stage."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tunegate.backends.base.compute import Trained, TrainingRequest
 from tunegate.core import progress
@@ -57,6 +58,7 @@ def _request(run: RunContext, plan: Plan) -> TrainingRequest:
     earlier = training.continuation
     # Without the adapter to go on from, training would start from the base under the wrong key.
     reuse = "must" if earlier.lineage and not earlier.files else run.reuse("train")
+    key = replace(key, earlier=tuple(run.record.earlier_training_keys or key.earlier))
     return TrainingRequest(key, reuse, job, training.hardware, base, disk_bytes, earlier.files)
 
 

@@ -33,6 +33,7 @@ PLANNED_FIELDS = (
     "data_digest",
     "data_commits",
     "training_key",
+    "earlier_training_keys",
     "training_gib",
     "continued_from",
     "release_key",

@@ -102,6 +102,8 @@ class RunRecord(BaseModel):
     data_commits: dict[str, str] = Field(default_factory=dict)
     training_key: str | None = None
     """A digest of all that decides what training gives."""
+    earlier_training_keys: list[str] = Field(default_factory=list)
+    """The keys under which an earlier version may have stored the same training."""
     weights: str | None = None
     """The digest of the trained weights."""
     release_key: str | None = None

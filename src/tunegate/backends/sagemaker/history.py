@@ -11,7 +11,7 @@ from tunegate.core.s3 import encryption
 from tunegate.store.cloud import CloudRelease, CloudReleases
 
 REMEDY = (
-    "Delete it. The endpoint keeps serving, and the next run replaces its model without comparing the two. "
+    "Delete it. The endpoint keeps serving, and its model is replaced only if you waive quality.live-compared. "
     "There is then no earlier release to roll back to."
 )
 
