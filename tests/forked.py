@@ -71,6 +71,7 @@ def planned(base, folder, rows=tiny.ROWS, engine=ENGINE, settings=(), **training
         "data": {"train": str(tiny.write_rows(folder / "rows.jsonl", rows))},
         "train": {"sft": sft, **training},
         "serve": {"engine": engine, "ask_engine": False},
+        "gate": {"waivers": [{"rule": "quality.answers-end", "reason": "Four steps teach no model to stop."}]},
     }
     path = folder / "tunegate.yaml"
     path.write_text(json.dumps(pipeline))

@@ -37,7 +37,11 @@ def test_plan_reports_the_data_and_the_model_together(base, tmp_path):
     done = command("plan", "--json", "--set", "serve.shards=4", "--set", "data.held_out=rows.jsonl")
     result = json.loads(done.stdout)
     assert (done.returncode, result["verdict"]) == (1, "blocked")
-    assert [finding["rule"] for finding in result["findings"]] == ["shards.kv-heads", "data.held-out-unseen"]
+    assert [finding["rule"] for finding in result["findings"]] == [
+        "shards.kv-heads",
+        "data.rows-to-score",
+        "data.held-out-unseen",
+    ]
     answer_tokens = len(tiny.tokenizer()(tiny.ANSWER + "<|end|>")["input_ids"])
     assert result["data"] == {"rows": 40, "trained_tokens": 40 * answer_tokens}
 
@@ -50,6 +54,7 @@ def test_a_config_error_is_status_2_and_one_json_object():
 
 def test_down_needs_a_name_that_exists():
     assert command("down", "../elsewhere").returncode == 2
+    Path("tunegate.yaml").write_text("name: ticket-demo")
     assert command("down").stdout == "Nothing is served for ticket-demo.\n"
 
 
@@ -124,7 +129,9 @@ def test_a_fault_of_our_own_shows_and_logs_no_token(home):
     token = "hf_" + "aB3" * 12
     fault = "import tunegate.run.backends as run; run.load_pipeline = lambda *_: {}[input()]"
     fault += "; from tunegate.cli.main import main; main()"
-    done = subprocess.run([sys.executable, "-c", fault, "plan"], input=token, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", fault, "plan", "any.yaml"], input=token, capture_output=True, text=True
+    )
     for text in (done.stderr, (home / "logs" / "plan.log").read_text()):
         assert "hf_****" in text
         assert token not in text

@@ -256,15 +256,18 @@ def test_right_form_does_not_vouch_for_free_text(gate):
     answers = [{"content": "", "tool_calls": [call]}, *({"content": text} for text in PROSE)]
     turns = ([{"role": "user", "content": f"q{n}"}, {"role": "assistant"} | a] for n, a in enumerate(answers))
     rows, made = [to_row("", {"messages": each, "tools": [TOOL]}) for each in turns], json.dumps(call)
-    assert with_higher_loss(gate, rows, [made, *REWORDED], [made, *JUNK]) == {"beats-live"}
+    assert with_higher_loss(gate, rows, [made, *REWORDED], [made, *JUNK]) == {"beats-live", "overlap-as-live"}
 
 
 def test_free_text_is_judged_by_its_loss_on_the_live_releases_rows_and_after_dpo(gate):
     rows = rows_of(PROSE)
-    assert with_higher_loss(gate, rows, REWORDED, JUNK, "live", regression="block") == {"no-loss-regression"}
+    assert with_higher_loss(gate, rows, REWORDED, JUNK, "live", regression="block") == {
+        "no-loss-regression",
+        "no-overlap-regression",
+    }
     assert with_higher_loss(gate, rows, REWORDED, JUNK, "live", regression="warn") == set()
     assert with_higher_loss(gate, rows, PROSE, PROSE, "live", regression="block") == set()
-    assert with_higher_loss(gate, rows, REWORDED, JUNK, objective="dpo") == {"beats-live"}
+    assert with_higher_loss(gate, rows, REWORDED, JUNK, objective="dpo") == {"beats-live", "overlap-as-live"}
 
 
 @pytest.mark.parametrize(

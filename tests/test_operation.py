@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from judging import answered, conversation, judge
 from tiny import PLAN
 
 from tunegate.artifact.chat_format import broken_limit
@@ -19,7 +20,7 @@ from tunegate.report.artifact import approval_details, approval_markdown, run_ma
 from tunegate.store.folder import FolderRunStore
 from tunegate.store.releases import Release, Releases
 from tunegate.store.reuse import Key
-from tunegate.store.runs import Metrics, Run
+from tunegate.store.runs import Run
 
 
 def test_a_server_that_does_not_answer_is_not_called_live(monkeypatch):
@@ -55,15 +56,17 @@ def test_a_blocked_retrain_is_reused_only_on_request(policy, flow_run, reused):
     assert (results.stage_folder(later, "train") / "weights").read_text() == reused
 
 
-def test_the_approver_sees_waived_failures_first_and_the_report_has_the_rest():
+def test_the_approver_sees_waived_failures_first_and_the_report_has_the_rest(gate):
     messages = {"data.small": "Few rows.", "quality.min": "Too low. (Waived: known)"}
     findings = [Finding(rule=r, severity="warning", subject="x", message=m, remedy="Fix.") for r, m in messages.items()]
     other = Alternative(engine="tgi:3.3.6", instance=None, shards=2)
     record = Run.new("bot", {}).record
     record.gates = {"quality": Report(findings=findings, not_checked=["the tower"], alternatives=[other])}
-    record.metrics = Metrics(tuned_loss=1, answers={"exact": {"base": 0, "tuned": 0.9, "live": None}})
+    rows = [conversation(n, "a") for n in range(10)]
+    answers = {"base": answered(rows, [["b"]] * 10), "tuned": answered(rows, [["a"]] * 9 + [["b"]])}
+    record.scorecard = judge(gate, rows, **answers)[1]
     assert approval_markdown(record).split("\n\n") == [
-        "**Scores:** exact 90%, base 0%",
+        "The new model scores no lower than its base: at worst, exact goes from 0% to 90% on 10 held-out rows.",
         "**Waived:** quality.min",
         "**Warning:** data.small",
     ]

@@ -174,7 +174,7 @@ def test_a_reused_process_id_is_left_alone(tmp_path):
 def test_an_endpoint_that_is_not_there_is_a_reply_not_a_crash(exported):
     smoke = plan_smoke(Smoke(), tiny.checkpoint(exported), tiny.tokenizer(), [], None)
     reply = client.ask(f"http://127.0.0.1:{loopback.available_port()}", client.request_body(smoke, smoke.probes[0]))
-    assert (reply.status, reply.detail.partition(":")[0]) == (0, "ConnectError")
+    assert (reply.status, reply.detail.partition(":")[0]) == (0, "ConnectionRefusedError")
 
 
 def test_two_runs_of_a_pipeline_do_not_overlap():

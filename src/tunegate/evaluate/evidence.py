@@ -1,16 +1,21 @@
 """What a release keeps, so that its successor can be compared with it or go on from it."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from tunegate.artifact.checkpoint import read_checkpoint
 from tunegate.artifact.content import content_of
-from tunegate.artifact.files import ADAPTER_CONFIG, ModelFiles
+from tunegate.artifact.files import ADAPTER_CONFIG, ModelFiles, open_folder
 from tunegate.config.options import LORA_ACCEPTED
+from tunegate.core.records import read_record
+from tunegate.core.workers import JOB_FILE
 from tunegate.data.profile import DataProfile
 from tunegate.data.rows import Row
 from tunegate.data.sides import Sides
+from tunegate.evaluate.job import EvaluateJob
 from tunegate.store.runs import EarlierAdapter
 
 EVIDENCE_FILE = "evidence.json"
@@ -44,3 +49,15 @@ def describe_adapter(files: ModelFiles, run_id: str | None) -> EarlierAdapter:
     if isinstance(options.get("target_modules"), list):  # PEFT saves them in no fixed order.
         options["target_modules"] = sorted(options["target_modules"], key=str)
     return EarlierAdapter(run_id=run_id, place=files.label, commit=files.commit, digest=content_of(files), lora=options)
+
+
+def evidence_in_run(folder: Path) -> Evidence | None:
+    """Read a run's evidence. From a run that kept none, gather the held-out rows and the adapter."""
+    if (folder / EVIDENCE_FILE).exists():
+        return read_record(folder / EVIDENCE_FILE, Evidence, DAMAGE_REMEDY)
+    with suppress(OSError, ValueError):
+        job = EvaluateJob.model_validate_json((folder / "evaluate" / JOB_FILE).read_bytes())
+        files = open_folder(folder / "train" / "adapter")
+        adapter = describe_adapter(files, folder.name) if ADAPTER_CONFIG in files.sizes else None
+        return Evidence(rows=job.rows, answer_tokens=job.case_tokens, adapter=adapter)
+    return None

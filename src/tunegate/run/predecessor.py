@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from tunegate.backends.base.host import Host, StoredRelease, live_release
-from tunegate.backends.local.results import evidence_in_run
 from tunegate.config.pipeline import Pipeline
 from tunegate.config.values import LIVE
 from tunegate.core.errors import StageFailed, TransientFailure
 from tunegate.data.sides import EarlierSplit, Sides
-from tunegate.evaluate.evidence import Evidence
+from tunegate.evaluate.evidence import Evidence, evidence_in_run
 from tunegate.export.hub_upload import last_pushed
 from tunegate.run.backends import Backends
 from tunegate.store.runs import RunRecord, stored_record

@@ -14,7 +14,6 @@ from tunegate.backends.base.spending import Demand
 from tunegate.backends.local import engine, gpus, vllm_server
 from tunegate.backends.local.front import Front, fronts, port_in_use
 from tunegate.backends.local.history import load_history, rollback_mark
-from tunegate.backends.local.results import evidence_in_run
 from tunegate.config.pipeline import Serve
 from tunegate.core import loopback, processes
 from tunegate.core.errors import GateBlocked, TunegateError
@@ -25,7 +24,7 @@ from tunegate.engines.launch import Launch
 from tunegate.engines.limits import token_limits
 from tunegate.engines.plan import ServingPlan
 from tunegate.engines.vllm.interpreter import serving_python
-from tunegate.evaluate.evidence import EVIDENCE_FILE, Evidence
+from tunegate.evaluate.evidence import EVIDENCE_FILE, Evidence, evidence_in_run
 from tunegate.smoke import client
 from tunegate.smoke.client import Reply
 from tunegate.smoke.probes import Probe, SmokePlan

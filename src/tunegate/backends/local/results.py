@@ -4,18 +4,13 @@ import os
 import shutil
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from tunegate.artifact.digest import combined_digest, file_digests
-from tunegate.artifact.files import ADAPTER_CONFIG, open_folder
 from tunegate.backends.base.run_store import RunStore
 from tunegate.config.pipeline import Stage
 from tunegate.core.progress import note
-from tunegate.core.records import publishing, read_record
-from tunegate.core.workers import JOB_FILE
-from tunegate.evaluate.evidence import DAMAGE_REMEDY, EVIDENCE_FILE, Evidence, describe_adapter
-from tunegate.evaluate.job import EvaluateJob
+from tunegate.core.records import publishing
 from tunegate.store.reuse import Key, Reuse, nothing_to_reuse
 from tunegate.store.runs import Run, StageResult
 
@@ -66,18 +61,6 @@ def reuse(store: RunStore, run: Run, stage: Stage, key: Key, policy: Reuse) -> M
             return digests
     if policy == "must":
         raise nothing_to_reuse(stage)
-    return None
-
-
-def evidence_in_run(folder: Path) -> Evidence | None:
-    """Read a run's evidence. From a run that kept none, gather the held-out rows and the adapter."""
-    if (folder / EVIDENCE_FILE).exists():
-        return read_record(folder / EVIDENCE_FILE, Evidence, DAMAGE_REMEDY)
-    with suppress(OSError, ValueError):
-        job = EvaluateJob.model_validate_json((folder / FOLDERS["evaluate"] / JOB_FILE).read_bytes())
-        files = open_folder(folder / FOLDERS["train"] / "adapter")
-        adapter = describe_adapter(files, folder.name) if ADAPTER_CONFIG in files.sizes else None
-        return Evidence(rows=job.rows, answer_tokens=job.case_tokens, adapter=adapter)
     return None
 
 
