@@ -149,7 +149,7 @@ def test_the_notifications_link_leads_to_a_form_that_wants_a_decision_in_both_ui
         page.screenshot(path=f"{button}.png")
         assert server.latest_run()["state_type"] == "PAUSED"
 
-    page.goto(link.replace("/runs/", "/v2/runs/"))
+    page.goto(f"{server.api.removesuffix('/api')}/v2/runs/flow-run/{link.rpartition('/')[2]}")
     page.get_by_role("button", name="Open menu").first.click()
     page.get_by_role("menuitem", name="Resume").click()
     submit_untouched("Resume")

@@ -58,7 +58,7 @@ def test_equal_models_are_seldom_blocked():
 @pytest.mark.parametrize("rows", [15, 40, 200])
 @pytest.mark.parametrize("task", [tickets, prose])
 def test_the_share_of_false_alarms(task, rows, turns):
-    runs = {15: 400, 40: 300, 200: 100}[rows] // (1 + (task is prose))
+    runs = {15: 400, 40: 300, 200: 100}[rows] // (1 + (task is prose and rows < 200))
     share = false_alarms(task, rows, turns, runs)
     print(f"{task.__name__}, {rows} rows of {turns} turns: {share:.1%} of {runs} runs")
     assert share <= 0.1

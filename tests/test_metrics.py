@@ -215,7 +215,8 @@ def test_the_gate_tells_noise_from_harm(gate):
 def test_the_loss_decides_only_where_the_answers_cannot(gate):
     assert judged(gate, 40, 39, loss=2) == {"beats-live": "warning"}
     assert judged(gate, 40, 0, live_right=1, loss=2) == {"beats-live": "error"}
-    assert judged(gate, 40, 0, live_right=1, loss=1.005) == {}
+    assert judged(gate, 40, 0, live_right=1, loss=1.015) == {}
+    assert judged(gate, 40, 0, live_right=1, loss=1.025) == {"beats-live": "error"}
     assert judged(gate, 4, 0, loss=2)["beats-live"] == "error"
     assert judged(gate, 4, 4, loss=2)["beats-live"] == "warning"
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import cpu_vllm
@@ -206,14 +205,13 @@ def test_a_call_is_read_back_from_the_form_of_each_template(tokenizers, name, ci
 @pytest.mark.parametrize("name", sorted(TEMPLATES))
 def test_every_call_of_a_turn_is_read_back(tokenizers, name):
     cities = [{"city": city, "days": 2} for city in ("Oslo", "Rome")]
-    row = calling(cities[0])
-    made = [calling(arguments).messages[-1]["tool_calls"][0] for arguments in cities]
-    row = replace(row, messages=[*row.messages[:-1], row.messages[-1] | {"tool_calls": made}])
-    try:
+    row = calling(tool_calls=[calling(arguments)["messages"][-1]["tool_calls"][0] for arguments in cities])
+    (encoded,) = encode_rows([to_row("", row)], tokenizers[name], None)
+    if name in ("llama3_1", "gptoss"):  # Their templates write one call.
+        assert isinstance(encoded, ValueError)
+    else:
         text = without_reasoning(answer_text(tokenizers[name], row))
-    except ValueError as error:
-        pytest.skip(f"this template takes one call: {error}")
-    assert read_calls(text, [TOOL]) == [Call(NAME, arguments) for arguments in cities if arguments["city"] in text]
+        assert read_calls(text, [TOOL]) == [Call(NAME, arguments) for arguments in cities]
 
 
 @pytest.mark.parametrize(

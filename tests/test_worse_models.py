@@ -15,7 +15,9 @@ from tunegate.smoke.client import ask
 from tunegate.store.runs import stored_runs
 
 full = pytest.mark.full
+SMOKE = f"serve: {{smoke: {{cases: [{{prompt: '{tiny.ROWS[7]['prompt']}'}}]}}}}"
 TOOLS = [{"name": "find"}]
+FILE_ROUTE = "/{repo_id}/resolve/{revision}/{filename}"
 CALLS = [{"name": "find", "arguments": {"n": n}} for n in (1, 2)]
 FIRST, SECOND = (f"<tool_call>{json.dumps(call)}</tool_call>" for call in CALLS)
 
@@ -117,7 +119,7 @@ def shipping(taught, tmp_path):
     """A pipeline that ships the better of two models, and the setting that ships the worse."""
     tiny.write_rows(tmp_path / "golden.jsonl", [row | {"completion": "old news"} for row in tiny.ROWS[:10]])
     path = tmp_path / "tunegate.yaml"
-    path.write_text(f"name: tiny\nmodel: {taught['old news']}\ndata: {{held_out: golden.jsonl}}\n")
+    path.write_text(f"name: tiny\nmodel: {taught['old news']}\ndata: {{held_out: golden.jsonl}}\n{SMOKE}")
     return path, f"model={taught['new news']}"
 
 
@@ -133,6 +135,8 @@ def test_a_worse_model_is_blocked_while_the_better_one_serves_and_after_down(shi
     shutil.rmtree(first.artifact)
     assert rules(blocked_by(path, worse), "error") == {"quality.live-compared"}
     assert next(stored_runs("tiny")).record.stage == "plan"
+    waived = tiny.run_stages(path, worse, "serve=null", "gate.waivers=[{rule: quality.live-compared, reason: Gone.}]")
+    assert rules(waived.record.report) == {"quality.live-compared"}
 
 
 @full
@@ -143,10 +147,10 @@ def test_a_worse_model_does_not_overwrite_a_published_one(shipping, hub, monkeyp
     for _ in range(2):  # The first blocked run must not push the published one out.
         assert "quality.answers-as-live" in rules(blocked_by(path, *settings, worse), "error")
     assert len(hub.repositories["acme/bot"]["commits"]) == 1
-    waiver = "gate.waivers=[{rule: quality.live-compared, reason: The stand-in serves no files.}]"
     monkeypatch.setenv("TUNEGATE_HOME", str(tmp_path / "another machine"))
-    assert rules(blocked_by(path, *settings, worse), "error") == {"quality.live-compared"}
-    assert rules(tiny.run_stages(path, *settings, worse, waiver).record.report, "warning") == {"quality.live-compared"}
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", hub.url + FILE_ROUTE)
+    assert "quality.answers-as-live" in rules(blocked_by(path, *settings, worse), "error")
 
 
 @full

@@ -182,8 +182,13 @@ expectations:
       conditions:
       - type: and
         conditions:
+        - {type: comparison, column: {name: p_value}, operator: "<=", parameter: 0.01}
+        - {type: comparison, column: {name: loss_ratio}, operator: ">", parameter: 1.02}
+        - {type: comparison, column: {name: decided_by}, operator: "!=", parameter: both}
+      - type: and
+        conditions:
         - {type: comparison, column: {name: p_value}, operator: "<=", parameter: 0.05}
-        - {type: comparison, column: {name: loss_ratio}, operator: ">", parameter: 1.01}
+        - {type: comparison, column: {name: loss_ratio}, operator: ">", parameter: 1.1}
         - {type: comparison, column: {name: decided_by}, operator: "!=", parameter: both}
       - type: and
         conditions:

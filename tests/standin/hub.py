@@ -1,9 +1,10 @@
-"""The Hub's API for pushing a model. Files arrive inside the commit, and not through its store for large files."""
+"""The Hub's API for pushing and fetching a model. Files arrive in the commit, and not in its store for large files."""
 
 import base64
 import json
 import re
 import threading
+from hashlib import sha1
 
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
@@ -21,6 +22,10 @@ class Hub:
 
     @Request.application
     def answer(self, request):
+        if asked := re.fullmatch(r"/([^/]+/[^/]+)/resolve/(\w+)/(.+)", request.path):
+            content = self.repositories[asked[1]]["files"][asked[3]]
+            headers = {"ETag": f'"{sha1(content).hexdigest()}"', "X-Repo-Commit": asked[2]}
+            return Response(content, 200, headers).make_conditional(request, True, len(content))
         status, body = self.route(request, request.headers.get("Authorization", "").removeprefix("Bearer "))
         return Response(json.dumps(body), status, {"X-Error-Code": "RepoNotFound"} if status == 404 else {})
 
@@ -48,12 +53,16 @@ class Hub:
         if action == "preupload":
             files = request.json["files"]
             return 200, {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]}
+        if action == "tree":
+            files = repository["files"].items()
+            return 200, [{"type": "file", "path": f, "size": len(c), "oid": sha1(c).hexdigest()} for f, c in files]
         if action == "commits":
             return 200, repository["commits"][::-1]
         if action == "commit":
             return self.commit(name, repository, map(json.loads, request.get_data().splitlines()))
         return 200, {
             "id": name,
+            "sha": f"{len(repository['commits']):040x}",
             "private": repository["private"],
             "siblings": [{"rfilename": f} for f in repository["files"]],
         }

@@ -1,6 +1,7 @@
 """Renders a row with the chat template, and finds where its trained answers are in the text."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -72,6 +73,9 @@ def chat_texts(row: Row, tokenizer: Any) -> ChatTexts:
                 raise ValueError(
                     f"the chat template leaves out the tool {lost[0]}: set data.chat_template to one that renders tools"
                 )
+        written = "".join(found.answers)
+        if any(written.count(name) < count for name, count in Counter(c["function"]["name"] for c in calls).items()):
+            raise ValueError("the chat template writes only some of a turn's calls: give each call a turn of its own")
     return found
 
 
