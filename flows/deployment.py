@@ -21,7 +21,8 @@ from tunegate.flows.train_and_serve import train_and_serve
 from tunegate.run.backends import load_pipeline
 
 WORK_POOL = "tunegate"
-NO_SCHEDULE = Schedule(cron="@weekly")
+# Nobody means this time, so it is not taken for a schedule that was paused.
+NO_SCHEDULE = Schedule(cron="59 23 29 2 *")
 
 
 def _is_paused() -> bool:

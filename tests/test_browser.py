@@ -160,7 +160,7 @@ def test_the_notifications_link_leads_to_a_form_that_wants_a_decision_in_both_ui
     page.get_by_role("button", name="Resume").first.click()
     submit_untouched("Submit")
     page.locator(".p-modal .p-select-button").first.click()
-    page.get_by_role("option", name="Release it").click()
+    page.locator(".p-select-option").get_by_text("Release it").click()
     page.get_by_role("button", name="Submit").click()
     wait_for(lambda: server.latest_run()["state_type"] == "COMPLETED")
     assert [record["approval"] for record in records(home)] == ["Approved."]

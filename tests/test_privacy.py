@@ -12,10 +12,12 @@ from judging import answered, conversation, judge
 from test_rules import OTHER_FAULTS
 from tiny import command
 
+from tunegate.backends.sagemaker import jobs
 from tunegate.cli.prefect_host import start_server
-from tunegate.core import loopback, processes
+from tunegate.core import loopback, processes, progress
 from tunegate.core.errors import GateBlocked, TunegateError
 from tunegate.core.home import private_folder
+from tunegate.core.privacy import shared
 from tunegate.facts.data import measure_data
 from tunegate.facts.tables import Facts
 from tunegate.report.artifact import approval_details, approval_markdown, run_markdown
@@ -64,9 +66,14 @@ def test_the_keys_of_json_answers_stay_on_the_machine(gate):
     record = RunRecord.model_validate_json(run.record.model_dump_json())
     assert (NAME in run_markdown(record), TOKEN in record.model_dump_json()) == (True, False)
 
-    shared = record.shared()
-    texts = [run_markdown(shared), approval_markdown(shared), approval_details(shared), model_card(record, tiny.PLAN)]
-    texts += [*lead_lines(shared), *score_text(shared.scorecard), *summary_lines(shared), shared.model_dump_json()]
+    outside = record.shared()
+    texts = [
+        run_markdown(outside),
+        approval_markdown(outside),
+        approval_details(outside),
+        model_card(record, tiny.PLAN),
+    ]
+    texts += [*lead_lines(outside), *score_text(outside.scorecard), *summary_lines(outside), outside.model_dump_json()]
     assert [text for text in texts if NAME in text] == []
     assert "Rows that got worse: 9" in texts[0]
 
@@ -105,3 +112,14 @@ def test_a_teams_server_gets_no_row(base, home, tmp_path):
     assert ("smoke request 1" in told, "Serving at" in told) == (True, True)
     assert (NAME in told, tiny.ANSWER in told) == (False, False)
     assert stat.S_IMODE(home.stat().st_mode) == 0o700
+
+
+def test_an_export_jobs_output_stays_on_the_machine(tmp_path):
+    log, events = tmp_path / "export" / "output.log", []
+    log.parent.mkdir()
+    with progress.listening(events.append):
+        jobs._forward([f"ValueError: {NAME}"], log)
+    job = {"TrainingJobName": "a", "TrainingJobStatus": "Failed", "FailureReason": NAME}
+    report = jobs._failure("export", job, log).report
+    assert (NAME in str(report), NAME in report.shared().model_dump_json()) == (True, False)
+    assert [(event.text, shared(event.text)) for event in events] == [(f"ValueError: {NAME}", "")]

@@ -8,6 +8,7 @@ import sorting
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
+from judging import conversation
 from test_reruns import reused
 
 from tunegate.config.pipeline import Data
@@ -75,6 +76,29 @@ def test_neither_model_is_scored_on_its_training_rows(base, tmp_path):
         assert len(evaluation.seen_by_live) == 40 - len(fair)
 
 
+def test_a_held_out_conversation_that_a_training_row_goes_on_from_is_not_scored(tmp_path):
+    def chat(number, answers):
+        return {"messages": list(conversation(number, *["yes"] * answers).messages)}
+
+    golden = tiny.write_rows(tmp_path / "golden.jsonl", [chat(0, 2), chat(9, 2)])
+    assert held_out(prepared(tmp_path, [chat(0, 3), chat(1, 3)], held_out=str(golden))) == ["q9.2"]
+
+
+def test_a_larger_split_holds_when_training_goes_on_from_an_adapter(tmp_path):
+    first = EarlierSplit(sides=prepared(tmp_path).sides, is_continued=True)
+    larger = prepared(tmp_path, earlier=first, held_out_fraction=0.3)
+    assert held_out(larger) == held_out(prepared(tmp_path))
+    again = prepared(tmp_path, earlier=replace(first, sides=larger.sides.after(first.sides)), held_out_fraction=0.3)
+    assert again.digest == larger.digest
+
+
+def test_an_earlier_version_trained_on_the_held_out_file_if_that_was_in_its_data(tmp_path):
+    data = prepared(tmp_path)
+    rows = data.held_out.sample
+    assert Sides.from_profile(data.profile, rows, was_split=False).unseen(rows, None) == []
+    assert Sides.from_held_out(rows[:3]).unseen(rows, None) == rows[:3]
+
+
 def test_the_training_key_leaves_out_a_separate_held_out_file(base, tmp_path):
     path, keys, with_evaluation = sorting.write_pipeline(tmp_path, base, sorting.ROWS[40:]), set(), set()
     for count in (10, 20):
@@ -109,7 +133,7 @@ def test_without_max_length_no_row_is_cut(tmp_path):
 @pytest.mark.parametrize(
     ("training", "testing"),
     [
-        (["train.jsonl"], ["test.jsonl", "Validation Data.csv"]),
+        (["train.jsonl"], ["test.jsonl", "Validation Data.csv", "validation_matched.jsonl"]),
         (["billing.jsonl"], ["dev.jsonl.gz", "test/blood.jsonl", "held-out.csv"]),
         (["tickets_train.csv"], ["tickets_test.csv", "ticketsVal.csv"]),
         (["tickets.csv"], ["tickets-eval.csv"]),
@@ -123,6 +147,7 @@ def test_a_split_is_known_by_its_name(training, testing):
 @pytest.mark.parametrize("topic", ["blood-test.jsonl", "dev_ops.csv", "Test drives", "eval-forms/a.csv"])
 @pytest.mark.parametrize("held_out", [False, True])
 def test_a_topic_is_not_taken_for_a_split(topic, held_out):
-    for other in ("billing.jsonl", "train.jsonl"):
-        with pytest.raises(ValueError, match=topic):
-            of_split([other, topic], held_out=held_out)
+    with pytest.raises(ValueError, match=topic):
+        of_split(["billing.jsonl", topic], held_out=held_out)
+    with pytest.raises(ValueError, match="blood-test"):
+        of_split(["train.jsonl", "blood-test.jsonl"], held_out=held_out)

@@ -15,6 +15,7 @@ import sorting
 import tiny
 from judging import conversation
 from pydantic import create_model
+from test_publish import hub  # noqa: F401
 from test_quality import blocked_by
 from test_reruns import ON_AWS, reused
 from test_sagemaker_jobs import job_names
@@ -230,6 +231,13 @@ def test_a_home_of_0_2_is_not_retrained_and_its_successor_is_compared(run_releas
         tiny.write_rows(tmp_path / "golden.jsonl", sorting.ROWS[:16])
         assert tiny.run_stages(path).record.reused_from("train") == old["run_id"]
     assert "quality.answers-as-live" in tiny.rules(blocked_by(path, "train.sft.max_steps=4"), "error")
+
+
+@pytest.mark.full
+def test_a_model_that_0_2_only_published_is_not_trained_on_its_rows_again(run_released, base, tmp_path, hub):  # noqa: F811
+    path = sorting.write_pipeline(tmp_path, base, serve=None, publish={"hub": "acme/bot"})
+    old = run_released(path, "train.continue_from=live", version="0.2.0")
+    assert tiny.run_stages(path, "train.continue_from=live").record.reused_from("train") == old["run_id"]
 
 
 def test_a_release_that_named_block_keeps_its_key_now_that_block_is_the_default(versions):

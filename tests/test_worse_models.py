@@ -94,13 +94,25 @@ def test_blank_or_cut_off_answers_block(gate, unfinished):
         return [[unfinished]] * count + [["Thank you"]] * (40 - count)
 
     assert errors(gate, rows, tuned=with_unfinished(5)) == {"answers-end"}
-    assert errors(gate, rows, live=with_unfinished(1), tuned=with_unfinished(8)) == {"answers-as-live"}
+    assert errors(gate, rows, live=with_unfinished(1), tuned=with_unfinished(6)) == {"answers-end"}
+    assert errors(gate, rows, live=with_unfinished(5), tuned=with_unfinished(12)) == {"answers-as-live"}
     assert errors(gate, rows, live=with_unfinished(5), tuned=with_unfinished(6)) == set()
 
 
 def test_a_model_below_its_base_is_blocked(gate):
     rows = [conversation(n, "yes") for n in range(9)]
     assert errors(gate, rows, base=[["yes"]] * 9, tuned=[["no"]] * 9) == {"answers-as-base"}
+
+
+def test_a_useless_base_sets_no_standard(gate):
+    rows = [conversation(n, CALLS[:1] if n % 2 else "Hello.", tools=TOOLS) for n in range(200)]
+    eager = [[FIRST if n % 2 or n < 20 else "Hello."] for n in range(200)]
+    assert errors(gate, rows, base=[["No idea."]] * 200, tuned=eager) == set()
+    right = [[FIRST if n % 2 else "Hello."] for n in range(200)]
+    assert errors(gate, rows, base=right, tuned=eager) == {"answers-as-base"}
+
+    rows = [conversation(n, "Hello.") for n in range(100)]
+    assert errors(gate, rows, base=[["No idea."]] * 100, tuned=[["Hel ..."]] * 6 + [["Hello."]] * 94) == set()
 
 
 def test_the_worst_comparison_leads_even_if_it_is_on_the_live_releases_rows(gate):
@@ -151,6 +163,7 @@ def test_a_worse_model_does_not_overwrite_a_published_one(shipping, hub, monkeyp
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", hub.url + FILE_ROUTE)
     assert "quality.answers-as-live" in rules(blocked_by(path, *settings, worse), "error")
+    assert rules(blocked_by(path, *settings, "data={train: golden.jsonl}"), "error") == {"quality.live-compared"}
 
 
 @full

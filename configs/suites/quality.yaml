@@ -45,7 +45,7 @@ expectations:
     may_be_empty: true
     rank: 1
     message: "The new model cannot be compared with the one that it replaces: {cause}."
-    remedy: Restore the files, or add held-out rows that neither model was trained on. Or judge the two yourself, as with `tunegate compare`, and waive this rule.
+    remedy: Restore its files, or give data.held_out rows that neither model was trained on. Or judge the two yourself, as with `tunegate compare`, and waive this rule.
 
 # The p-values allow for all scores on both sets of rows together. A few rows cannot reach 5%, so a large fall counts too.
 - type: expect_column_values_to_be_between
@@ -159,15 +159,19 @@ expectations:
     row_condition:
       type: or
       conditions:
-      - {type: comparison, column: {name: unfinished_rows}, operator: ">=", parameter: 3}
-      - {type: comparison, column: {name: unfinished_share}, operator: ">", parameter: 0.5}
+      - type: and
+        conditions:
+        - {type: comparison, column: {name: added_rows}, operator: ">=", parameter: 3}
+        - {type: comparison, column: {name: added_share}, operator: ">", parameter: 0.1}
+      - {type: comparison, column: {name: added_share}, operator: ">", parameter: 0.5}
+      - {type: comparison, column: {name: earlier_share}, operator: ">", parameter: 0.1}
   severity: critical
   meta:
     rule: quality.answers-end
     table: cut_answers
     may_be_empty: true
     # The score `finished` then compares the two models.
-    warns_when: {earlier_unfinished: {at_least: 1}}
+    warns_when: {earlier_unfinished_percent: {at_least: 11}}
     message: "Of the new model's {rows} answers, {cut_rows} were cut off and {blank_rows} were blank."
     remedy: If it needs longer, as for reasoning, raise quality.max_new_tokens. If it never stops or says nothing, train it for longer.
 

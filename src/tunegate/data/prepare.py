@@ -106,10 +106,12 @@ def prepare_data(
     earlier = earlier or EarlierSplit()
     limit = 0 if data.held_out else data.held_out_fraction * 2**64
     prepared = _DataPass(data, encoding, sampled_rows, earlier).run(folder, lambda prompt_hash: prompt_hash < limit)
+    first = prepared.conversations.first_stages()
     if data.held_out:
+        trained = {first.get(prompt, prompt) for prompt in prepared.train.prompts}
+        prepared.held_out.count_as_seen({p for p in prepared.held_out.prompts if first.get(p, p) in trained})
         return prepared
     # Every row of an unrolled conversation goes where its first row goes.
-    first = prepared.conversations.first_stages()
     deciding = {prompt: first.get(prompt, prompt) for prompt in (*prepared.train.prompts, *prepared.held_out.prompts)}
     openings = set(deciding.values())
     kept = _kept_sides(prepared, earlier.sides)
@@ -129,8 +131,9 @@ def _kept_sides(prepared: PreparedData, earlier: Sides | None) -> dict[int, bool
         return {}
     prompts = np.array(prepared.train.prompts + prepared.held_out.prompts, "<u8")
     marks = as_marks(prepared.train.marks + prepared.held_out.marks)
-    held_out = dict.fromkeys(prompts[earlier.left_out(marks)].tolist(), True)
-    return held_out | dict.fromkeys(prompts[earlier.trained_on(marks)].tolist(), False)
+    # A row may be both, if it was trained into an adapter that the earlier model went on from.
+    trained = dict.fromkeys(prompts[earlier.trained_on(marks)].tolist(), False)
+    return trained | dict.fromkeys(prompts[earlier.left_out(marks)].tolist(), True)
 
 
 class _DataPass:

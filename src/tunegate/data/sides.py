@@ -37,6 +37,8 @@ class Sides(BaseModel):
     held_out: bytes = b""
     fraction: float | None = None
     """The share of the rows that was to be held out, if tunegate drew the split."""
+    is_partial: bool = False
+    """If so, any row that is not known to have been held out may have been trained on."""
 
     @classmethod
     def of(cls, trained: Hashes, held_out: Hashes, fraction: float | None) -> Self:
@@ -46,13 +48,17 @@ class Sides(BaseModel):
         return cls(trained=first, held_out=second, fraction=fraction)
 
     @classmethod
-    def from_profile(cls, profile: DataProfile, scored: Sequence[Row]) -> Self:
+    def from_profile(cls, profile: DataProfile, scored: Sequence[Row], *, was_split: bool | None = None) -> Self:
         """Work out what a release that stored no sides may have trained on."""
         prompts = profile.pairs[:, 0]
         held_out = np.array([bare_prompt_hash(row) for row in scored], "<u8")
         # A profile includes the held-out rows only if they were split from the same data.
-        was_split = np.isin(held_out, prompts).all()
+        was_split = bool(np.isin(held_out, prompts).all()) if was_split is None else was_split
         return cls(trained=(np.setdiff1d(prompts, held_out) if was_split else np.unique(prompts)).tobytes())
+
+    @classmethod
+    def from_held_out(cls, scored: Sequence[Row]) -> Self:
+        return cls(held_out=np.array([bare_prompt_hash(row) for row in scored], "<u8").tobytes(), is_partial=True)
 
     def after(self, earlier: "Sides") -> Self:
         """Return the sides of a model whose training went on from that of another."""
@@ -60,6 +66,8 @@ class Sides(BaseModel):
         return self.model_copy(update={"trained": trained.tobytes()})
 
     def trained_on(self, marks: Hashes) -> NDArray[np.bool_]:
+        if self.is_partial:
+            return ~self.left_out(marks)
         return np.asarray(np.isin(marks, _stored(self.trained)).any(axis=1))
 
     def left_out(self, marks: Hashes) -> NDArray[np.bool_]:

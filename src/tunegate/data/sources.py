@@ -68,7 +68,7 @@ def of_split(names: Iterable[str], *, held_out: bool) -> list[str]:
     """Return the names that belong to the wanted split, or all of them if none does.
 
     A name such as blood-test may be a topic's. It is a split's only beside a twin, such as blood-train or blood.
-    Otherwise this raises ValueError.
+    So is test-small, beside train. Otherwise this raises ValueError.
     """
     names = list(names)
     training = [name for name in names if not _is_held_out(name)]
@@ -76,7 +76,13 @@ def of_split(names: Iterable[str], *, held_out: bool) -> list[str]:
     if not training or not testing:
         return names
     topics = {tuple(_topic(name)) for name in training}
-    if doubtful := next((name for name in testing if _topic(name) and tuple(_topic(name)) not in topics), None):
+    are_splits = all(map(_split_part, training))
+
+    def is_clear(name: str) -> bool:
+        is_variant = are_splits and HELD_OUT_NAME.match(_split_part(name))
+        return bool(is_variant or not _topic(name) or tuple(_topic(name)) in topics)
+
+    if doubtful := next((name for name in testing if not is_clear(name)), None):
         raise ValueError(f"the name {doubtful} leaves open whether its rows are a test split or a topic")
     return testing if held_out else training
 

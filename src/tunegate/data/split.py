@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 from array import array
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -37,8 +38,8 @@ class Split:
     tokens: int = 0
     longest_example_tokens: int = 0
     longest_answer_tokens: int = 0
-    unseen_rows: int = 0
-    """The number of rows that the model is not trained on. The sample is drawn from these."""
+    unseen: "array[int]" = field(default_factory=lambda: array("Q"))
+    """The prompts of the rows that the model is not trained on. The sample is drawn from these."""
     _sampled: list[tuple[int, int, Row]] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -58,10 +59,14 @@ class Split:
         rejected_tokens = len(encoded.rejected.input_ids) if encoded.rejected else 0
         self.longest_example_tokens = max(self.longest_example_tokens, rejected_tokens, *lengths)
         self.longest_answer_tokens = max(self.longest_answer_tokens, encoded.answer_tokens)
-        self.unseen_rows += is_unseen
+        self.unseen.extend([prompt] * is_unseen)
         if self.most_sampled and is_unseen:
             push = heapq.heappush if len(self._sampled) < self.most_sampled else heapq.heappushpop
             push(self._sampled, (content, len(self), encoded.row))
+
+    def count_as_seen(self, prompts: Collection[int]) -> None:
+        self.unseen = array("Q", (prompt for prompt in self.unseen if prompt not in prompts))
+        self._sampled = [entry for entry in self._sampled if self.prompts[entry[1] - 1] not in prompts]
 
     @property
     def sample(self) -> list[Row]:
@@ -75,5 +80,7 @@ class Split:
         return int(is_repeat.sum()), self.places[is_repeat.argmax()] if is_repeat.any() else ""
 
     def rows_also_in(self, other: "Split") -> int:
-        """Count the rows whose prompt is also in the other split."""
-        return int(np.isin(self.prompts, other.prompts).sum())
+        """Count the rows whose prompt is also in the other split. A held-out row may be seen in other ways too."""
+        return max(
+            int(np.isin(self.prompts, other.prompts).sum()), len(self) - len(self.unseen) if self.most_sampled else 0
+        )

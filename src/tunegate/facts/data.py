@@ -43,7 +43,7 @@ def measure_data(
             ("held_out", data.held_out, data.train),
         ]
         measured["splits"] = [
-            DataSplit(name, len(split), split.rows_also_in(other), *split.repeats(), split.unseen_rows)
+            DataSplit(name, len(split), split.rows_also_in(other), *split.repeats(), len(split.unseen))
             for name, split, other in sides
             if name == "held_out" or data.encoding.objective != "none"
         ]

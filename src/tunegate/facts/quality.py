@@ -80,12 +80,14 @@ def _margins(evaluation: Evaluation) -> list[Margin]:
     return [Margin("held_out", len(known), base, tuned, tuned - base)]
 
 
-def _cut_answers(endings: Endings | None) -> list[CutAnswers]:
+def _cut_answers(endings: Endings | None, earlier_share: float) -> list[CutAnswers]:
     if not endings or not (answers := endings.answers):
         return []
     cut, unfinished = endings.cut, endings.cut + endings.blank
     setting = "quality.max_new_tokens" if cut else "answers"
-    return [CutAnswers(setting, answers, cut, cut / answers, endings.blank, unfinished, unfinished / answers)]
+    added = round(unfinished - earlier_share * answers, 6)
+    shares = (unfinished / answers, earlier_share, added / answers)
+    return [CutAnswers(setting, answers, cut, cut / answers, endings.blank, unfinished, *shares, added)]
 
 
 def _case_result(case: Case, text: str) -> CaseResult:
@@ -142,6 +144,9 @@ def measure_quality(
     decider = decided_by(card.of("held_out"), by_preference=is_dpo)
     live_decider = decided_by(card.of("live"), by_preference=is_dpo)
     on_live_rows = None if live_decider == "answers" else evaluation.on_live_rows
+    # DPO does not teach a model to stop, so it is held to its base.
+    earlier = card.endings.get("live") or (card.endings.get("base") if is_dpo else None)
+    earlier_share = (earlier.cut + earlier.blank) / max(1, earlier.answers) if earlier else 0.0
     measured: dict[str, Table] = {
         "uncompared": uncompared,
         "losses": _losses(evaluation) if is_trained else NOT_TRAINED,
@@ -151,10 +156,8 @@ def measure_quality(
         "loss_on_live_rows": _against_live(on_live_rows, str(live), live_decider),
         "cases": results,
         "pass_rate": [PassRate("quality.cases", passed, count, passed / count, settings.pass_rate)] if count else [],
-        "cut_answers": _cut_answers(card.endings.get("tuned")),
+        "cut_answers": _cut_answers(card.endings.get("tuned"), earlier_share),
         **measure_scores(card, settings.min),
     }
-    # DPO does not teach a model to stop, so it is held to its base.
-    earlier = card.endings.get("live") or (card.endings.get("base") if is_dpo else None)
-    context = {"decided_by": decider, "earlier_unfinished": earlier.cut + earlier.blank if earlier else 0}
+    context = {"decided_by": decider, "earlier_unfinished_percent": math.ceil(round(100 * earlier_share, 6))}
     return Facts("quality", measured, context | situation._asdict())

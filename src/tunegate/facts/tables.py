@@ -432,6 +432,10 @@ class CutAnswers(NamedTuple):
     unfinished_rows: int
     """This many answers were cut off or blank."""
     unfinished_share: float
+    earlier_share: float
+    """This share of the live model's answers was unfinished, or without one, of the answers of DPO's base."""
+    added_share: float
+    added_rows: float
 
 
 class CaseResult(NamedTuple):
@@ -722,7 +726,7 @@ SCHEMAS = {
             "power": Power,
             "cut_answers": CutAnswers,
         },
-        {"decided_by": get_args(Decider), "earlier_unfinished": int, **SITUATION_CONTEXT},
+        {"decided_by": get_args(Decider), "earlier_unfinished_percent": int, **SITUATION_CONTEXT},
         shared_texts=("place", "split", "release", "setting", "model", "cause", "decided_by", "level"),
     ),
     "smoke": Schema(

@@ -50,8 +50,13 @@ def find_baseline(
     evaluation: EvaluationPlan,
     forecast: Checkpoint,
     shipped: Mapping[str, ModelFiles] | None,
+    *,
+    is_split: bool,
 ) -> LiveBaseline:
-    """Find the baseline. `shipped` has the pipeline's model and its base, unless the pipeline trains."""
+    """Find the baseline. `shipped` has the pipeline's model and its base, unless the pipeline trains.
+
+    If the held-out rows are split from the training data, they go bad with it, and cannot judge alone.
+    """
     if live is None or not (evaluation.held_out.rows or live.evidence.rows):
         return LiveBaseline()
     if not live.model:
@@ -69,6 +74,8 @@ def find_baseline(
         obstacle = "transformers cannot load it as a causal model in floats or FP8"
     elif not has_float_form(forecast):
         obstacle = "transformers cannot load the new model as a causal model in floats or FP8"
+    elif live.commit and is_split and not live.evidence.rows:
+        obstacle = f"only its files are known, from {live.model}, and not the rows that it was judged by"
     elif not evaluation.live.rows and len(evaluation.seen_by_live) == len(evaluation.held_out.rows):
         obstacle = "one of the two models was trained on each of the held-out rows"
     else:

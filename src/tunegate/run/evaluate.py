@@ -70,6 +70,7 @@ def evaluate(run: RunContext, plan: Plan, validated: Validated) -> Approved:
         evidence = _evidence(run, plan, trained)
         if not run.pipeline.serve:  # No host keeps it, and the model may be published.
             write_record(run.stored.folder / EVIDENCE_FILE, evidence)
+            run.backends.store.keep_files(run.stored, [EVIDENCE_FILE])
     scores = card.scores("tuned")
     return Approved(artifact.exported.place, run.stored.receipt, trained, evaluation, answers, scores, evidence)
 

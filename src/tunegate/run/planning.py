@@ -198,7 +198,8 @@ def make_plan(
         tuning = Tuning(system=pipeline.system, trains=pipeline.trains)
     forecast = _forecast(model.source, engine, tuning, pipeline.export.quantize)
     evaluation = plan_evaluation(pipeline, pipeline_file, data, cases, live.evidence if live else Evidence(), forecast)
-    baseline = find_baseline(live, evaluation, forecast, None if pipeline.trains else model.inputs)
+    shipped = None if pipeline.trains else model.inputs
+    baseline = find_baseline(live, evaluation, forecast, shipped, is_split=bool(data and data.fraction))
     validation = Validation(Subject(forecast), gate)
     has_tools = bool(training and training.data.has_tool_calls) or any(case.tools for case in serve.smoke.cases)
     tools = has_tools if serve.tools == "auto" else serve.tools

@@ -13,13 +13,14 @@ from tunegate.config.pipeline import Pipeline
 from tunegate.config.values import LIVE
 from tunegate.core.errors import StageFailed, TransientFailure
 from tunegate.data.sides import EarlierSplit, Sides
-from tunegate.evaluate.evidence import Evidence, evidence_in_run
+from tunegate.evaluate.evidence import EVIDENCE_FILE, Evidence, evidence_in_run
 from tunegate.export.hub_upload import last_pushed
 from tunegate.run.backends import Backends
-from tunegate.store.runs import RunRecord, stored_record
+from tunegate.store.runs import Run, RunRecord, run_folder, stored_record
 from tunegate.store.scores import ReleaseScores
 
 CHARTED_RELEASES = 20
+SPLIT_KEYS = ("held_out", "held_out_fraction")
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,10 @@ def _released(host: Host[Any], release: StoredRelease) -> Candidate:
 
 def _others(pipeline: Pipeline, backends: Backends) -> Iterator[Candidate]:
     """Yield what each host served last, and what was published last."""
+    rolled_back = set()
     for host in dict.fromkeys(filter(None, [backends.host, backends.local_host, *backends.remote_hosts])):
         served = [release for release in host.releases() if release.state == "live" or release.was_taken_down]
+        rolled_back |= {release.run_id for release in host.releases() if release.rolled_back}
         yield from (_released(host, release) for release in served[-1:])
     is_on_aws = bool(backends.remote_hosts or (backends.host and backends.host.is_rented))
 
@@ -55,16 +58,24 @@ def _others(pipeline: Pipeline, backends: Backends) -> Iterator[Candidate]:
             return not record.endpoint.url and not is_on_aws
         return bool(record.published)
 
+    def kept_evidence(run: Run) -> Evidence | None:
+        backends.store.fetch_files(run.record.run_id, [EVIDENCE_FILE], run)
+        return evidence_in_run(run.folder)
+
     runs = (run for run in backends.store.runs() if not run.record.up_to_date_with and went_out(run.record))
     for run in islice(runs, 1):
         record, place, commit = run.record, str(run.record.artifact), None
         if "hub" in record.published and Path(place).is_absolute() and not Path(place).is_dir():
             place, _, commit = record.published["hub"].partition("@")
-        yield Predecessor(record.run_id, place, commit, record.weights), partial(evidence_in_run, run.folder)
+        yield Predecessor(record.run_id, place, commit, record.weights), partial(kept_evidence, run)
     if name := pipeline.publish.hub:
-        with suppress(TransientFailure):  # An outage of the Hub must not hold up a release.
-            if pushed := last_pushed(name, private=pipeline.publish.private):
-                yield Predecessor(pushed.run_id, name, pushed.commit), lambda: None
+        # An outage of the Hub must not hold up a release, unless to publish is all that the run does.
+        with suppress(*[TransientFailure] * bool(pipeline.serve)):
+            pushed = last_pushed(name, private=pipeline.publish.private)
+            # The id is read from the Hub, and so must not lead out of the runs' folder.
+            if pushed and pushed.run_id not in rolled_back and pushed.run_id.replace("-", "").isalnum():
+                folder = run_folder(pipeline.name, pushed.run_id)
+                yield Predecessor(pushed.run_id, name, pushed.commit), partial(evidence_in_run, folder)
 
 
 def _read(pipeline: Pipeline, backends: Backends) -> Predecessor | None:
@@ -83,13 +94,21 @@ def _read(pipeline: Pipeline, backends: Backends) -> Predecessor | None:
 
 
 def _completed(evidence: Evidence, pipeline: Pipeline, run_id: str) -> Evidence:
-    """Work out the sides and the system prompt of a model whose evidence has neither."""
+    """Work out what the evidence of an earlier version lacks, from the run's record if that is here."""
     if evidence.sides:
         return evidence
-    record = stored_record(pipeline.name, run_id)
-    system = record.system if record else pipeline.system
-    sides = Sides.from_profile(evidence.profile, evidence.rows) if evidence.profile else Sides()
-    return evidence.model_copy(update={"sides": sides, "system": system})
+    record, sides = stored_record(pipeline.name, run_id), Sides()
+    settings, now = record.pipeline if record else {}, pipeline.model_dump(mode="json")
+    data, data_now = settings.get("data") or {}, now["data"] or {}
+    if evidence.profile:
+        sides = Sides.from_profile(evidence.profile, evidence.rows, was_split=not data["held_out"] if data else None)
+    elif data.get("train") and any(data.get(key) != data_now.get(key) for key in SPLIT_KEYS):
+        sides = Sides.from_held_out(evidence.rows)
+    changes: dict[str, object] = {"sides": sides, "system": record.system if record else pipeline.system}
+    if record and not evidence.recipe and settings.get("train") == now["train"]:
+        # The options are the same, so the rows alone say whether training would be repeated.
+        changes |= {"recipe": record.data_digest, "continued_from": record.continued_from}
+    return evidence.model_copy(update=changes)
 
 
 def find_predecessor(pipeline: Pipeline, backends: Backends) -> Predecessor | None:

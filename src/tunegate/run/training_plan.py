@@ -86,7 +86,7 @@ class TrainingPlan:
 
     def question_of(self, probe: TrainedProbe) -> list[Message] | None:
         """Find the question behind a probe. The training may be an earlier run's, which had other held-out rows."""
-        known = [*self.probes, *_probes(self.data, self.data.held_out.sample)]
+        known = [*self.probes, *_probes(self.data.encoding.tokenizer, self.data.held_out.sample, self.tuning.system)]
         text = self.data.encoding.tokenizer.decode(probe.prompt)
         # Some templates write the date into a prompt, so its tokens may have changed since.
         alike = (turns for turns, _ in known if all(turn["content"].strip() in text for turn in turns))
@@ -166,7 +166,7 @@ def plan_training(
     deciding = {name: value for name, value in train.options.items() if name not in BOOKKEEPING_OPTIONS}
     options = (template, train.objective, train.method, train.continue_from, deciding, train.lora)
     recipes = [digest_of(digest, *options) for digest in (train_digest, data.digest) if digest]
-    continuation = find_continuation(train, live, model, recipes)
+    continuation = find_continuation(train, live, model, [*recipes, data.digest])
     lora = continuation.lora | train.lora
     is_whole = train.method == "full" or not base.is_causal
     fit = AdapterFit(sum(base.parameter_counts), False, None) if is_whole else fit_adapter(base.config, lora)
@@ -192,7 +192,7 @@ def plan_training(
     )
     return TrainingPlan(
         *(data, machine, hardware, train.objective, train.method, sft, lora_options(train) | lora, tuning),
-        *(_frozen_stop_rows(base, data, fit), memory, _probes(data, probed), fit),
+        *(_frozen_stop_rows(base, data, fit), memory, _probes(tokenizer, probed, pipeline.system), fit),
         packs_by_default="packing" in sft.keys() - train.sft.keys(),
         continuation=continuation,
         recipe=recipes[0],
@@ -210,14 +210,17 @@ def _frozen_stop_rows(base: Checkpoint, data: PreparedData, fit: AdapterFit) -> 
     )
 
 
-def _probes(data: PreparedData, rows: Iterable[Row]) -> list[tuple[list[Message], list[int]]]:
+def _probes(tokenizer: Any, rows: Iterable[Row], system: str | None) -> list[tuple[list[Message], list[int]]]:
     """Pick distinct questions, and prefer short ones."""
     found = {}
     for row in rows:
+        # The exported template would supply the system prompt, which rows of plain text do not get.
+        has_system = system and row.is_text and tokenizer.chat_template
+        question = [{"role": "system", "content": system}] * bool(has_system) + row.question
         try:
-            ids = prompt_ids(row.question, data.encoding.tokenizer)
+            ids = prompt_ids(question, tokenizer)
         except ValueError:
             continue
-        found[tuple(ids)] = (row.question, ids)
+        found[tuple(ids)] = (question, ids)
     probes = (probe for probe in found.values() if probe[1])
     return sorted(probes, key=lambda probe: max(len(probe[1]), SHORT_PROMPT_TOKENS))[:PROBES]

@@ -9,7 +9,7 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import NDArray
 
-from tunegate.config.quality import AFTER_TOOL, MACRO_F1, OVERLAP, metric_of, prefix_of
+from tunegate.config.quality import AFTER_TOOL, FINISHED, MACRO_F1, OVERLAP, metric_of, prefix_of
 from tunegate.core.masking import mask
 from tunegate.data.profile import LABEL_CHARACTERS, WHOLE_ANSWER, label_of, labels_in
 from tunegate.data.questions import questions_of
@@ -115,11 +115,25 @@ def score_lines(sets: Mapping[RowsOf, Mapping[str, Scored]]) -> list[ScoreLine]:
     rows = {key: row for models in sets.values() for key, row in models[NEW].rows.items()}
     places = dict(zip(rows, conversation_numbers(list(rows.values())), strict=True))
     for other in {name for models in sets.values() for name in models} - {NEW}:
+        compared = [
+            line for line in lines if other in line.figures and (other != "base" or _counts_against_base(line, lines))
+        ]
         # Overlap rewards wording, so it is judged by another standard, and takes no power from the other scores.
         for is_overlap in (False, True):
-            family = [line for line in lines if (metric_of(line.score) == OVERLAP) == is_overlap]
-            _add_changes([line for line in family if other in line.figures], sets, other, places)
+            family = [line for line in compared if (metric_of(line.score) == OVERLAP) == is_overlap]
+            _add_changes(family, sets, other, places)
     return lines
+
+
+def _counts_against_base(line: ScoreLine, lines: Sequence[ScoreLine]) -> bool:
+    """Say whether a fall below the base would be a fault. A useless base may never call a tool, and always stop."""
+    if line.score == FINISHED:
+        return any(each.score == "preference" for each in lines)  # DPO begins with a base that answers well.
+    if metric_of(line.score) != "tool_call":
+        return True
+    calls = [each for each in lines if metric_of(each.score) == "tool_call" and "base" in each.figures]
+    gains = {each.score: each.rows * (each.figures[NEW].value - each.figures["base"].value) for each in calls}
+    return gains[line.score] >= 0 or sum(gains.values()) < 0
 
 
 def _add_changes(

@@ -20,6 +20,7 @@ from tunegate.backends.sagemaker.status import read_status
 from tunegate.backends.sagemaker.waiting import with_retries
 from tunegate.config.pipeline import Serve
 from tunegate.core.errors import ConfigError, GateBlocked, StageFailed
+from tunegate.core.privacy import quote
 from tunegate.core.progress import note
 from tunegate.core.records import parse_record
 from tunegate.core.s3 import encryption
@@ -123,7 +124,7 @@ class SageMakerHost:
     def require_answer(self, release: CloudRelease) -> None:
         reply = self.ask(self.name, release.example_request)
         if reply.status != 200 or not reply.text.strip():
-            message = f"The earlier release gave no answer (status {reply.status}). {reply.detail}"
+            message = quote(f"The earlier release gave no answer (status {reply.status}). ", reply.detail)
             raise GateBlocked.of("smoke.responds", release.run_id, message, "Run `tunegate diagnose --endpoint`.")
 
     def releases(self) -> Sequence[CloudRelease]:

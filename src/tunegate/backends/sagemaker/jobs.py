@@ -18,6 +18,8 @@ from tunegate.backends.sagemaker.logs import JobLog
 from tunegate.backends.sagemaker.owned import BILLING, NAME_CHARACTERS, tagged_resources
 from tunegate.core import progress
 from tunegate.core.errors import StageFailed, TransientFailure, TunegateError
+from tunegate.core.findings import Finding, Report
+from tunegate.core.privacy import Quoting, quote
 from tunegate.core.signatures import MAX_SEARCHED_CHARACTERS, explain_failure
 from tunegate.core.workers import LOG_FILE, RESULT_FILE
 from tunegate.store.reuse import Key, nothing_to_reuse
@@ -27,6 +29,8 @@ from tunegate.train.launch import forward_losses
 
 CLOCK_SLACK = timedelta(minutes=1)
 STOP_SECONDS = 600
+# The export job evaluates, so its output may quote rows. A training job gets only token ids.
+READS_ROWS = "export"
 LINES_PER_RECORD = 100
 LOST_CONTACT = ("aws.unavailable", "aws.throttled", "aws.credentials")
 ENDINGS = {
@@ -223,7 +227,8 @@ def _forward(lines: list[str], log: Path) -> None:
         stream.writelines(f"{line}\n" for line in lines)
     others = [line for line in lines if LOSS_MARK not in line]
     for start in range(0, len(others), LINES_PER_RECORD):
-        progress.emit(progress.JobOutput("\n".join(others[start : start + LINES_PER_RECORD])))
+        text = "\n".join(others[start : start + LINES_PER_RECORD])
+        progress.emit(progress.JobOutput(Quoting(text) if log.parent.name == READS_ROWS else text))
     forward_losses(lines)
 
 
@@ -237,4 +242,10 @@ def _failure(stage: str, job: Any, log: Path) -> StageFailed:
         return StageFailed.of(rule, name, f"The job did not finish. {cause}", remedy.format(stage=stage))
     reason = job.get("FailureReason") or "SageMaker gave no reason"
     text = log.read_text(encoding="utf-8")[-MAX_SEARCHED_CHARACTERS:]
-    return explain_failure(rule, name, "The job failed", reason, text, f"The log is {log}.")
+    failure = explain_failure(rule, name, "The job failed", reason, text, f"The log is {log}.")
+    if stage == READS_ROWS:
+        findings = [
+            Finding(**each.model_dump() | {"message": quote("", each.message)}) for each in failure.report.findings
+        ]
+        failure.report = Report(findings=findings)
+    return failure
