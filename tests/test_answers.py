@@ -26,6 +26,7 @@ from tunegate.store.releases import Releases
 from tunegate.store.runs import stored_runs
 
 full = pytest.mark.full
+UNTRAINED = {"quality.no-regression", "quality.answers-end"}
 SHIPPED = ("train={}", "data={held_out: golden.jsonl}")
 
 
@@ -84,7 +85,7 @@ def test_bad_data_and_a_worse_shipped_model_leave_the_live_release_alone(base, t
     notes = []
     tiny.write_rows(tmp_path / "golden.jsonl", sorting.ROWS[:40])
     report = blocked_by(path, *SHIPPED, listener=notes.append)
-    assert rules(report, "error") == {"quality.answers-as-live", "quality.no-regression"}
+    assert rules(report, "error") == {"quality.answers-as-live", "quality.no-regression", "quality.answers-end"}
     run = last_run()
     assert run.record.metrics.answers["label"] == {"base": None, "tuned": 0, "live": 1}
     known = f"the live model's answers to {first.scorecard.lines[0].rows} rows are known from an earlier run"
@@ -108,7 +109,7 @@ def test_a_model_trained_on_bad_data_is_blocked_by_the_live_releases_rows(base, 
         sorting.write_pipeline(tmp_path, base, rows)
         assert rules(blocked_by(path, waiving(rule)), "error") == {"quality.no-regression"}
     assert {row.reference for row in last_run().record.scorecard.worse} == {"west"}
-    assert rules(blocked_by(path, "data=null", "train={}"), "error") == {"quality.no-regression"}
+    assert rules(blocked_by(path, "data=null", "train={}"), "error") == UNTRAINED
     assert_untouched(first)
 
     meant = tiny.run_stages(path, "quality.regression=warn").record
@@ -149,7 +150,7 @@ def test_on_sagemaker_the_export_job_answers_and_any_machine_finds_the_rows(aws,
     sorting.write_pipeline(tmp_path, base, sorting.shuffled(), name="bot")
     assert rules(make_plan(load_pipeline(path, ON_AWS), path).report, "error") == {"data.answers-kept"}
     report = blocked_by(path, *ON_AWS, "data=null", "train={}", "export={backend: sagemaker, instance: ml.m5.xlarge}")
-    assert (rules(report, "error"), list(last_run("bot").record.jobs)) == ({"quality.no-regression"}, ["export"])
+    assert (rules(report, "error"), list(last_run("bot").record.jobs)) == (UNTRAINED, ["export"])
     (endpoint,) = json.loads(command("status", "bot", "--json").stdout)["endpoints"]
     assert (endpoint["run_id"], endpoint["scores"]["label"]) == (first.run_id, 1)
 

@@ -9,8 +9,10 @@ import tiny
 from tiny import command, rules
 
 from tunegate.cli.output import plain
+from tunegate.config.loading import find_pipeline_file
 from tunegate.core.errors import ConfigError, StageFailed
 from tunegate.core.shipped import DEMO_PIPELINE
+from tunegate.core.yaml_file import read_yaml
 from tunegate.flows.shorthand import complete
 from tunegate.run.backends import load_pipeline
 from tunegate.run.planning import make_plan
@@ -184,3 +186,9 @@ def test_imports_run_one_way(module, unwanted):
     loaded = subprocess.run([sys.executable, "-c", listing], capture_output=True, text=True, check=True).stdout.split()
     assert f"tunegate.{module}" in loaded
     assert not unwanted & set(loaded)
+
+
+def test_the_checkout_deploys_the_demo():
+    own, written = (read_yaml(folder / "prefect.yaml") for folder in (ROOT, DEMO_PIPELINE.parent))
+    (step,) = own["build"][0].values()
+    assert (find_pipeline_file(ROOT / step.pop("config")), own) == (DEMO_PIPELINE, written)

@@ -98,7 +98,10 @@ def bare_trl_losses(base, folder, options, lora):
 
 @pytest.mark.parametrize("method", [pytest.param(method, marks=full) for method in ("lora", "full")])
 def test_two_dpo_ranks_reach_the_loss_of_one_and_of_bare_trl(base, tmp_path, method):
-    path = sorting.write_pipeline(tmp_path, base, sorting.PAIRS, data={"train": "rows.jsonl", "held_out": "rows.jsonl"})
+    path = sorting.write_pipeline(
+        tmp_path, base, sorting.PAIRS, data={"train": "rows.jsonl", "held_out": "other.jsonl"}
+    )
+    tiny.write_rows(tmp_path / "other.jsonl", [sorting.PAIRS[0] | {"prompt": "unit 99 ###"}])
     options, losses = {"learning_rate": 1e-3, "max_steps": 12}, []
     for ranks in (1, 2):
         own = options | {"per_device_train_batch_size": 8 // ranks}
@@ -129,8 +132,9 @@ def test_dpo_goes_through_the_gates(base, tmp_path, method, ranks):
 def test_training_starts_from_the_earlier_adapter(base, tmp_path, ranks):
     reference.save_adapter(base, tmp_path / "earlier", modules_to_save=["norm"], task_type="CAUSAL_LM")
     path = tiny.write_pipeline(tmp_path, base, ranks)
+    tiny.write_rows(tmp_path / "other.jsonl", [tiny.ROWS[0] | {"prompt": "status of unit 99?"}])
     whole_batch = f"train.sft={{max_steps: 2, per_device_train_batch_size: {40 // ranks}}}"
-    run = planned(path, "train.continue_from=earlier", whole_batch, "data.held_out=rows.jsonl")
+    run = planned(path, "train.continue_from=earlier", whole_batch, "data.held_out=other.jsonl")
     train(*run)
     plain = reference.load(base)
     probe = result(run).probes[0]

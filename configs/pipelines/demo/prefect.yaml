@@ -4,9 +4,8 @@
 name: tunegate
 
 build:
-- tunegate.flows.deployment.read_pipeline:  # reads the demo's schedule
+- tunegate.flows.deployment.read_pipeline:  # reads the schedule from this folder's tunegate.yaml
     id: pipeline
-    config: configs/pipelines/demo
 
 pull: []  # nothing to pull: the flow is part of tunegate, which the workers have installed
 

@@ -66,6 +66,8 @@ def measure_baseline(live: str | Uncompared) -> Facts:
 
 
 def _losses(evaluation: Evaluation) -> Table:
+    if not evaluation.rows:
+        return NotChecked("the fall in loss (the model was trained on every held-out row)")
     base, tuned = evaluation.base_loss, evaluation.tuned_loss
     assert base is not None, "a model that was trained has a base"
     return [HeldOutLoss("held_out", evaluation.rows, evaluation.tokens, base, tuned, _ratio(tuned, base))]

@@ -6,7 +6,7 @@ from tunegate.config.quality import AFTER_TOOL, FINISHED, NO_CALL, OVERLAP, is_f
 from tunegate.core.privacy import Quoting
 from tunegate.facts.tables import Decider, Floor, Power, Score, ScoreChange, Table
 from tunegate.scoring.statistics import NOTABLE_DROP
-from tunegate.store.scores import Scorecard, ScoreLine, shared_score
+from tunegate.store.scores import LEVEL, Scorecard, ScoreLine, shared_score
 
 # With fewer right answers than this to lose, the paired test cannot reach 5%.
 LEAST_RIGHT_ROWS = 5
@@ -104,7 +104,8 @@ def decided_by(lines: Sequence[ScoreLine], *, by_preference: bool) -> Decider:
     common = [kind for kind in kinds if any(line.rows > most_rows / 4 for line in kind)]
     if not all(map(_can_tell, common or [list(lines)])):
         return "loss"
-    are_few = any(power.possible_drop > NOTABLE_DROP for power in _power(lines))
+    has_shown = any(line.changes["live"].p_value <= LEVEL for line in _telling(lines))
+    are_few = not has_shown and any(power.possible_drop > NOTABLE_DROP for power in _power(lines))
     return "both" if are_few and not _is_flawless(_telling(lines)) else "answers"
 
 

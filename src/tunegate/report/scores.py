@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tunegate.store.scores import Change, Figure, Scorecard, ScoreLine
+from tunegate.store.scores import LEVEL, Change, Figure, Scorecard, ScoreLine
 
 MODEL_HEADINGS = {"base": "Base", "live": "Live", "tuned": "New"}
 LEGEND = "In brackets is the 95% interval."
-LEVEL = 0.05
 CHART_WIDTH = 260
 CHART_HEIGHT = 80
 

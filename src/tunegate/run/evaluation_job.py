@@ -27,7 +27,7 @@ def _base(plan: Plan) -> ModelFiles | None:
 def _names(run: RunContext, plan: Plan, job: EvaluateJob, baseline: LiveBaseline) -> dict[Role, object]:
     """Name each model of the evaluation for the cache. An export is named by the run that made it."""
     names: dict[Role, object] = {"tuned": run.record.run_id}
-    if job.rows and (base := _base(plan)):
+    if (job.rows or job.probes) and (base := _base(plan)):
         names["base"] = (content_of(base), job.chat_template)
     if baseline.files and job.rows_for("live"):
         names["live"] = baseline.name

@@ -6,6 +6,9 @@ from pydantic import BaseModel, Field
 
 from tunegate.config.quality import is_field, prefix_of
 
+LEVEL = 0.05
+"""A change is called significant up to this p-value."""
+
 RowsOf = Literal["held_out", "live"]
 """The rows that this run holds out, or those that the live release was scored on."""
 
