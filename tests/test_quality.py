@@ -107,6 +107,12 @@ def test_a_chosen_template_is_trained_with_and_served(tmp_path):  # R03
 
 
 @full
+def test_a_qwen_with_a_template_of_its_own_answers_without_repeating_the_prompt(tmp_path):
+    path = tiny.write_pipeline(tmp_path, tiny.save_model(tmp_path / "qwen", "qwen3", head_dim=16), ranks=1)
+    assert tiny.run_stages(path, "serve.engine=vllm", "train.sft.max_steps=60").record.state == "passed"
+
+
+@full
 def test_plain_text_goes_through_the_whole_flow(tmp_path):
     path = tiny.write_pipeline(tmp_path, tiny.save_model(tmp_path / "plain", template=None), ranks=1)
     tiny.write_rows(tmp_path / "rows.jsonl", [{"text": f"{row['prompt']} {tiny.ANSWER} now"} for row in tiny.ROWS])

@@ -91,7 +91,8 @@ def test_a_silent_fallback_to_ddp_is_blocked(planned, tmp_path, monkeypatch):
 def test_two_ranks_compute_what_one_process_does(planned, tmp_path, method):
     """With answers of different lengths, so that a mean over ranks would not be the mean over tokens."""
     rows = [row | {"completion": "go " * (1 + number % 7)} for number, row in enumerate(tiny.ROWS)]
-    data = f"data={{train: {tiny.write_rows(tmp_path / 'uneven.jsonl', rows)}, held_out: rows.jsonl}}"
+    data = f"data={{train: {tiny.write_rows(tmp_path / 'uneven.jsonl', rows)}, held_out: other.jsonl}}"
+    tiny.write_rows(tmp_path / "other.jsonl", [tiny.ROWS[0] | {"prompt": "status of unit 99?"}])
     losses = []
     for ranks in (1, 2):
         sft = f"train.sft={{learning_rate: 2e-3, num_train_epochs: 2, per_device_train_batch_size: {8 // ranks}}}"
