@@ -34,13 +34,15 @@ def load_blocks(names: Sequence[str]) -> list[Any]:
 def notify(names: Sequence[str], record: RunRecord) -> None:
     link = [f"Prefect: {flow_run.ui_url}"] if names and flow_run.id == record.flow_run_id and flow_run.ui_url else []
     record = record.shared()
+    # A killed run may be one of an earlier version, whose warnings have no wording without rows.
+    lead = [] if record.state == "interrupted" else lead_lines(record)
     subject = f"{record.name}: {verdict(record)}"
     for name in names:
         try:
             (block,) = load_blocks([name])
             lines = [
                 subject,
-                *lead_lines(record),
+                *lead,
                 *map(mask, score_text(record.scorecard)),
                 *summary_lines(record),
                 *link,

@@ -167,6 +167,15 @@ def test_a_worse_model_does_not_overwrite_a_published_one(shipping, hub, monkeyp
 
 
 @full
+def test_a_release_whose_export_was_deleted_is_made_again(base, tmp_path):
+    path = tiny.write_pipeline(tmp_path, base, ranks=1)
+    first = tiny.run_stages(path).record
+    shutil.rmtree(first.artifact)
+    again = tiny.run_stages(path, force=True).record
+    assert (again.reused_from("train"), again.report.findings) == (first.run_id, [])
+
+
+@full
 def test_models_in_fp8_are_compared_as_they_are_served(shipping):
     path, worse = shipping
     fp8 = ("export.quantize=fp8", "serve.engine=vllm")

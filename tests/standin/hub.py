@@ -62,7 +62,7 @@ class Hub:
             return self.commit(name, repository, map(json.loads, request.get_data().splitlines()))
         return 200, {
             "id": name,
-            "sha": f"{len(repository['commits']):040x}",
+            "sha": f"{len(repository.get('commits', ())):040x}",
             "private": repository["private"],
             "siblings": [{"rfilename": f} for f in repository["files"]],
         }

@@ -80,7 +80,5 @@ class Split:
         return int(is_repeat.sum()), self.places[is_repeat.argmax()] if is_repeat.any() else ""
 
     def rows_also_in(self, other: "Split") -> int:
-        """Count the rows whose prompt is also in the other split. A held-out row may be seen in other ways too."""
-        return max(
-            int(np.isin(self.prompts, other.prompts).sum()), len(self) - len(self.unseen) if self.most_sampled else 0
-        )
+        """Count the rows whose prompt is also in the other split."""
+        return int(np.isin(self.prompts, other.prompts).sum())

@@ -2,13 +2,19 @@
 
 from tunegate.data.prepare import PreparedData
 from tunegate.data.profile import DataProfile
-from tunegate.data.split import Split
 from tunegate.facts import drift, tables
-from tunegate.facts.tables import DataForm, DataSplit, Facts, IdenticalPairs, NotChecked, Situation, SplitName, Table
+from tunegate.facts.tables import DataForm, DataSplit, Facts, IdenticalPairs, NotChecked, Situation, Table
 
 
 def _forms(data: PreparedData) -> list[DataForm]:
     return [DataForm(form, n, data.without_template[form], data.unfit_forms[form]) for form, n in data.forms.items()]
+
+
+def _splits(data: PreparedData) -> list[DataSplit]:
+    train, held_out, unseen = data.train, data.held_out, len(data.held_out.unseen)
+    trained = [DataSplit("train", len(train), train.rows_also_in(held_out), *train.repeats())]
+    scored = DataSplit("held_out", len(held_out), len(held_out) - unseen, *held_out.repeats(), unseen)
+    return [scored] if data.encoding.objective == "none" else [*trained, scored]
 
 
 def _drift(data: PreparedData, live: tuple[str, DataProfile | None] | None) -> dict[str, Table]:
@@ -38,15 +44,7 @@ def measure_data(
     if data.rows:
         measured["rows"] = data.rows
     if not data.unreadable and not data.without_template:
-        sides: list[tuple[SplitName, Split, Split]] = [
-            ("train", data.train, data.held_out),
-            ("held_out", data.held_out, data.train),
-        ]
-        measured["splits"] = [
-            DataSplit(name, len(split), split.rows_also_in(other), *split.repeats(), len(split.unseen))
-            for name, split, other in sides
-            if name == "held_out" or data.encoding.objective != "none"
-        ]
+        measured["splits"] = _splits(data)
     longest = max((row.tokens for row in data.rows), default=0)
     context = {
         "max_length": data.encoding.max_length or longest,

@@ -23,7 +23,6 @@ from tunegate.engines.sharding import Split
 from tunegate.engines.tensors import ExpectedTensor, ExtraTensor, TensorShape
 from tunegate.engines.variables import Secret, VariableProblem
 
-SplitName = Literal["train", "held_out"]
 TextKind = Literal["prompt", "answer"]
 ResourceKind = Literal["alarm", "bucket", "endpoint", "hub-model", "role", "key", "secret", "subnet", "subnet list"]
 Room = Literal["GPU memory", "memory", "disk"]
@@ -103,7 +102,7 @@ class LengthChange(NamedTuple):
 
 
 class DataSplit(NamedTuple):
-    split: SplitName
+    split: Literal["train", "held_out"]
     rows: int
     rows_also_in_other_split: int
     repeated_rows: int

@@ -56,6 +56,7 @@ from tunegate.run.trainability import require_loadable, require_mergeable
 from tunegate.run.training_plan import TrainingPlan, plan_training
 from tunegate.smoke.probes import GREETING
 from tunegate.store.reuse import Key, digest_of
+from tunegate.store.runs import stored_record
 from tunegate.train.settings import choose_hardware, hardware_problems
 
 # A checkpoint of full training has 12 bytes for each parameter. Two are kept while a third is written.
@@ -233,7 +234,8 @@ def make_plan(
         host.check_change(release, placement.plans)
     spending = backends.check_spending(demands, workload, gate)
     reports = {"base-model": report, **reports, **spending.reports}
-    if baseline.obstacle and not any(report.errors for report in reports.values()):
+    is_blocked = any(report.errors for report in reports.values())
+    if baseline.obstacle and not is_blocked and not _trains_alike(pipeline, model, training, baseline):
         reports["baseline"] = gate.judge_tables(measure_baseline(baseline.compared))
     notes = [*placement.notes, *(host.notes(serving) if host else [])]
     return Plan(
@@ -257,6 +259,14 @@ def make_plan(
         workload=workload,
         spending=spending,
         reports=reports,
+    )
+
+
+def _trains_alike(pipeline: Pipeline, model: StartingModel, training: TrainingPlan | None, live: LiveBaseline) -> bool:
+    """Say whether the live model's own weights may be reused, which would leave nothing to compare."""
+    record = stored_record(pipeline.name, live.name) if live.same_weights else None
+    return bool(
+        record and training and record.training_key in training_key(training.inputs(model.inputs["model"])).accepted
     )
 
 

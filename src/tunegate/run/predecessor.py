@@ -14,7 +14,7 @@ from tunegate.config.values import LIVE
 from tunegate.core.errors import StageFailed, TransientFailure
 from tunegate.data.sides import EarlierSplit, Sides
 from tunegate.evaluate.evidence import EVIDENCE_FILE, Evidence, evidence_in_run
-from tunegate.export.hub_upload import last_pushed
+from tunegate.export.hub_upload import Pushed, last_pushed
 from tunegate.run.backends import Backends
 from tunegate.store.runs import Run, RunRecord, run_folder, stored_record
 from tunegate.store.scores import ReleaseScores
@@ -68,14 +68,20 @@ def _others(pipeline: Pipeline, backends: Backends) -> Iterator[Candidate]:
         if "hub" in record.published and Path(place).is_absolute() and not Path(place).is_dir():
             place, _, commit = record.published["hub"].partition("@")
         yield Predecessor(record.run_id, place, commit, record.weights), partial(kept_evidence, run)
-    if name := pipeline.publish.hub:
-        # An outage of the Hub must not hold up a release, unless to publish is all that the run does.
-        with suppress(*[TransientFailure] * bool(pipeline.serve)):
-            pushed = last_pushed(name, private=pipeline.publish.private)
-            # The id is read from the Hub, and so must not lead out of the runs' folder.
-            if pushed and pushed.run_id not in rolled_back and pushed.run_id.replace("-", "").isalnum():
-                folder = run_folder(pipeline.name, pushed.run_id)
-                yield Predecessor(pushed.run_id, name, pushed.commit), partial(evidence_in_run, folder)
+    pushed = _on_hub(pipeline)
+    # The id is read from the Hub, and so must not lead out of the runs' folder.
+    if pushed and pushed.run_id not in rolled_back and pushed.run_id.replace("-", "").isalnum():
+        on_hub = Predecessor(pushed.run_id, str(pipeline.publish.hub), pushed.commit)
+        yield on_hub, partial(evidence_in_run, run_folder(pipeline.name, pushed.run_id))
+
+
+def _on_hub(pipeline: Pipeline) -> Pushed | None:
+    try:
+        return last_pushed(name, private=pipeline.publish.private) if (name := pipeline.publish.hub) else None
+    except TransientFailure:
+        if pipeline.serve:  # An outage of the Hub must not hold up a release.
+            return None
+        raise
 
 
 def _read(pipeline: Pipeline, backends: Backends) -> Predecessor | None:
