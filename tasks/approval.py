@@ -17,11 +17,13 @@ from tunegate.tasks.publishing import publish
 from tunegate.tasks.sharing import for_prefect
 
 POLL_SECONDS = 3
+# In the older UI, a click anywhere else on one of Prefect's lists opens it and closes it again.
+OPENING_HINT = "Click the arrows to choose."
 
 
 class Approval(RunInput):
     # Prefect's older UI sends an untouched true or false as false, and an untouched choice of texts as nothing.
-    decision: Literal["Release it", "Turn it down"] = Field(title="Decision")
+    decision: Literal["Release it", "Turn it down"] = Field(title="Decision", description=OPENING_HINT)
     reason: str = ""
 
 

@@ -159,7 +159,7 @@ def test_the_notifications_link_leads_to_a_form_that_wants_a_decision_in_both_ui
     assert "/v2/" not in page.url
     page.get_by_role("button", name="Resume").first.click()
     submit_untouched("Submit")
-    page.locator(".p-modal .p-select-button").first.click()
+    page.locator(".p-modal .p-select-button__icon").first.click(force=True)
     page.locator(".p-select-option").get_by_text("Release it").click()
     page.get_by_role("button", name="Submit").click()
     wait_for(lambda: server.latest_run()["state_type"] == "COMPLETED")
