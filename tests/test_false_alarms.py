@@ -8,6 +8,7 @@ from judging import answered, conversation, judge
 
 from tunegate.gate.loading import load_gate
 
+RUNS = 300
 FIELDS = ("a", "b", "c")
 WORDS = [f"{first}{second}" for first in ("ka", "lo", "mi", "nu", "pe", "ro") for second in ("st", "vax", "dy", "gh")]
 
@@ -58,7 +59,6 @@ def test_equal_models_are_seldom_blocked():
 @pytest.mark.parametrize("rows", [15, 40, 200])
 @pytest.mark.parametrize("task", [tickets, prose])
 def test_the_share_of_false_alarms(task, rows, turns):
-    runs = {15: 400, 40: 300, 200: 100}[rows] // (1 + (task is prose and rows < 200))
-    share = false_alarms(task, rows, turns, runs)
-    print(f"{task.__name__}, {rows} rows of {turns} turns: {share:.1%} of {runs} runs")
+    share = false_alarms(task, rows, turns, RUNS)
+    print(f"{task.__name__}, {rows} rows of {turns} turns: {share:.1%} of {RUNS} runs")
     assert share <= 0.1

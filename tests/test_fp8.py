@@ -163,7 +163,8 @@ def test_the_gates_judge_the_quantized_model_and_training_is_reused(base, tmp_pa
     assert (run.record.reused_from("train"), run.record.reused_from("export")) == (floats.run_id, None)
     assert tiny.checkpoint(run.stored.artifact).packing.has_fp8
     assert run.record.metrics.tuned_loss != floats.metrics.tuned_loss
-    assert not run.record.report.findings
+    assert run.record.metrics.live_loss == pytest.approx(floats.metrics.tuned_loss)
+    assert tiny.rules(run.record.report) == {"quality.enough-rows"}
     assert tiny.run_stages(path, "export.quantize=fp8").record.up_to_date_with == run.record.run_id
 
 

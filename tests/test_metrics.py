@@ -63,7 +63,12 @@ def test_label_scores_equal_scikit_learns(seed):
 def test_chrf_equals_sacrebleus(seed):
     draw, words = random.Random(seed), ["the", "parcel", "arrives", "naïve", "東京", "tomorrow", "not", "late"]
     wanted, answers = ([" ".join(draw.choices(words, k=draw.randint(n, 12))) for _ in range(40)] for n in (1, 0))
-    figure = scored(wanted, answers, "chrf").figures["chrf"]
+    model = scored(wanted, answers, "chrf")
+    figure = model.figures["chrf"]
+    by_sentence = [
+        sacrebleu.sentence_chrf(answer, [text]).score / 100 for answer, text in zip(answers, wanted, strict=True)
+    ]
+    assert [scores["chrf"] for scores in model.means.values()] == pytest.approx(by_sentence)
     assert figure.low < figure.value == pytest.approx(sacrebleu.corpus_chrf(answers, [wanted]).score / 100)
 
 

@@ -54,7 +54,8 @@ def evaluated(run):
 def planned(base, tmp_path):
     def plan(*overrides):
         path = tiny.write_pipeline(tmp_path, base)
-        context = RunContext.new(load_pipeline(path, ["train.sft.max_steps=4", *overrides]), path, RunOptions())
+        waiver = "gate.waivers=[{rule: quality.answers-end, reason: Four steps teach no model to stop.}]"
+        context = RunContext.new(load_pipeline(path, ["train.sft.max_steps=4", waiver, *overrides]), path, RunOptions())
         return Planned(context, plan_stage(context))
 
     return plan

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from tunegate.config.quality import FINISHED, NO_CALL
@@ -67,10 +67,20 @@ def last_number(text: str) -> Decimal | None:
 
 
 @cache
-def chrf_scorer() -> Any:
+def _chrf_scorer() -> Any:
     from sacrebleu.metrics import CHRF
 
     return CHRF()
+
+
+@lru_cache(maxsize=1 << 14)
+def chrf_counts(answer: str, reference: str) -> list[int]:
+    """Count the shared n-grams. sacrebleu's public calls would do that again for each total and each resample."""
+    return list(_chrf_scorer()._extract_corpus_statistics([answer], [[reference]])[0])
+
+
+def chrf_of(counts: list[int]) -> float:
+    return float(_chrf_scorer()._compute_score_from_stats(counts).score / 100)
 
 
 def _exact(attempt: Attempt) -> RowScores:
@@ -100,7 +110,7 @@ def _number(attempt: Attempt) -> RowScores:
 
 
 def _chrf(attempt: Attempt) -> RowScores:
-    return {"chrf": chrf_scorer().sentence_score(attempt.answer, [attempt.question.reference]).score / 100}
+    return {"chrf": chrf_of(chrf_counts(attempt.answer, attempt.question.reference))}
 
 
 def _tool_call(attempt: Attempt) -> RowScores:

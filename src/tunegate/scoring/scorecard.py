@@ -16,7 +16,7 @@ from tunegate.data.questions import questions_of
 from tunegate.data.rows import Row
 from tunegate.data.unrolled import conversation_numbers
 from tunegate.evaluate.job import Results, row_key
-from tunegate.scoring.metrics import Attempt, Metric, RowScores, chrf_scorer
+from tunegate.scoring.metrics import Attempt, Metric, RowScores, chrf_counts, chrf_of
 from tunegate.scoring.statistics import bootstrap_figure, mean_figure, p_values_of_harm, paired_change
 from tunegate.store.scores import Confusion, Endings, Figure, RowsOf, Scorecard, ScoreLine, ShownRow
 
@@ -55,12 +55,8 @@ def _macro_f1(by_row: Sequence[Sequence[Attempt]]) -> Figure:
 
 
 def _corpus_chrf(by_row: Sequence[Sequence[Attempt]]) -> Figure:
-    # sacrebleu's public call would count every resample's n-grams again.
-    texts = (([a.answer for a in row], [[a.question.reference for a in row]]) for row in by_row)
-    counts = np.array([np.sum(chrf_scorer()._extract_corpus_statistics(*pair), axis=0) for pair in texts])
-    return bootstrap_figure(
-        len(by_row), lambda rows: chrf_scorer()._compute_score_from_stats(counts[rows].sum(0).tolist()).score / 100
-    )
+    counts = np.array([np.sum([chrf_counts(a.answer, a.question.reference) for a in row], axis=0) for row in by_row])
+    return bootstrap_figure(len(by_row), lambda rows: chrf_of(counts[rows].sum(0).tolist()))
 
 
 def attempts_at(rows: Sequence[Row], results: Results) -> dict[str, list[Attempt]]:
