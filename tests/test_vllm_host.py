@@ -156,7 +156,7 @@ def test_the_demo_on_a_real_vllm_through_a_second_release_and_a_rollback(real_vl
     settings.append(f"revision={DEMO_REVISION}")
 
     def release(*more):
-        done = command("run", "--json", *(f"--set={setting}" for setting in (*settings, *more)))
+        done = command("demo", "--json", *(f"--set={setting}" for setting in (*settings, *more)))
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 
@@ -177,12 +177,12 @@ def test_the_demo_on_a_real_vllm_through_a_second_release_and_a_rollback(real_vl
     second = release("serve.env.SM_VLLM_MAX_MODEL_LEN=400")
     assert served(url) == ("vllm", second["artifact"], 400)
 
-    assert command("rollback").returncode == 0
+    assert command("rollback", "ticket-demo").returncode == 0
     assert served(url) == ("vllm", first["artifact"], 512)
     (endpoint,) = json.loads(command("status", "--json").stdout)["endpoints"]
     assert (endpoint["state"], endpoint["url"], endpoint["artifact"]) == ("live", url, first["artifact"])
 
-    assert command("down", "--yes").returncode == 0
+    assert command("down", "ticket-demo", "--yes").returncode == 0
     assert [release.state for release in Releases.load("ticket-demo").history] == ["stopped", "rejected"]
     with pytest.raises(httpx.TransportError):
         httpx.get(f"{url}/health")
