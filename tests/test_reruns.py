@@ -291,3 +291,11 @@ def test_training_options_are_checked_once_for_each_set_of_versions(pipeline, mo
     assert load_pipeline(pipeline, ["train.sft.seed=1"]).train.sft == {"asked": "again"}
     monkeypatch.setitem(library_versions(), "trl", "99")
     assert load_pipeline(pipeline).train.sft == {"asked": "again"}
+
+
+def test_runs_of_one_second_are_listed_by_their_start():
+    for microsecond, suffix in enumerate(("b001", "199e", "7000")):
+        record = Run.new("bot", {}).record
+        start = record.started_at.replace(2027, 1, 1, 0, 0, 0, microsecond)
+        Run(record.model_copy(update={"run_id": f"20270101-000000-{suffix}", "started_at": start})).save()
+    assert [run.record.run_id[-4:] for run in stored_runs("bot")] == ["7000", "199e", "b001"]

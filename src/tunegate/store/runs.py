@@ -2,9 +2,10 @@
 
 import json
 import secrets
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -243,13 +244,20 @@ def stored_runs(name: str, mentioning: Collection[str] = ()) -> Iterator[Run]:
     A record that is damaged, was written by a later release or was moved here from elsewhere is skipped.
     """
     values = [json.dumps(value, ensure_ascii=False).encode(errors="replace") for value in mentioning]
-    for path in sorted((pipeline_folder(name) / "runs").glob(f"*/{RECORD_FILE}"), reverse=True):
-        with suppress(StageFailed, OSError):
-            content = path.read_bytes()
-            if not values or any(value in content for value in values):
-                run = Run(parse_record(content, path, RunRecord))
-                if run.folder == path.parent:
-                    yield run
+
+    def read(paths: Iterable[Path]) -> Iterator[Run]:
+        for path in paths:
+            with suppress(StageFailed, OSError):
+                content = path.read_bytes()
+                if not values or any(value in content for value in values):
+                    run = Run(parse_record(content, path, RunRecord))
+                    if run.folder == path.parent:
+                        yield run
+
+    paths = sorted((pipeline_folder(name) / "runs").glob(f"*/{RECORD_FILE}"), reverse=True)
+    # An id gives only the second, so the records say which of that second's runs came last.
+    for _, same_second in groupby(paths, key=lambda path: path.parent.name.rpartition("-")[0]):
+        yield from sorted(read(same_second), key=lambda run: run.record.started_at.timestamp(), reverse=True)
 
 
 def stored_record(name: str, run_id: str) -> RunRecord | None:
