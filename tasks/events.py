@@ -51,9 +51,10 @@ def forward(notified: Sequence[str], event: progress.Event) -> None:
             _mark_crashed(record)
             notify(notified, record)
         case RunEnded(record):
-            publish("report", run_markdown(for_prefect(record)), verdict(record))
+            shown = for_prefect(record)
+            publish("report", run_markdown(shown), verdict(record))
             logger.info("The report is %s", Run(record).report)
-            if endpoint := for_prefect(record).endpoint:
+            if endpoint := shown.endpoint:
                 example = endpoint.example_request and f" Try: {endpoint.example_request}"
                 logger.info("Serving at %s.%s", endpoint.place, example)
                 logger.info("Stop it with: tunegate down %s", record.name)

@@ -20,6 +20,7 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 MAX_FILES = 100_000
 TRAIN_NAME = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval|held.?out)(?![a-z])", re.IGNORECASE)
+WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])")
 SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]+)?")
 PLAIN_WORDS = ("data", "dataset", "set", "split", "rows", "examples", "samples", "part", "shard", "v", "final")
 DOUBT_REMEDY = "Rename it: to test, or to a name without test, val, dev or eval. Or name it as data.held_out"
@@ -47,7 +48,7 @@ def suffix_of(name: str) -> str:
 
 def _split_part(name: str) -> str:
     """Return the first part of a path that has a split's word, or an empty string."""
-    parts = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).split("/")
+    parts = WORD_BREAK.sub(" ", name).split("/")
     return next((part for part in parts if TRAIN_NAME.search(part) or HELD_OUT_NAME.search(part)), "")
 
 
@@ -58,7 +59,7 @@ def _is_held_out(name: str) -> bool:
 
 def _topic(name: str) -> list[str]:
     """Return the words of a name that say more than which split and shard it is."""
-    part = _split_part(name) or re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name.rpartition("/")[2])
+    part = _split_part(name) or WORD_BREAK.sub(" ", name.rpartition("/")[2])
     stem = SHARD.sub("", part.lower().removesuffix(".gz").removesuffix(suffix_of(part) * (suffix_of(part) in SUFFIXES)))
     words = re.findall(r"[^\W\d_]+", HELD_OUT_NAME.sub(" ", TRAIN_NAME.sub(" ", stem)))
     return [word for word in words if word not in PLAIN_WORDS]

@@ -2,7 +2,7 @@
 
 import shutil
 
-from tunegate.backends.base.host import live_release
+from tunegate.backends.base.host import last_taken_down, live_release
 from tunegate.core.caches import KEPT_DAYS, prune_caches
 from tunegate.core.progress import note
 from tunegate.run.context import RunContext
@@ -13,8 +13,7 @@ def _released_runs(run: RunContext) -> set[str]:
     """Return the runs of the live releases, of those that `rollback` can go back to, and of the last one served."""
     hosts = [run.backends.local_host, *run.backends.remote_hosts]
     kept = [release for host in hosts for release in (live_release(host), *host.rollback_targets()) if release]
-    for host in (host for host in hosts if not live_release(host)):
-        kept += [release for release in host.releases() if release.was_taken_down][-1:]
+    kept += [release for host in hosts for release in last_taken_down(host.releases())]
     return {release.run_id for release in kept}
 
 

@@ -156,7 +156,9 @@ class RunRecord(BaseModel):
         if card:
             lines = [line for line in card.lines if not is_field(line.score)]
             fields = [
-                line.model_copy(update={"score": shared_score(line.score)}) for line in card.lines if line not in lines
+                line.model_copy(update={"score": shared_score(line.score)})
+                for line in card.lines
+                if is_field(line.score)
             ]
             card = Scorecard(lines=lines, unnamed=fields, worse_rows=card.worse_rows)
         if metrics:

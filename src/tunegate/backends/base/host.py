@@ -215,6 +215,13 @@ def live_release(host: Host[Release]) -> Release | None:
     return next((release for release in host.releases() if release.state == "live"), None)
 
 
+def last_taken_down(releases: Sequence[Release]) -> list[Release]:
+    """List the release that `down` ended last, unless one is live. The next model is compared with it."""
+    if any(release.state == "live" for release in releases):
+        return []
+    return [release for release in releases if release.was_taken_down][-1:]
+
+
 def named_target(serve: Serve) -> tuple[str, Hardware]:
     """Return the engine and the hardware that the settings name."""
     return serve.engine, instances()[serve.instances[0]] if serve.instances else Hardware()

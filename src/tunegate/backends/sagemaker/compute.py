@@ -15,6 +15,7 @@ from tunegate.artifact.local_copy import download
 from tunegate.artifact.s3 import ARCHIVE_ENDINGS, as_prefix, open_s3
 from tunegate.artifact.values import load_scans
 from tunegate.backends.base.compute import Exported, ExportRequest, JobStage, Trained, TrainingRequest
+from tunegate.backends.base.host import last_taken_down
 from tunegate.backends.base.keys import export_job_key
 from tunegate.backends.base.spending import Demand
 from tunegate.backends.sagemaker import jobs
@@ -151,7 +152,7 @@ class SageMakerCompute:
         account = self._connection.account
         record = self._connection.history.record
         releases = [*record.in_state("live", "replaced"), *(each for each in record.history if each.is_registered)]
-        releases += [] if record.in_state("live") else [each for each in record.history if each.was_taken_down][-1:]
+        releases += last_taken_down(record.history)
         wanted = {name for other in kept for name in other.record.jobs.values()}
         for name in set(old.record.jobs.values()) - wanted:
             prefix = f"{account.root}/jobs/{name}/"
