@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from pydantic_core import PydanticCustomError
 
 from tunegate.config.commands import CompareOptions
-from tunegate.config.pipeline import Data, Quality
+from tunegate.config.pipeline import Quality
 from tunegate.config.problems import Problem, raise_problems
 from tunegate.config.quality import api_address
 from tunegate.core.errors import ConfigError, StageFailed, TunegateError
@@ -27,7 +27,7 @@ from tunegate.core.system.libraries import require_train_extra
 from tunegate.engines.catalog import DEFAULT_ENGINE
 from tunegate.engines.client.completions import ChatApi, Reply, in_parallel, refusal
 from tunegate.model.storage.sources import HUB_URL, open_source
-from tunegate.stages.data.read.data_files import find_files
+from tunegate.stages.data.read import data_files
 from tunegate.stages.data.read.reader import read_rows
 from tunegate.stages.data.rows import Question, Row, questions_of
 from tunegate.stages.data.split import stable_hash
@@ -180,8 +180,8 @@ class Comparison:
 
 
 def _rows(options: CompareOptions) -> Iterator[Row]:
-    with TemporaryDirectory() as scratch:
-        for file in find_files(Data.model_construct(held_out=options.data), Path(scratch), held_out=True).files:
+    with data_files.find_files(data_files.Source(options.data, held_out=True)) as listing:
+        for file in listing.files:
             columns = options.columns.mapping
             system = options.system
             for row in read_rows(file.fetch(), file.label, columns, held_out=True, system=system, wants_pairs=True):

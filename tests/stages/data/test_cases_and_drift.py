@@ -54,6 +54,13 @@ def test_a_row_of_data_is_a_case_that_expects_its_answer(tmp_path):
     assert [turn["content"] for turn in read_cases(str(path), data)[0].messages] == ["Be brief.", "a", "b", "c"]
 
 
+def test_a_row_of_a_hosted_service_is_a_case_too(tmp_path):
+    vertex = {"contents": [{"role": "user", "parts": [{"text": "a"}]}, {"role": "model", "parts": [{"text": "b"}]}]}
+    bedrock = {"messages": [{"role": "user", "content": [{"text": "c"}]}], "contains": "d"}
+    path = tiny.write_rows(tmp_path / "cases.jsonl", [vertex, bedrock])
+    assert expectations(path) == [{"prompt": "a", "exact": "b"}, {"prompt": "c", "contains": "d"}]
+
+
 QUESTION = {"role": "user", "content": "Which?"}
 
 

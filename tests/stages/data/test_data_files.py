@@ -70,6 +70,7 @@ SAVED = {
     "powershell.jsonl": lines(RECORDS).encode("utf-16"),
     "bare values.jsonl": lines(RECORDS).replace('"1.10"', "1.10").replace('"true"', "true"),
     "a.jsonl.gz": gzip.compress(lines(RECORDS).encode()),
+    "lines.txt.gz": gzip.compress(lines(RECORDS).encode()),
     "lines.json": lines(RECORDS),
     "list.json": json.dumps(RECORDS),
     "indented list.jsonl": json.dumps(RECORDS, indent=2),

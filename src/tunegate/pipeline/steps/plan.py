@@ -10,7 +10,7 @@ from typing import Any
 
 from tunegate.backends.host import Host
 from tunegate.backends.keys import REVISIONS, own_suites
-from tunegate.config.pipeline import Data, Pipeline
+from tunegate.config.pipeline import Pipeline
 from tunegate.config.validators import LIVE
 from tunegate.core.errors import ConfigError, StageFailed, TransientFailure, TunegateError
 from tunegate.core.progress import note
@@ -23,7 +23,7 @@ from tunegate.pipeline.context import RunContext
 from tunegate.pipeline.lifecycle import recover_this_machine, take_over
 from tunegate.pipeline.plan.planning import Plan, make_plan, plan_smoke_test
 from tunegate.pipeline.plan.starting_model import StartingModel, open_starting_model
-from tunegate.stages.data.read.data_files import file_versions
+from tunegate.stages.data.read.data_files import Source, file_versions, sources_of
 from tunegate.stages.evaluate.scoring.metric_choice import source_digests
 from tunegate.store.keys_0_1_1 import unchanged_suites
 from tunegate.store.releases import StoredRelease
@@ -111,11 +111,13 @@ def inputs_key(pipeline: Pipeline, model: StartingModel, folder: Path) -> str | 
     """Return a digest of everything that a plan reads, or None if some of it cannot be read. The plan says why."""
     data = pipeline.data
     try:
-        files = [file_versions(data), data.chat_template and file_digest(data.chat_template)] if data else []
+        files = (
+            [file_versions(*sources_of(data)), data.chat_template and file_digest(data.chat_template)] if data else []
+        )
         if data and data.corrections:
-            files.append(file_versions(Data.model_construct(train=data.corrections)))
+            files.append(file_versions(Source(data.corrections)))
         if isinstance(cases := pipeline.quality.cases, str):
-            files.append(file_versions(Data.model_construct(held_out=cases)))
+            files.append(file_versions(Source(cases, held_out=True)))
         if (adapter := pipeline.train.continue_from) not in (None, LIVE):
             files.append(content_of(open_model(str(adapter), None, loaded=False)))
         files += source_digests(pipeline.quality, folder)

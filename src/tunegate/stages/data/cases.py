@@ -4,8 +4,6 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from difflib import get_close_matches
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from tunegate.config.pipeline import Data, SmokeCase
@@ -14,8 +12,9 @@ from tunegate.core.errors import ConfigError
 from tunegate.core.privacy import quote
 from tunegate.core.yaml_file import read_yaml
 from tunegate.stages.data.read import columns
-from tunegate.stages.data.read.data_files import DataFile, find_files, suffix_of
+from tunegate.stages.data.read.data_files import DataFile, Source, find_files, suffix_of
 from tunegate.stages.data.read.forms import to_row, with_numbers
+from tunegate.stages.data.read.hosted_forms import plain_record
 from tunegate.stages.data.read.reader import read_records
 from tunegate.stages.data.read.records import Record, Records, Unusable
 from tunegate.stages.data.rows import Message, main_question
@@ -108,12 +107,13 @@ def _case(place: str, values: Any, mapping: columns.ColumnMapping, system: str |
 
 def _read(source: str, data: Data | None) -> Iterator[Case]:
     mapping = (*(data.columns.mapping if data else ()), *columns.AS_CASES)
-    with TemporaryDirectory() as scratch:
-        for file in find_files(Data.model_construct(held_out=source), Path(scratch), held_out=True).files:
+    with find_files(Source(source, held_out=True)) as listing:
+        for file in listing.files:
             for record in (record for record in _records(file, mapping) if isinstance(record, Record)):
                 place = f"{file.label}, {record.place}" if record.place else file.label
                 try:
-                    yield _case(place, record.values, mapping, data.system if data else None)
+                    values = plain_record(record.values) if mapping == columns.AS_CASES else record.values
+                    yield _case(place, values, mapping, data.system if data else None)
                 except (ValueError, RecursionError) as error:
                     remedy = f"Give each case a prompt, and an answer or some of {', '.join(columns.EXPECTATIONS)}."
                     message = quote("This is no case: ", error, ".")

@@ -8,13 +8,11 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
 from tunegate.config.pipeline import Data
-from tunegate.core.errors import StageFailed, TransientFailure
 from tunegate.core.privacy import Quoting
 from tunegate.stages.data.corrections import Corrections, Key
 from tunegate.stages.data.encode import token_ids
@@ -22,15 +20,13 @@ from tunegate.stages.data.encode.chat_texts import LEAVES_OUT_TOOL
 from tunegate.stages.data.encode.special_tokens import DoubledTokenFinder
 from tunegate.stages.data.encode.token_ids import EncodedRow
 from tunegate.stages.data.profile import DataProfile, EarlierSplit, Profiler, Sides, answer_hash, as_marks, marks_of
-from tunegate.stages.data.read.data_files import find_files, named_sides
-from tunegate.stages.data.read.reader import read_rows
-from tunegate.stages.data.read.records import Skipped
+from tunegate.stages.data.read.data_files import Source, sources_of
+from tunegate.stages.data.read.reader import ReadingNotes, read_source
 from tunegate.stages.data.rows import Form, Row
 from tunegate.stages.data.split import Conversations, Split, stable_hash
 from tunegate.stages.data.tables import CallProblem, DataRow, DoubledToken, LeftOut, Unreadable
 from tunegate.stages.data.tool_calls import call_problems
 
-MAX_UNREADABLE_ROWS = 1000
 VALIDATION_SHARE = 0.1
 MOST_VALIDATION_PROMPTS = 200
 BATCH_ROWS = 1000
@@ -50,7 +46,7 @@ class Encoding:
 
 
 @dataclass
-class PreparedData:
+class PreparedData(ReadingNotes):
     encoding: Encoding
     train: Split
     held_out: Split
@@ -60,11 +56,9 @@ class PreparedData:
     """The share of `data.train` that is held out, or None if the held-out rows have a source of their own."""
     ending_token_ids: set[int] = field(default_factory=set)
     rows: list[DataRow] = field(default_factory=list)
-    unreadable: list[Unreadable] = field(default_factory=list)
     disordered: list[Unreadable] = field(default_factory=list)
     doubled: list[DoubledToken] = field(default_factory=list)
     call_problems: list[CallProblem] = field(default_factory=list)
-    left_out: list[LeftOut] = field(default_factory=list)
     has_tool_calls: bool = False
     identical_pairs: list[str] = field(default_factory=list)
     """The places of the pairs whose chosen and rejected answers are the same."""
@@ -84,9 +78,6 @@ class PreparedData:
     """The hashes of the prompts that only `data.corrections` has. These are always trained on."""
     answers: "array[int]" = field(default_factory=lambda: array("Q"))
     """For each row that should be its prompt's only answer: the hashes of both, and its position in `rows`."""
-    skipped: list[str] = field(default_factory=list)
-    commits: dict[str, str] = field(default_factory=dict)
-    """The commit of each data source that is on the Hub."""
     source_rows: int = 0
     """The number of rows read from `data.train`, before any are held out."""
     source_trained_tokens: int = 0
@@ -183,6 +174,19 @@ def _kept_sides(prepared: PreparedData, earlier: Sides | None) -> dict[int, bool
     return trained | dict.fromkeys(prompts[earlier.left_out(marks)].tolist(), True)
 
 
+def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    batch: list[Row] = []
+    characters = 0
+    for row in rows:
+        batch.append(row)
+        characters += row.characters * len(row.messages)
+        if len(batch) == BATCH_ROWS or characters > BATCH_CHARACTERS:
+            yield batch
+            batch = []
+            characters = 0
+    yield batch
+
+
 class _DataPass:
     """One pass over the data."""
 
@@ -190,6 +194,7 @@ class _DataPass:
         self._data = data
         self._encoding = encoding
         self._earlier = earlier
+        self._read = partial(read_source, system=data.system, wants_pairs=encoding.objective != "sft")
         self._inherited = earlier.sides.trained if earlier.sides and earlier.is_continued else b""
         stops = list(dict.fromkeys(encoding.stop_token_ids))
         fraction = None if data.held_out else data.held_out_fraction
@@ -206,20 +211,20 @@ class _DataPass:
         """
         found = self._found
         if self._data.corrections:
-            found.corrections = self._corrections()
+            found.corrections = self._corrections(Source(self._data.corrections))
         pairs = self._encoding.objective == "dpo"
         with (
             token_ids.example_writer(folder, token_ids.TRAIN_FILE, pairs=pairs) as write_train,
             token_ids.example_writer(folder, token_ids.HELD_OUT_FILE, pairs=pairs) as write_held_out,
         ):
-            for is_held_out_source in named_sides(self._data):
+            for source in sources_of(self._data):
                 # data.train is read first, so its prompts are known when the held-out source is read.
                 seen = {
                     *found.train.marks[::2],
                     *found.validation.marks[::2],
                     *np.frombuffer(self._inherited, "<u8").tolist(),
                 }
-                for batch in self._batches(held_out=is_held_out_source):
+                for batch in _batches(self._rows(source)):
                     train_rows: list[EncodedRow] = []
                     held_out_rows: list[EncodedRow] = []
                     for encoded in self._encoded(batch):
@@ -227,7 +232,7 @@ class _DataPass:
                         prompt_hash = (
                             _split_hash(encoded.row, self._data, self._earlier) if self._earlier.system else marks[0]
                         )
-                        if is_held_out_source or is_held_out(prompt_hash):
+                        if source.held_out or is_held_out(prompt_hash):
                             found.held_out.add(encoded, prompt_hash, marks, is_unseen=seen.isdisjoint(marks))
                             held_out_rows += [] if self._encoding.validates else [encoded]
                         elif prompt_hash in validation:
@@ -238,24 +243,20 @@ class _DataPass:
                             train_rows.append(encoded)
                         found.conversations.add(encoded.row, prompt_hash)
                         self._measure(encoded)
-                        if not is_held_out_source:
+                        if not source.held_out:
                             found.source_trained_tokens += encoded.answer_tokens
                             self._profile(encoded.row, marks[0])
                             found.unfit_forms[encoded.row.form] += bool(encoded.row.rejected) != pairs
-                    found.source_rows += 0 if is_held_out_source else len(batch)
+                    found.source_rows += 0 if source.held_out else len(batch)
                     write_train(train_rows)
                     write_held_out(held_out_rows)
         return found
 
-    def _corrections(self) -> Corrections:
+    def _corrections(self, source: Source) -> Corrections:
         """Read them in the data's columns if they have those, and else in the usual forms, as captured rows are."""
-        source = Data.model_construct(train=self._data.corrections, columns=self._data.columns)
-        has_columns = bool(self._data.columns.mapping) and any(True for _ in self._aside()._read(source))
-        return Corrections(self._read(source if has_columns else Data.model_construct(train=source.train)))
-
-    def _aside(self) -> "_DataPass":
-        """Return a pass for looking ahead, whose findings are not reported."""
-        return _DataPass(self._data, self._encoding, 0, self._earlier)
+        columns = self._data.columns.mapping
+        has_columns = columns and any(self._read(source, columns, ReadingNotes()))
+        return Corrections(self._read(source, columns if has_columns else (), self._found))
 
     def _profile(self, row: Row, prompt_hash: int) -> None:
         found = self._found
@@ -263,60 +264,19 @@ class _DataPass:
         if not (row.rejected or row.uses_tools or row.is_text):
             found.answers.extend((prompt_hash, answer, len(found.rows) - 1))
 
-    def _rows(self, *, held_out: bool) -> Iterator[Row]:
-        """Read a source with its corrections. Those of no row join the training rows, if there are any."""
-        data = self._data
+    def _rows(self, source: Source) -> Iterator[Row]:
+        """Read a source with its corrections. Those that replace no row of any source join the first source."""
+        columns = self._data.columns.mapping
         corrections = self._found.corrections
-        yield from corrections.applied_to(self._read(data, held_out=held_out), used := set[Key]())
-        if corrections.rows and not (held_out and data.train):
-            if data.held_out and not held_out:
-                deque(corrections.applied_to(self._aside()._read(data, held_out=True), used), maxlen=0)
+        used: set[Key] = set()
+        yield from corrections.applied_to(self._read(source, columns, self._found), used)
+        first, *later = sources_of(self._data)
+        if corrections.rows and source == first:
+            for other in later:
+                deque(corrections.applied_to(self._read(other, columns, ReadingNotes()), used), maxlen=0)
             for row in corrections.others(used):
-                self._found.added_prompts.add(_split_hash(row, data, self._earlier))
+                self._found.added_prompts.add(_split_hash(row, self._data, self._earlier))
                 yield row
-
-    def _read(self, data: Data, *, held_out: bool = False) -> Iterator[Row]:
-        found = self._found
-        source = str(data.held_out if held_out else data.train)
-        read = partial(
-            read_rows, held_out=held_out, system=self._data.system, wants_pairs=self._encoding.objective != "sft"
-        )
-        try:
-            with TemporaryDirectory() as scratch:
-                listing = find_files(data, Path(scratch), held_out=held_out)
-                found.skipped += [f"{source.rstrip('/')}/{name}" for name in listing.left_out]
-                if listing.commit:
-                    found.commits[source] = listing.commit
-                for file in listing.files:
-                    for row in read(file.fetch(), file.label, data.columns.mapping):
-                        if isinstance(row, Row):
-                            yield row
-                        elif isinstance(row, Skipped):
-                            found.skipped.append(Quoting(row.what, f"a part of {file.label}"))
-                        elif isinstance(row, LeftOut):
-                            found.left_out.append(row)
-                        else:
-                            found.unreadable.append(row)
-                        if len(found.unreadable) >= MAX_UNREADABLE_ROWS:
-                            return
-        except TransientFailure:
-            raise
-        except StageFailed as error:
-            cause = error.report.errors[0]
-            words = f"{cause.message} {cause.remedy.removesuffix('.')}"  # They are about the source, and quote no row.
-            found.unreadable.append(Unreadable(cause.subject, Quoting(words, words)))
-
-    def _batches(self, *, held_out: bool) -> Iterator[list[Row]]:
-        batch: list[Row] = []
-        characters = 0
-        for row in self._rows(held_out=held_out):
-            batch.append(row)
-            characters += row.characters * len(row.messages)
-            if len(batch) == BATCH_ROWS or characters > BATCH_CHARACTERS:
-                yield batch
-                batch = []
-                characters = 0
-        yield batch
 
     def _encoded(self, batch: list[Row]) -> Iterator[EncodedRow]:
         found = self._found

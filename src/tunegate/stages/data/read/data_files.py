@@ -1,10 +1,12 @@
 """Finds the files that a data setting names, and brings them to this disk."""
 
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from huggingface_hub import HfApi, hf_hub_download
 
@@ -27,16 +29,24 @@ DOUBT_REMEDY = "Rename it: to test, or to a name without test, val, dev or eval.
 DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
-@dataclass(frozen=True)
-class DataFile:
+class Source(NamedTuple):
+    """A file, a folder, a place on S3 or a dataset on the Hub, and the split that is wanted of it."""
+
+    address: str
+    held_out: bool = False
+    other: str | None = None
+    """The address of the other split, whose files are left out if they lie inside this one."""
+    revision: str | None = None
+
+
+class DataFile(NamedTuple):
     label: str
     fetch: Callable[[], Path]
     version: Callable[[], str]
     """A function that returns a digest, ETag or commit, which changes whenever the content does."""
 
 
-@dataclass(frozen=True)
-class DataSource:
+class Listing(NamedTuple):
     files: list[DataFile]
     left_out: list[str]
     commit: str | None = None
@@ -88,7 +98,7 @@ def of_split(names: Iterable[str], *, held_out: bool) -> list[str]:
     return testing if held_out else training
 
 
-def _chosen(label: str, names: Iterable[str], *, held_out: bool) -> tuple[list[str], list[str]]:
+def _chosen(source: Source, names: Iterable[str]) -> tuple[list[str], list[str]]:
     # Excel keeps a ~$ file beside an open workbook.
     shown = sorted(name for name in names if not any(part.startswith((".", "~$", "__")) for part in name.split("/")))
     data = [name for name in shown if suffix_of(name) in SUFFIXES and Path(name).name not in DESCRIPTIONS]
@@ -96,11 +106,11 @@ def _chosen(label: str, names: Iterable[str], *, held_out: bool) -> tuple[list[s
         message = (
             f"It holds {len(data):,} files of the kinds {', '.join(SUFFIXES)}, and from 1 to {MAX_FILES:,} are read."
         )
-        raise StageFailed.of("data.readable", label, message, "Name a file, or a folder of such files.")
+        raise StageFailed.of("data.readable", source.address, message, "Name a file, or a folder of such files.")
     try:
-        chosen = of_split(data, held_out=held_out)
+        chosen = of_split(data, held_out=source.held_out)
     except ValueError as error:
-        raise StageFailed.of("data.readable", label, f"In it, {error}.", f"{DOUBT_REMEDY}.") from None
+        raise StageFailed.of("data.readable", source.address, f"In it, {error}.", f"{DOUBT_REMEDY}.") from None
     return chosen, sorted(set(shown) - set(chosen))
 
 
@@ -108,24 +118,23 @@ def _local(path: str) -> DataFile:
     return DataFile(path, Path(path).absolute, lambda: file_digest(Path(path)))
 
 
-def _on_disk(source: str, other: str | None, *, held_out: bool) -> DataSource:
-    root = Path(source)
+def _on_disk(source: Source) -> Listing:
+    root = Path(source.address)
     if not root.is_dir():
-        return DataSource([_local(source)], [])
-    paths = (path for path in root.rglob("*") if path.is_file() and not _is_within(str(path), source, other))
-    chosen, left_out = _chosen(source, (path.relative_to(root).as_posix() for path in paths), held_out=held_out)
-    return DataSource([_local(str(root / name)) for name in chosen], left_out)
+        return Listing([_local(source.address)], [])
+    paths = (path for path in root.rglob("*") if path.is_file() and not _is_of_other(str(path), source))
+    chosen, left_out = _chosen(source, (path.relative_to(root).as_posix() for path in paths))
+    return Listing([_local(str(root / name)) for name in chosen], left_out)
 
 
-def _is_within(label: str, source: str, other: str | None) -> bool:
-    """Say whether a file belongs to the other split's source, where that lies inside this one."""
-    inner = (other or "").rstrip("/")
-    return inner.startswith(source.rstrip("/") + "/") and f"{label}/".startswith(f"{inner}/")
+def _is_of_other(label: str, source: Source) -> bool:
+    inner = (source.other or "").rstrip("/")
+    return inner.startswith(source.address.rstrip("/") + "/") and f"{label}/".startswith(f"{inner}/")
 
 
-def _on_s3(source: str, other: str | None, scratch: Path, *, held_out: bool) -> DataSource:
-    s3 = connect(source)
-    key = bucket_and_key(source)[1]
+def _on_s3(source: Source, scratch: Path) -> Listing:
+    s3 = connect(source.address)
+    key = bucket_and_key(source.address)[1]
 
     def stored(uri: str, etag: str | None = None) -> DataFile:
         storage = replace(s3, explained=lambda _operation: explained(uri))
@@ -136,23 +145,23 @@ def _on_s3(source: str, other: str | None, scratch: Path, *, held_out: bool) -> 
 
         return DataFile(uri, fetch, lambda: etag or str(storage.call("head_object", uri)["ETag"]))
 
-    prefix = source.rstrip("/") + "/"
+    prefix = source.address.rstrip("/") + "/"
     # Reading one object needs no permission to list. A folder named like a file, as Spark writes, ends in a slash.
     is_object = suffix_of(key) in SUFFIXES and not key.endswith("/")
     objects = {} if is_object else s3.objects(prefix)
     if key and not objects:
-        return DataSource([stored(source)], [])
-    names = (name for name in objects if name and name[-1] != "/" and not _is_within(prefix + name, source, other))
-    chosen, left_out = _chosen(source, names, held_out=held_out)
-    return DataSource([stored(prefix + name, objects[name]["ETag"]) for name in chosen], left_out)
+        return Listing([stored(source.address)], [])
+    names = (name for name in objects if name and name[-1] != "/" and not _is_of_other(prefix + name, source))
+    chosen, left_out = _chosen(source, names)
+    return Listing([stored(prefix + name, objects[name]["ETag"]) for name in chosen], left_out)
 
 
-def _on_hub(source: str, revision: str | None, *, held_out: bool) -> DataSource:
-    owner, name, *inner = source.removeprefix(HUB_DATASETS).split("/")
+def _on_hub(source: Source) -> Listing:
+    owner, name, *inner = source.address.removeprefix(HUB_DATASETS).split("/")
     repository = f"{owner}/{name}"
     path = "/".join(inner)
     with hub.explained(repository, "dataset"):
-        info = HfApi().dataset_info(repository, revision=revision)
+        info = HfApi().dataset_info(repository, revision=source.revision)
 
     def stored(file: str) -> DataFile:
         def fetch() -> Path:
@@ -163,31 +172,37 @@ def _on_hub(source: str, revision: str | None, *, held_out: bool) -> DataSource:
 
     listed = (file.rfilename for file in info.siblings or [])
     names = [file for file in listed if not path or f"{file}/".startswith(f"{path}/")]
-    chosen, left_out = _chosen(source, names, held_out=held_out)
+    chosen, left_out = _chosen(source, names)
     if len(subsets := sorted({file.rpartition("/")[0] for file in chosen})) > 1:
         remedy = f"Name one, as in {HUB_DATASETS}{repository}/{subsets[-1]}."
-        raise StageFailed.of("data.readable", source, f"It has several subsets: {', '.join(subsets[:20])}.", remedy)
-    return DataSource(list(map(stored, chosen)), [file for file in left_out if suffix_of(file) in SUFFIXES], info.sha)
+        message = f"It has several subsets: {', '.join(subsets[:20])}."
+        raise StageFailed.of("data.readable", source.address, message, remedy)
+    return Listing(list(map(stored, chosen)), [file for file in left_out if suffix_of(file) in SUFFIXES], info.sha)
 
 
-def find_files(data: Data, scratch: Path, *, held_out: bool) -> DataSource:
-    """List the files of `data.train` or `data.held_out`. A fetched file lasts until the next one is fetched."""
-    source, other = (str(data.held_out), data.train) if held_out else (str(data.train), data.held_out)
-    if source.startswith(HUB_DATASETS):
-        is_same_dataset = source.split("/")[:5] == (data.train or source).split("/")[:5]
-        return _on_hub(source, data.revision if is_same_dataset else None, held_out=held_out)
-    if source.startswith("s3://"):
-        return _on_s3(source, other, scratch, held_out=held_out)
-    return _on_disk(source, other, held_out=held_out)
+@contextmanager
+def find_files(source: Source) -> Iterator[Listing]:
+    """List the source's files. A fetched file lasts until the next one is fetched, or the block ends."""
+    if source.address.startswith("s3://"):
+        with TemporaryDirectory() as scratch:
+            yield _on_s3(source, Path(scratch))
+    else:
+        yield _on_hub(source) if source.address.startswith(HUB_DATASETS) else _on_disk(source)
 
 
-def named_sides(data: Data) -> list[bool]:
-    """Return the `held_out` argument of `find_files` for each source that the settings name."""
-    return [is_held_out for is_held_out, source in ((False, data.train), (True, data.held_out)) if source]
+def sources_of(data: Data) -> list[Source]:
+    """Return `data.train` and then `data.held_out`, as far as they are set."""
+    sources = [Source(data.train, other=data.held_out, revision=data.revision)] if data.train else []
+    if data.held_out:
+        is_same_dataset = data.held_out.split("/")[:5] == (data.train or data.held_out).split("/")[:5]
+        sources.append(Source(data.held_out, True, data.train, data.revision if is_same_dataset else None))
+    return sources
 
 
-def file_versions(data: Data) -> list[tuple[str, str]]:
+def file_versions(*sources: Source) -> list[tuple[str, str]]:
     """Return each data file's name and version, without downloading or parsing it."""
-    with TemporaryDirectory() as scratch:
-        listings = [find_files(data, Path(scratch), held_out=held_out) for held_out in named_sides(data)]
-        return [(file.label, file.version()) for listing in listings for file in listing.files]
+    versions = []
+    for source in sources:
+        with find_files(source) as listing:
+            versions += [(file.label, file.version()) for file in listing.files]
+    return versions

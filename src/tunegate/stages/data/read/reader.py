@@ -1,13 +1,17 @@
-"""Reads a data file into rows. No row is dropped silently: one that cannot be used is reported with the cause."""
+"""Reads data files into rows. No row is dropped silently: one that cannot be used is reported with the cause."""
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tunegate.core.errors import StageFailed, TransientFailure
+from tunegate.core.privacy import Quoting
 from tunegate.core.yaml_file import starts_with_fence
 from tunegate.stages.data.read.columns import ColumnMapping, find_parts, unused_keys
-from tunegate.stages.data.read.data_files import SUFFIXES, suffix_of
+from tunegate.stages.data.read.data_files import SUFFIXES, Source, find_files, suffix_of
 from tunegate.stages.data.read.forms import may_be_mark, to_row, unwanted_mark
 from tunegate.stages.data.read.hosted_forms import plain_record
 from tunegate.stages.data.read.json_files import read_json
@@ -17,6 +21,18 @@ from tunegate.stages.data.rows import Row
 from tunegate.stages.data.tables import LeftOut, Unreadable
 
 UNSUPPORTED_SUFFIXES = (".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".zip", ".pdf", ".docx", ".pkl")
+MAX_UNREADABLE_ROWS = 1000
+
+
+@dataclass(kw_only=True)
+class ReadingNotes:
+    """All that was met in the sources besides rows."""
+
+    unreadable: list[Unreadable] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    commits: dict[str, str] = field(default_factory=dict)
+    """The commit of each source that is on the Hub."""
 
 
 def _without_nulls(value: Any) -> Any:
@@ -52,25 +68,22 @@ def read_records(path: Path, suffix: str, columns: ColumnMapping, *, held_out: b
             yield from _read_parquet(path, columns)
         elif suffix in (".xlsx", ".xlsm"):
             yield from read_workbook(path, columns, held_out=held_out)
-        elif _is_fenced(path):
-            yield Record("", Unusable("it was copied with its Markdown code fence: remove the ``` lines"))
-        elif suffix in (".csv", ".tsv") or (suffix == ".txt" and not _starts_as_json(path)):
-            yield from read_separated(path, columns)
         else:
-            yield from read_json(path, columns)
+            yield from _read_text(path, suffix, columns)
     except Exception as error:  # Each library raises its own errors for a damaged file.
         cause = getattr(error, "strerror", None) or " ".join(str(error).split())[:200]
         yield Record("", Unusable(f"it cannot be read as {suffix or 'JSON'} ({cause})"))
 
 
-def _is_fenced(path: Path) -> bool:
+def _read_text(path: Path, suffix: str, columns: ColumnMapping) -> Records:
     with open_text(path) as stream:
-        return starts_with_fence(stream.read(100))
-
-
-def _starts_as_json(path: Path) -> bool:
-    with path.open("rb") as stream:
-        return stream.read(100).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \r\n").startswith((b"{", b"["))
+        start = stream.read(100)
+    if starts_with_fence(start):
+        yield Record("", Unusable("it was copied with its Markdown code fence: remove the ``` lines"))
+    elif suffix in (".csv", ".tsv") or (suffix == ".txt" and not start.lstrip().startswith(("{", "["))):
+        yield from read_separated(path, columns)
+    else:
+        yield from read_json(path, columns)
 
 
 def _unwanted_mark(record: Mapping[str, Any], columns: ColumnMapping) -> str | None:
@@ -109,3 +122,33 @@ def read_rows(
             yield Unreadable(place, str(error))
         except RecursionError:
             yield Unreadable(place, "it is nested too deeply")
+
+
+def read_source(
+    source: Source, columns: ColumnMapping, notes: ReadingNotes, *, system: str | None, wants_pairs: bool
+) -> Iterator[Row]:
+    """Yield the rows of all the source's files, and add all else to `notes`."""
+    read = partial(read_rows, held_out=source.held_out, system=system, wants_pairs=wants_pairs)
+    try:
+        with find_files(source) as listing:
+            notes.skipped += [f"{source.address.rstrip('/')}/{name}" for name in listing.left_out]
+            if listing.commit:
+                notes.commits[source.address] = listing.commit
+            for file in listing.files:
+                for row in read(file.fetch(), file.label, columns):
+                    if isinstance(row, Row):
+                        yield row
+                    elif isinstance(row, Skipped):
+                        notes.skipped.append(Quoting(row.what, f"a part of {file.label}"))
+                    elif isinstance(row, LeftOut):
+                        notes.left_out.append(row)
+                    else:
+                        notes.unreadable.append(row)
+                    if len(notes.unreadable) >= MAX_UNREADABLE_ROWS:
+                        return
+    except TransientFailure:
+        raise
+    except StageFailed as error:
+        cause = error.report.errors[0]
+        words = f"{cause.message} {cause.remedy.removesuffix('.')}"  # They are about the source, and quote no row.
+        notes.unreadable.append(Unreadable(cause.subject, Quoting(words, words)))
