@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,8 @@ from tunegate.cli.output import Output
 from tunegate.config import validators
 from tunegate.config.pipeline_file import find_pipeline_file, pipeline_file_in, read_pipeline_name
 from tunegate.config.problems import suggest
-from tunegate.core import progress
 from tunegate.core.errors import ConfigError, Report, StageFailed, TunegateError
+from tunegate.core.progress import listening
 from tunegate.core.system import processes
 from tunegate.core.system.home import home
 from tunegate.pipeline.backend_choice import HostFinder
@@ -26,13 +26,9 @@ from tunegate.store.runs import InProgress, pipeline_folder, pipeline_lock, pipe
 Entry = dict[str, Any]
 
 
-def narrated(output: Output) -> AbstractContextManager[None]:
-    return progress.listening(lambda event: output.say(f"  {event.text}") if isinstance(event, progress.Note) else None)
-
-
 def roll_back(name: str | None, region: str | None, output: Output) -> None:
     name, hosts = _locate(name, region)
-    with pipeline_lock(name), narrated(output):
+    with pipeline_lock(name), listening(output.note):
         host = hosts.serving()
         with host.held():
             run_id = release.roll_back(host).run_id
@@ -74,7 +70,7 @@ def stop(name: str | None, region: str | None, output: Output, *, confirmed: boo
             output.say(f"  {resource}")
         question = " and ".join(dict.fromkeys(removal.action for _, removal in reversed(running)))
         _confirm(name, f"{question[0].upper()}{question[1:]}?", output)
-    with pipeline_lock(name), narrated(output):
+    with pipeline_lock(name), listening(output.note):
         # Each host looks again, because a run may have changed things while the user was being asked.
         _remove(local, output)
         processes.stop_orphans(runs_folder)
@@ -90,28 +86,23 @@ def _remove(host: HostCommands, output: Output) -> None:
             output.say(line)
 
 
-def _name_here() -> str:
-    path = find_pipeline_file(None)
-    name = read_pipeline_name(path)
-    require_own_name(name, path)
-    return name
-
-
 def _locate(name: str | None, region: str | None) -> tuple[str, HostFinder]:
-    pipeline = name or _name_here()
-    if not validators.NAME.fullmatch(pipeline):
-        raise ConfigError.of("pipeline.unknown", pipeline, "That is no pipeline's name.", "See `tunegate status`.")
-    hosts = HostFinder(pipeline, region)
-    if name and not hosts.regions and name not in (names := pipeline_names()):
-        remedy = suggest(name, names) if names else "Check the name and TUNEGATE_HOME."
-        message = f"No pipeline of this name has run under {home()}."
-        raise ConfigError.of("pipeline.unknown", name, message, f"{remedy} To look on AWS, pass --region.")
-    return pipeline, hosts
+    if not name:
+        path = find_pipeline_file(None)
+        name = read_pipeline_name(path)
+        require_own_name(name, path)
+        return name, HostFinder(name, region)
+    if not validators.NAME.fullmatch(name):
+        raise ConfigError.of("pipeline.unknown", name, "That is no pipeline's name.", "See `tunegate status`.")
+    hosts = HostFinder(name, region)
+    if not hosts.regions:
+        known_name(name, " To look on AWS, pass --region.")
+    return name, hosts
 
 
-def known_name(name: str) -> str:
+def known_name(name: str, advice: str = "") -> str:
     if name not in (names := pipeline_names()):
-        remedy = suggest(name, names) if names else "Check the name and TUNEGATE_HOME."
+        remedy = (suggest(name, names) if names else "Check the name and TUNEGATE_HOME.") + advice
         raise ConfigError.of("pipeline.unknown", name, f"No pipeline of this name has run under {home()}.", remedy)
     return name
 

@@ -314,8 +314,7 @@ def diagnose(
         from tunegate.api.diagnosis import diagnose_log
 
         report = diagnose_log(log, endpoint, region)
-        for finding in report.findings:
-            output.finding(finding)
+        output.findings(report)
         output.finish(report.to_dict(), exit_status=1 if report.errors else 0)
 
 

@@ -17,7 +17,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 from rich.table import Table
 from rich.text import Text
 
-from tunegate.core.errors import Finding, MemoryEstimate, Report, StageFailed, TunegateError, unexpected
+from tunegate.core.errors import MemoryEstimate, Report, StageFailed, TunegateError, unexpected
 from tunegate.core.privacy import mask, printable
 from tunegate.core.progress import Event, Note
 from tunegate.core.system.home import private_folder
@@ -48,10 +48,11 @@ class Output:
         if isinstance(event, Note):
             self.say(event.text, style="dim")
 
-    def finding(self, finding: Finding, console: Console | None = None) -> None:
-        heading = Text.assemble((finding.severity, SEVERITY_STYLES[finding.severity]), " ", (finding.rule, "bold"))
-        body = plain(f"  {finding.subject}\n  {finding.message}\n  Fix: {finding.remedy}")
-        (console or self.console).print(heading + body, soft_wrap=True)
+    def findings(self, report: Report, console: Console | None = None) -> None:
+        for each in report.findings:
+            heading = Text.assemble((each.severity, SEVERITY_STYLES[each.severity]), " ", (each.rule, "bold"))
+            body = plain(f"  {each.subject}\n  {each.message}\n  Fix: {each.remedy}")
+            (console or self.console).print(heading + body, soft_wrap=True)
 
     def finish(self, result: dict[str, Any], exit_status: int = 0) -> None:
         if self._json:
@@ -109,8 +110,7 @@ def command_output(command: str, *, as_json: bool = False) -> Iterator[Output]:
         except Exception as error:
             print(printable(mask(traceback.format_exc())), file=sys.stderr)
             failure = unexpected(error, output.log or "the output")
-        for finding in failure.report.findings:
-            output.finding(finding, output.errors)
+        output.findings(failure.report, output.errors)
         output.finish(failure.report.to_dict(), failure.exit_status)
 
 
@@ -138,8 +138,7 @@ def byte_progress(output: Output) -> Iterator[Callable[[int, int], None]]:
 
 def show_report(output: Output, report: Report, hardware: Mapping[str, str] | None = None) -> None:
     """Print a report. `hardware` has the GPU options to repeat for an alternative that names no instance."""
-    for finding in report.findings:
-        output.finding(finding)
+    output.findings(report)
     if report.memory:
         output.console.print(_memory_table(report.memory))
     if report.alternatives:

@@ -67,8 +67,7 @@ def show_comparison(output: Output, comparison: "Comparison") -> None:
 
 
 def show_sizing(output: Output, sizing: Sizing, report: Report) -> None:
-    for finding in report.findings:
-        output.finding(finding)
+    output.findings(report)
     output.say(f"For {sizing.load}:", style="bold")
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     rows = list(map(option_row, sizing.options[:SHOWN_OPTIONS]))

@@ -4,9 +4,10 @@ import getpass
 import os
 import sys
 
-from tunegate.cli.endpoints import collecting, known_name, narrated, raise_collected
+from tunegate.cli.endpoints import collecting, known_name, raise_collected
 from tunegate.cli.output import Output
 from tunegate.core.errors import Report
+from tunegate.core.progress import listening
 from tunegate.core.system.home import home
 from tunegate.pipeline.backend_choice import start_on_this_machine
 from tunegate.store.runs import pipeline_names
@@ -51,7 +52,7 @@ def start_releases(name: str | None, output: Output) -> dict[str, str]:
     failures: list[Report] = []
     served = {}
     for each in [known_name(name)] if name else pipeline_names():
-        with collecting(failures), narrated(output):
+        with collecting(failures), listening(output.note):
             if url := start_on_this_machine(each):
                 served[each] = url
                 output.say(f"{each} is live at {url}.")

@@ -1,12 +1,12 @@
 """The parts of the pipeline file that only SageMaker uses. Every key here is public."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from tunegate.config import validators
 from tunegate.config.problems import refusal, validate_options
+from tunegate.config.validators import comma_list, environment, known_instance, s3_uri
 from tunegate.core.records import StrictModel
 
 MAX_TAGS = 48  # SageMaker takes 50, and tunegate sets two of its own.
@@ -26,7 +26,7 @@ def _matching(pattern: str, what: str, example: str) -> AfterValidator:
 
 
 def _bucket(value: str) -> str:
-    place = validators.s3_uri(value if ":" in value else f"s3://{value.strip()}").removeprefix("s3://").rstrip("/")
+    place = s3_uri(value if ":" in value else f"s3://{value.strip()}").removeprefix("s3://").rstrip("/")
     if not re.fullmatch(r"[a-z0-9.-]+(/[\w=-][\w.=-]*)*", place, re.ASCII) or len(place) > 160:
         raise refusal("A prefix is up to 160 letters, digits and . = - _ /.", "Write BUCKET or s3://BUCKET/PREFIX.")
     return place
@@ -42,10 +42,6 @@ def _tags(tags: dict[str, str]) -> dict[str, str]:
             remedy = "Use letters, digits, spaces and _ . : / = + - @, up to 128 in a key and 256 in a value."
             raise refusal(f"AWS refuses the tag {key}.", remedy)
     return tags
-
-
-def _as_list(value: Any) -> Any:
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
 Region = Annotated[str, AfterValidator(str.lower), _matching(r"[a-z]{2,4}(-[a-z]+)+-\d+", "a region", "us-east-1")]
@@ -77,9 +73,9 @@ SecretName = Annotated[
 PackageGroup = Annotated[
     str, _matching(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?", "a package group's name", "support-bot")
 ]
-Alarms = Annotated[list[Annotated[str, Field(min_length=1, max_length=255)]], BeforeValidator(_as_list)]
+Alarms = Annotated[list[Annotated[str, Field(min_length=1, max_length=255)]], BeforeValidator(comma_list)]
 Prices = dict[
-    Annotated[str, AfterValidator(validators.known_instance)],
+    Annotated[str, AfterValidator(known_instance)],
     Annotated[
         float, BeforeValidator(lambda price: str(price).strip("$ ")), Field(gt=0, le=100_000, allow_inf_nan=False)
     ],
@@ -87,8 +83,8 @@ Prices = dict[
 
 
 class Vpc(StrictModel):
-    subnets: Annotated[list[Subnet], BeforeValidator(_as_list), Field(min_length=1, max_length=16)]
-    security_groups: Annotated[list[SecurityGroup], BeforeValidator(_as_list), Field(min_length=1, max_length=5)]
+    subnets: Annotated[list[Subnet], BeforeValidator(comma_list), Field(min_length=1, max_length=16)]
+    security_groups: Annotated[list[SecurityGroup], BeforeValidator(comma_list), Field(min_length=1, max_length=5)]
 
 
 class AwsSettings(StrictModel):
@@ -98,9 +94,7 @@ class AwsSettings(StrictModel):
     """The bucket, as BUCKET or BUCKET/PREFIX."""
     kms_key: KmsKey | None = None
     vpc: Vpc | None = None
-    tags: Annotated[dict[str, str], BeforeValidator(validators.environment), AfterValidator(_tags)] = Field(
-        default_factory=dict
-    )
+    tags: Annotated[dict[str, str], BeforeValidator(environment), AfterValidator(_tags)] = Field(default_factory=dict)
     hub_token_secret: SecretName | None = None
     secrets: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], SecretName] = Field(default_factory=dict)
     """Environment variables for the training job, each mapped to the secret that holds its value."""

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from tunegate.config.problems import NOT_BLANK, refusal, suggest
+from tunegate.config.validators import comma_list
 from tunegate.core.records import StrictModel
 
 METRICS = ("exact", "json_valid", "json_fields", "label", "number", "tool_call", "chrf", "preference", "judge")
@@ -56,10 +57,6 @@ def _floors(floors: dict[str, float]) -> dict[str, float]:
     return checked
 
 
-def _as_list(value: object) -> object:
-    return value.split(",") if isinstance(value, str) else value
-
-
 def api_address(url: str) -> str:
     """Return the address of an OpenAI-style API up to its routes, however much of them was typed."""
     try:
@@ -81,7 +78,7 @@ def _variable_name(name: str) -> str:
 
 
 VariableName = Annotated[str, AfterValidator(_variable_name)]
-MetricNames = Annotated[list[Annotated[str, AfterValidator(metric_name)]], BeforeValidator(_as_list)]
+MetricNames = Annotated[list[Annotated[str, AfterValidator(metric_name)]], BeforeValidator(comma_list)]
 Floors = Annotated[dict[str, float], AfterValidator(_floors)]
 
 

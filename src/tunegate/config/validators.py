@@ -136,6 +136,10 @@ def folded(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def comma_list(value: object) -> object:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
 def count_or_auto(value: object) -> object:
     if value == "auto":
         return value

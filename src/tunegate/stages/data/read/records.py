@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 MAX_LINE_CHARACTERS = 16 << 20
-TOO_LONG = f"it is longer than {MAX_LINE_CHARACTERS:,} characters"
 
 
 class NumberText(str):
@@ -53,5 +52,5 @@ def lines_of(stream: TextIO) -> Iterator[str]:
     """Yield each line of the stream, and raise ValueError at a line that is too long."""
     while line := stream.readline(MAX_LINE_CHARACTERS):
         if len(line) == MAX_LINE_CHARACTERS:
-            raise ValueError(TOO_LONG)
+            raise ValueError(f"it is longer than {MAX_LINE_CHARACTERS:,} characters")
         yield line.removeprefix("\ufeff")  # Concatenated files keep the byte-order mark of each part.
