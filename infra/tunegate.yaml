@@ -44,7 +44,9 @@ Resources:
       OwnershipControls:
         Rules: [{ObjectOwnership: BucketOwnerEnforced}]
       LifecycleConfiguration:
-        Rules: [{Status: Enabled, AbortIncompleteMultipartUpload: {DaysAfterInitiation: 2}}]
+        Rules:
+        - {Status: Enabled, AbortIncompleteMultipartUpload: {DaysAfterInitiation: 2}}
+        - {Status: Enabled, Prefix: tunegate-capture/, ExpirationInDays: 30}
 
   BucketPolicy:
     Type: AWS::S3::BucketPolicy
@@ -78,7 +80,7 @@ Resources:
           # A job cannot write the release history, or a model that was uploaded for serving.
           - Effect: Allow
             Action: ["s3:PutObject", "s3:AbortMultipartUpload"]
-            Resource: {"Fn::Sub": "${Bucket.Arn}/*tunegate/*/jobs/*"}
+            Resource: [{"Fn::Sub": "${Bucket.Arn}/*tunegate/*/jobs/*"}, {"Fn::Sub": "${Bucket.Arn}/*tunegate-capture/*"}]
           - Effect: Allow
             Action: ["s3:PutObject", "s3:AbortMultipartUpload", "s3:DeleteObject"]
             Resource: {"Fn::Sub": "${Bucket.Arn}/*tunegate/*/checkpoints/*"}
@@ -137,7 +139,7 @@ Resources:
           Resource: [{"Fn::Sub": "${Bucket.Arn}"}, {"Fn::Sub": "${Bucket.Arn}/*"}]
         - Effect: Allow
           Action: "s3:DeleteObject"
-          Resource: {"Fn::Sub": "${Bucket.Arn}/*tunegate/*"}
+          Resource: [{"Fn::Sub": "${Bucket.Arn}/*tunegate/*"}, {"Fn::Sub": "${Bucket.Arn}/*tunegate-capture/*"}]
         # Tags may be added only while creating a resource. Otherwise any resource could be tagged and then deleted.
         - Effect: Allow
           Action: "sagemaker:AddTags"

@@ -171,6 +171,7 @@ STORED |= {
     "lease.json": Lease,
     "route.json": Route,
     "sagemaker-releases.json": CloudReleases,
+    "sagemaker-releases-capturing.json": CloudReleases,
 }
 
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from tunegate.config.pipeline import Serve
 from tunegate.engines.client.completions import Reply
 from tunegate.engines.plan import Hardware, ServingPlan, instances
-from tunegate.stages.serve.captured import Captured
+from tunegate.stages.data.read.captured import Captured
 from tunegate.stages.serve.probes import Probe, SmokePlan
 from tunegate.store.evidence import Evidence
 from tunegate.store.receipts import Receipt

@@ -44,6 +44,9 @@ def _read_variables(engine_name: str, engine_id: int, items: tuple[tuple[str, st
 
 
 def name_variable(plan: ServingPlan) -> str | None:
-    """Return the variable that gives the model its name in requests and answers. TGI takes any name."""
+    """Return the variable that gives the model its name in requests and answers.
+
+    TGI has none. It takes a request's `model` for an adapter's id, and answers an unknown one with the model itself.
+    """
     traits = family_of(plan.engine).traits
     return f"{traits.flag_prefix}SERVED_MODEL_NAME" if traits.can_be_asked else None

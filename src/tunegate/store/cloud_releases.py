@@ -35,6 +35,12 @@ class CloudRelease(StoredRelease):
     """The name of that endpoint's config, which holds no model."""
     is_registered: bool = False
     """If so, the model registry points at its files, and they are never removed."""
+    captures: bool = False
+    """If so, its config keeps the traffic, and its candidate has another config."""
+
+    @property
+    def candidate_config(self) -> str:
+        return f"{self.name}-c" if self.captures else self.name
 
     @property
     def was_taken_down(self) -> bool:

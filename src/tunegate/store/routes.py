@@ -2,9 +2,11 @@
 
 import hashlib
 import hmac
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from pydantic import BaseModel
 
@@ -15,6 +17,9 @@ from tunegate.core.system.processes import SERVING_FOLDER
 
 IN_FLIGHT_PATH = "/tunegate/in-flight"
 OWN_PORT_FILE = "own-port"
+CAPTURE_BYTES = 1 << 30
+CAPTURE_DAYS = 30
+File = TypeVar("File")
 
 
 def key_digest(key: str) -> str:
@@ -72,6 +77,15 @@ def route_file(name: str, port: int | str) -> Path:
 
 def capture_folder(name: str) -> Path:
     return home() / "pipelines" / name / "capture"
+
+
+def expired_captures(newest_first: Iterable[tuple[File, float, int]]) -> Iterator[File]:
+    """Take files with their times and sizes. Yield those that are too old, and the oldest that pass the bound."""
+    total = 0
+    for file, seconds, size_bytes in newest_first:
+        total += size_bytes
+        if total > CAPTURE_BYTES or seconds < time.time() - CAPTURE_DAYS * 86400:
+            yield file
 
 
 def read_route(path: Path) -> Route | None:

@@ -16,9 +16,9 @@ from support.running.runs import blocked_by, wait_for
 from tunegate.backends.local import front_capture
 from tunegate.engines.client.completions import Reply
 from tunegate.model.tokenizer.chat_format import Call
+from tunegate.stages.data.read.captured import captured_record, read_captured
 from tunegate.stages.data.read.reader import read_rows
 from tunegate.stages.data.tables import LeftOut
-from tunegate.stages.serve.captured import captured_record, read_captured
 from tunegate.stages.serve.measure import measure_smoke
 from tunegate.stages.serve.probes import Probe, SmokePlan
 from tunegate.stages.serve.traffic import Replayed, measure_traffic
@@ -80,14 +80,14 @@ def test_format_1_opens():
 def test_the_files_are_private_and_bounded_and_stay_whole_on_a_full_disk(tmp_path, monkeypatch):
     folder = tmp_path / "capture"
     monkeypatch.setattr(front_capture, "FILE_BYTES", 25)
-    monkeypatch.setattr(front_capture, "FOLDER_BYTES", 100)
+    monkeypatch.setattr("tunegate.store.routes.CAPTURE_BYTES", 100)
     for number in range(30):
         front_capture.append(folder, b"%09d\n" % number)
     files = sorted(folder.iterdir())
     assert [int(line) for path in files for line in path.read_text().split()] == list(range(18, 30))
     assert {stat.S_IMODE(path.stat().st_mode) for path in (folder, *files)} == {0o700, 0o600}
     os.utime(files[0], (0, 0))
-    monkeypatch.setattr(front_capture, "FOLDER_BYTES", 1000)
+    monkeypatch.setattr("tunegate.store.routes.CAPTURE_BYTES", 1000)
     front_capture.prune(folder)
     assert sorted(folder.iterdir()) == files[1:]
 

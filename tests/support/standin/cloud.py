@@ -20,7 +20,7 @@ from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_ba
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from support.standin import components, policy, shapes
+from support.standin import capture, components, policy, shapes
 from support.standin.policy import BUCKET, REGION
 from support.standin.sagemaker import STEMS, SageMaker, arn
 from support.standin.shapes import Refusal
@@ -227,6 +227,8 @@ class Cloud(SageMaker):
         if fault == "timeout":
             message = "Your invocation timed out while waiting for a response from container primary."
             raise Refusal(f'Received server error (0) from primary with message "{message}"', "ModelError", 424)
+        if inference_id := request.headers.get(capture.ID_HEADER):
+            shapes.check(shapes.service("sagemaker-runtime").shape_for("InferenceId"), inference_id)
         headers = {"Content-Type": request.content_type}
         reply = httpx.post(
             f"{container.url}/invocations", content=content, headers=headers, timeout=60, trust_env=False
@@ -237,4 +239,5 @@ class Cloud(SageMaker):
         if request.path.endswith("-stream"):  # SageMaker's parts do not end where the engine's lines do.
             parts = (reply.content[start : start + 50] for start in range(0, len(reply.content), 50))
             return Response(b"".join(map(_payload_part, parts)), mimetype="application/vnd.amazon.eventstream")
-        return Response(reply.content, mimetype="application/json")
+        capture.write(self, self.things["endpoint"][name], request, reply)
+        return Response(reply.content, content_type=reply.headers["Content-Type"])

@@ -67,7 +67,8 @@ class Container:
             (choice,) = body["choices"]
             events = [{"delta": {"content": letter}} for letter in choice["message"]["content"]]
             events.append({"delta": {}, "finish_reason": choice["finish_reason"]})
-            return Response("".join(f"data: {json.dumps({'choices': [event]})}\n\n" for event in events))
+            lines = (f"data: {json.dumps({'model': body['model'], 'choices': [event]})}\n\n" for event in events)
+            return Response("".join(lines), mimetype="text/event-stream")
         return Response(json.dumps(body), mimetype="application/json")
 
     def invocation(self, body):
@@ -86,6 +87,10 @@ class Container:
         names = [value for name, value in self.env.items() if name.endswith("_SERVED_MODEL_NAME")]
         if not self.is_tgi and body.get("model") not in (None, *names):
             raise Invalid(f"The model `{body['model']}` does not exist.")
+        knows_newer_limit = not self.is_tgi or self.version >= Version("3.0.2")
+        newer_limit = body.get("max_completion_tokens") if knows_newer_limit else None
+        if self.is_tgi and newer_limit and "max_tokens" in body:
+            raise Invalid("Failed to deserialize the JSON body into the target type: duplicate field `max_tokens`")
         if self.is_tgi and self.version < Version("2.0.2") and body.get("temperature") == 0:
             raise Invalid("Input validation error: `temperature` must be strictly positive")
         if "messages" in body and not self.template:
@@ -93,11 +98,19 @@ class Container:
         prompt = body.get("prompt") or self.tokenizer.apply_chat_template(
             body["messages"], chat_template=self.template, tokenize=False, add_generation_prompt=True
         )
-        text, reason, tokens = self.generate(prompt, body.get("max_tokens") or 100)
+        text, reason, tokens = self.generate(prompt, newer_limit or body.get("max_tokens") or 100)
         if reason == "eos_token" and (not self.is_tgi or self.version >= Version("2.3.0")):
             reason = "stop"
         content = {"message": {"role": "assistant", "content": text}} if "messages" in body else {"text": text}
-        return {"choices": [{"index": 0, **content, "finish_reason": reason}], "usage": {"completion_tokens": tokens}}
+        choices = [{"index": 0, **content, "finish_reason": reason}]
+        return {"model": self.name_in_answer(body, names), "choices": choices, "usage": {"completion_tokens": tokens}}
+
+    def name_in_answer(self, body, served_names):
+        """TGI gives its model's path, but from 3.0.0 a chat's answer repeats any name other than `tgi`."""
+        is_repeated = self.is_tgi and self.version >= Version("3.0.0") and "messages" in body
+        if is_repeated and body.get("model") not in (None, "tgi"):
+            return body["model"]
+        return next(iter(served_names), "/opt/ml/model")
 
     def generate_route(self, prompt, parameters):
         if parameters.get("temperature") == 0:

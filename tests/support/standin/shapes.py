@@ -17,6 +17,11 @@ def service(name):
     return botocore.session.get_session().get_service_model(name)
 
 
+def _matches(pattern, value):
+    """The patterns are Java's, which ends a text with \\z."""
+    return not pattern or regex.fullmatch(pattern.replace(r"\z", r"\Z"), value)
+
+
 def check(shape, value, path="request"):
     limits, kind = shape.metadata, shape.type_name
     size = value if isinstance(value, int | float) else len(value)
@@ -34,7 +39,5 @@ def check(shape, value, path="request"):
         for key, item in value.items():
             check(shape.key, key, path)
             check(shape.value, item, f"{path}.{key}")
-    elif kind == "string" and not (
-        value in limits.get("enum", [value]) and regex.fullmatch(limits.get("pattern", "(?s).*"), value)
-    ):
+    elif kind == "string" and not (value in limits.get("enum", [value]) and _matches(limits.get("pattern"), value)):
         raise Refusal(f"Value '{value}' at '{path}' failed to satisfy constraint")

@@ -9,27 +9,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tunegate.store.routes import capture_folder, route_files
+from tunegate.store.routes import capture_folder, expired_captures, route_files
 
 CAPTURED_PATHS = ("/v1/chat/completions", "/v1/completions")
 MOST_ANSWER_BYTES = 8 << 20
-MOST_ROW_BYTES = 1 << 20
 MOST_WAITING = 1000
 FILE_BYTES = 32 << 20
-FOLDER_BYTES = 1 << 30
-KEPT_SECONDS = 30 * 86400
 PRUNE_SECONDS = 3600
 
 
 def prune(folder: Path) -> None:
-    """Remove the files that are too old, and the oldest of those that pass the bound on the folder."""
-    total = 0
+    files = []
     for path in sorted(folder.glob("*.jsonl"), reverse=True):
         with suppress(OSError):
             found = path.stat()
-            total += found.st_size
-            if total > FOLDER_BYTES or found.st_mtime < time.time() - KEPT_SECONDS:
-                path.unlink()
+            files.append((path, found.st_mtime, found.st_size))
+    for path in expired_captures(files):
+        with suppress(OSError):
+            path.unlink()
 
 
 def append(folder: Path, line: bytes) -> None:
@@ -75,7 +72,7 @@ class CaptureWriter:
 
     @staticmethod
     def _write(name: str, release: str, request: dict[str, Any], answer: bytes) -> None:
-        from tunegate.stages.serve.captured import captured_record  # Most proxies have no use for this slow import.
+        from tunegate.stages.data.read.captured import captured_record  # Most proxies never need this slow import.
 
-        if (record := captured_record(request, answer, release)) and len(line := json.dumps(record)) <= MOST_ROW_BYTES:
-            append(capture_folder(name), f"{line}\n".encode())
+        if record := captured_record(request, answer, release):
+            append(capture_folder(name), f"{json.dumps(record)}\n".encode())

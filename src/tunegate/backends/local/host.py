@@ -22,7 +22,7 @@ from tunegate.engines.client import completions
 from tunegate.engines.plan import ServingPlan
 from tunegate.model.lora.adapter import ADAPTER_FILE
 from tunegate.model.storage.digest import folder_digest
-from tunegate.stages.serve.captured import Captured, read_captured
+from tunegate.stages.data.read.captured import Captured, read_captured
 from tunegate.store.evidence import EVIDENCE_FILE
 from tunegate.store.local_releases import LocalRelease, Releases, ReleaseState, RunningServer, load_or_rebuild
 from tunegate.store.routes import Access, Route, ServedAdapter, capture_folder

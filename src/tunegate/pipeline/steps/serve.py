@@ -3,10 +3,9 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
-from tunegate.backends.host import Host, NewRelease
+from tunegate.backends.host import Body, Host, NewRelease
 from tunegate.backends.release import deploy
 from tunegate.config.pipeline import Load
 from tunegate.core.privacy import mask
@@ -100,8 +99,14 @@ def _traffic(run: RunContext, host: Host[Any], address: str, plan: Plan, smoke: 
             probe = rendered(probe, tokenizer)
         return smoke.new_tokens(probe)
 
+    example = host.engine.request_body(plan.serving, smoke, smoke.probes[0])
+    named = {"model": example["model"]} if "model" in example else {}  # Older versions of TGI demand a name.
+
+    def ask(body: Body) -> Reply:
+        return host.engine.ask(address, named | body)
+
     at_once = AT_ONCE if host.engine.follows_plan else 1  # `transformers serve` would make the others time out.
-    replayed = traffic.replay(traffic.sample_of(captured), partial(host.engine.ask, address), room, at_once)
+    replayed = traffic.replay(traffic.sample_of(captured), ask, room, at_once)
     note(f"the candidate answered {len(replayed):,} of the live release's captured requests")
     changed = (map(mask, texts) for texts in traffic.most_changed(replayed))
     run.record.traffic = [AnswerPair(prompt=prompt, base=live, tuned=new) for prompt, live, new in changed]

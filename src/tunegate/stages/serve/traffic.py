@@ -13,12 +13,12 @@ import numpy as np
 from tunegate.engines.client.completions import Reply, in_parallel
 from tunegate.gate.facts import NotChecked, Table
 from tunegate.model.tokenizer.chat_format import Call
+from tunegate.stages.data.read.captured import Captured
 from tunegate.stages.data.rows import Row, read_json, without_reasoning
 from tunegate.stages.data.split import stable_hash
 from tunegate.stages.data.tool_calls import call_problems, read_calls
 from tunegate.stages.evaluate.endpoint_answers import as_sent
 from tunegate.stages.evaluate.scoring.scores import p_values_of_harm
-from tunegate.stages.serve.captured import Captured
 from tunegate.stages.serve.served_scores import MOST_SECONDS
 from tunegate.stages.serve.tables import TrafficFault
 
@@ -50,6 +50,8 @@ def sample_of(captured: Iterable[Captured]) -> list[Captured]:
 def _request(asked: Captured, most_tokens: int) -> dict[str, Any]:
     row = asked.row
     options = {"max_tokens": most_tokens} | asked.capture.options
+    if "max_completion_tokens" in options:  # TGI takes the two names for one field, and refuses it twice.
+        options["max_tokens"] = options.pop("max_completion_tokens")
     if row.form == "prompt and completion":
         return {"prompt": row.messages[-2]["content"], **options}
     return {"messages": list(map(as_sent, row.messages[:-1])), **options} | ({"tools": row.tools} if row.tools else {})

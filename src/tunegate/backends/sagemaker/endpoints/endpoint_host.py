@@ -10,7 +10,7 @@ from tunegate.backends.host import Body, HostTraits, NewRelease, Removal, Status
 from tunegate.backends.release import require_unchanged
 from tunegate.backends.sagemaker.aws.account import KINDS, ROOT_TAG, Resource, tagged_resources, tags_of
 from tunegate.backends.sagemaker.aws.client import Aws, with_retries
-from tunegate.backends.sagemaker.endpoints import endpoint_config, inventory, invoke, transitions
+from tunegate.backends.sagemaker.endpoints import data_capture, endpoint_config, inventory, invoke, transitions
 from tunegate.backends.sagemaker.endpoints.transitions import Component, Endpoint
 from tunegate.backends.sagemaker.state.connection import Connection
 from tunegate.backends.sagemaker.state.shared_records import S3History, TakenOver
@@ -19,8 +19,10 @@ from tunegate.core.errors import ConfigError, Finding, GateBlocked, Report, Stag
 from tunegate.core.privacy import quote
 from tunegate.core.progress import note
 from tunegate.core.s3 import encryption
+from tunegate.engines.families import name_variable
 from tunegate.engines.plan import ServingPlan
 from tunegate.model.storage.digest import folder_digest, listing_digest
+from tunegate.stages.data.read.captured import Captured
 from tunegate.store import runs
 from tunegate.store.cloud_releases import CloudRelease
 from tunegate.store.evidence import EVIDENCE_FILE
@@ -91,13 +93,18 @@ class SageMakerHost:
             raise ConfigError.of("config.invalid", key, f"SageMaker cannot change {change}.", remedy)
 
     def notes(self, plan: ServingPlan) -> list[str]:
-        return []
+        if not self._settings.capture:
+            return []
+        return ["SageMaker captures no streamed answer, and only requests with `messages` or `prompt` become rows"]
 
     def other_models(self, release: CloudRelease) -> dict[str, str]:
         return {}
 
-    def captured(self, system: str | None) -> None:
-        return None
+    def captured(self, system: str | None) -> Iterator[Captured] | None:
+        live = self.history.live
+        if not live or not self._settings.capture:
+            return None
+        return data_capture.read(self._aws, self.history.root, live.run_id, system)
 
     def gains_by_adapters(self, plan: ServingPlan) -> bool:
         return False
@@ -108,6 +115,9 @@ class SageMakerHost:
         return address == self.name and any(release.component for release in serving)
 
     def endpoint(self, release: CloudRelease, example: Body) -> runs.Endpoint:
+        # vLLM refuses the name if the release was made before containers were given it.
+        if release.plan.env.get(name_variable(release.plan) or "") == self.name:
+            example = {"model": self.name, **example}
         command = invoke.example_command(self._aws.region, self.name, example, component=bool(release.component))
         return runs.Endpoint(name=self.name, example_request=command)
 
@@ -150,6 +160,7 @@ class SageMakerHost:
             count=new.count or self._settings.count,
             autoscaling=self._settings.autoscaling,
             example_request=new.example_request,
+            captures=self._settings.capture,
         )
         return self.history.add(release)
 
@@ -176,14 +187,20 @@ class SageMakerHost:
             transitions.send(aws, "create_endpoint_config", config)
             release.component_config = config["EndpointConfigName"]
             release.component = endpoint_config.component_specification(release, size_bytes)
-        transitions.send(aws, "create_endpoint_config", endpoint_config.config_request(account, release, size_bytes))
+        config = endpoint_config.config_request(account, release, size_bytes)
+        capture = {"DataCaptureConfig": data_capture.config(account, release)} if release.captures else {}
+        transitions.send(aws, "create_endpoint_config", config | capture)
         if not self._settings.candidate:
             return None
-        self._endpoint_named(release.name).switch_to(release.name)
+        if release.captures:
+            transitions.send(aws, "create_endpoint_config", config | {"EndpointConfigName": release.candidate_config})
+        self._endpoint_named(release.name).switch_to(release.candidate_config)
         return release.name
 
     def end_candidate(self, release: CloudRelease) -> None:
         self._endpoint_named(release.name).delete()  # The update of the live endpoint needs the same quota.
+        if release.captures:
+            transitions.delete_config(self._aws, release.candidate_config)
 
     def promote(self, release: CloudRelease) -> str:
         watched = None if release.was_live else self._settings  # A rollback has no canary and no alarms.
@@ -327,6 +344,8 @@ class SageMakerHost:
                     self._aws.s3.delete_prefix(release.model_data.removesuffix("/").rpartition("/")[0] + "/")
                 release.state = "removed"
                 self.history.save()
+        if any(release.captures for release in self.history.releases):
+            data_capture.prune(self._aws, self.history.root)
 
     @contextmanager
     def held(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from tunegate.backends.host import Status
 from tunegate.backends.sagemaker.aws.account import KINDS, ROOT_TAG, Resource, tagged_resources, tags_of
 from tunegate.backends.sagemaker.aws.client import Aws
 from tunegate.backends.sagemaker.aws.logs import COMPONENT_GROUPS, ENDPOINT_GROUPS, NEWEST_STREAMS, endpoint_log
-from tunegate.backends.sagemaker.endpoints import transitions
+from tunegate.backends.sagemaker.endpoints import data_capture, transitions
 from tunegate.backends.sagemaker.endpoints.endpoint_config import hosts_component
 from tunegate.backends.sagemaker.endpoints.transitions import Component, Endpoint
 from tunegate.backends.sagemaker.jobs import training_job
@@ -144,7 +144,7 @@ def _endpoint_details(aws: Aws, resource: Resource) -> dict[str, Any]:
         history = S3History(aws, resource.root)
     is_live = resource.name == resource.pipeline
     found = (transitions.component_of(aws, resource.name) or Endpoint(aws, resource.name)).describe()
-    config = found["EndpointConfigName"] if found and resource.status != "Failed" else resource.name
+    config = found["EndpointConfigName"] if found and is_live and resource.status != "Failed" else resource.name
     served = history.named(config) if history else None
     kept = history.in_state("live", "replaced") if history and is_live else []
     return {
@@ -155,6 +155,7 @@ def _endpoint_details(aws: Aws, resource: Resource) -> dict[str, Any]:
         "status": resource.status,
         "run_id": served and served.run_id,
         "artifact": served and served.model_data,
+        "capture": data_capture.place(resource.root) if is_live and served and served.captures else None,
         "scores": served.scores if served else {},
         "releases": [{"run_id": old.run_id, "state": old.state, "artifact": old.model_data} for old in kept],
     }

@@ -17,6 +17,7 @@ from tunegate.engines.catalog import MODEL_FOLDER
 from tunegate.engines.client.completions import Reply, StreamFailed, read_completion
 from tunegate.engines.families import family_of, name_variable
 from tunegate.engines.plan import Hardware, ServingPlan
+from tunegate.stages.data.read.captured import OWN_INFERENCE_ID
 from tunegate.stages.serve.probes import Probe, SmokePlan, with_tools
 
 WAKE_SECONDS = 3600
@@ -50,6 +51,8 @@ class ContainerEngine:
     def request_body(self, plan: ServingPlan, smoke: SmokePlan, probe: Probe) -> Body:
         messages = probe.messages if smoke.chat else None
         body = family_of(plan.engine).request_body(plan, probe.text, messages, smoke.new_tokens(probe))
+        if "model" in body:  # TGI takes any name, and the smoke test shows that it takes the one that clients send.
+            body["model"] = self.connection.name
         return with_tools(body, probe)
 
     def ask(self, address: str, body: Body) -> Reply:
@@ -71,7 +74,8 @@ class ContainerEngine:
 
 
 def _request(endpoint: str, body: Body, *, component: bool) -> dict[str, str]:
-    request = {"EndpointName": endpoint, "ContentType": "application/json", "Body": json.dumps(body)}
+    request = {"EndpointName": endpoint, "InferenceId": OWN_INFERENCE_ID}
+    request |= {"ContentType": "application/json", "Body": json.dumps(body)}
     return request | ({"InferenceComponentName": endpoint} if component else {})
 
 

@@ -43,8 +43,9 @@ def serving_conflicts(serve: Serve) -> Iterator[Problem]:
             yield Problem(f"serve.{key}", "SageMaker has its own address, and IAM guards it.", "Remove it.")
     if serve.adapter:
         yield Problem("serve.adapter", "On SageMaker, tunegate serves merged models.", "Remove it.")
-    if serve.capture:
-        yield Problem("serve.capture", "Only an endpoint on your own machine captures its traffic.", "Remove it.")
+    if serve.capture and serve.scales_to_zero:
+        message = "The releases of an endpoint that scales to zero share a config, so none has a capture of its own."
+        yield Problem("serve.capture", message, "Remove it, or raise serve.autoscaling.min_count to 1.")
     yield from _variables(serve)
 
 

@@ -224,8 +224,8 @@ def _most_hours(demand: Demand, pipeline: Pipeline, model_bytes: int) -> float:
     serve = pipeline.serve
     start = sum(endpoint_config.start_seconds(model_bytes, quantizes=bool(serve.quantize)))
     smoke = 60 * max(3, len(serve.smoke.cases)) + (LOAD_SECONDS if serve.load else 0)
+    served = served_scores.MOST_SECONDS * (bool(pipeline.data) + serve.capture)
     # Instances start up to three times: for the candidate, for the update, and for a rollback.
-    served = served_scores.MOST_SECONDS if pipeline.data else 0
     return ((2 + serve.candidate) * (start + smoke) + served + sum(endpoint_config.watch_seconds(serve))) / 3600
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tunegate.stages.data.read import records
+from tunegate.stages.data.read.captured import from_sagemaker
 from tunegate.stages.data.read.columns import ColumnMapping, find_parts
 
 MAX_DOCUMENT_CHARACTERS = 512 << 20
@@ -41,7 +42,18 @@ def read_json(path: Path, columns: ColumnMapping) -> records.Records:
         start = stream.read(records.MAX_LINE_CHARACTERS)
     is_one_long_object = len(start) == records.MAX_LINE_CHARACTERS and start[0] == "{" and "\n" not in start
     for record in _document(path) if DOCUMENT.match(start) or is_one_long_object else _lines(path):
-        yield from _unwrapped(record, columns)
+        if isinstance(record.values, dict) and "captureData" in record.values:
+            yield _captured_row(record)
+        else:
+            yield from _unwrapped(record, columns)
+
+
+def _captured_row(record: records.Record) -> records.Record | records.Skipped:
+    """Read a record of SageMaker's data capture as the line that a local endpoint would have written for it."""
+    try:
+        return records.Record(record.place, DECODER.decode(json.dumps(from_sagemaker(record.values))))
+    except ValueError as error:
+        return records.Skipped(f"{record.place}, {error}")
 
 
 def _unwrapped(record: records.Record, columns: ColumnMapping) -> Iterator[records.Record]:

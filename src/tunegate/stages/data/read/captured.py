@@ -1,9 +1,11 @@
 """The rows that an endpoint keeps of its traffic: how one is made of a request and its answer, and read again."""
 
+import base64
 import json
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -18,6 +20,11 @@ NOT_REPLAYED = (
     *("model", "messages", "prompt", "tools", "stream", "stream_options", "n", "best_of"),
     *("echo", "logprobs", "top_logprobs", "prompt_logprobs", "user", "safety_identifier", "metadata", "store"),
 )
+# TGI has the last two names for a natural end.
+SOUND_ENDS = ("stop", "tool_calls", "eos_token", "stop_sequence")
+MOST_ROW_BYTES = 1 << 20
+OWN_INFERENCE_ID = "tunegate-own-request"
+"""SageMaker captures every request, so tunegate marks its own with this."""
 
 
 class Capture(BaseModel):
@@ -32,6 +39,10 @@ class Captured(NamedTuple):
     row: Row
     capture: Capture
 
+    @classmethod
+    def of(cls, record: Mapping[str, Any], system: str | None) -> "Captured":
+        return cls(to_row("", record, usual_system=system), Capture.model_validate(record["capture"]))
+
 
 def _add_delta(message: Message, calls: dict[int, Any], delta: Mapping[str, Any]) -> None:
     for key in ("content", *REASONING_KEYS):
@@ -40,7 +51,9 @@ def _add_delta(message: Message, calls: dict[int, Any], delta: Mapping[str, Any]
     for number, part in enumerate(delta.get("tool_calls") or ()):
         call = calls.setdefault(part.get("index", number), {"type": "function", "function": {}})
         call |= {"id": part["id"]} if part.get("id") else {}
-        for key, text in (part.get("function") or {}).items():
+        for key in ("name", "arguments"):
+            piece = (part.get("function") or {}).get(key)
+            text = json.dumps(piece) if isinstance(piece, dict) else piece  # Older versions of TGI give an object.
             call["function"][key] = call["function"].get(key, "") + (text or "")
 
 
@@ -68,7 +81,9 @@ def _masked(value: Any, key: str = "") -> Any:
     return mask(value) if isinstance(value, str) else value
 
 
-def captured_record(request: Mapping[str, Any], content: bytes, release: str) -> dict[str, Any] | None:
+def captured_record(
+    request: Mapping[str, Any], content: bytes, release: str, seconds: float | None = None
+) -> dict[str, Any] | None:
     """Return the row for a request and its answer, or None if that broke off or the row could not be read again."""
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
         answer, reason = _first_answer(content, is_stream=bool(request.get("stream")))
@@ -79,13 +94,31 @@ def captured_record(request: Mapping[str, Any], content: bytes, release: str) ->
         else:
             record = {"prompt": request["prompt"], "completion": answer["content"]}
         row = to_row("", record)
-        is_sound = reason in ("stop", "tool_calls") and row.shortest_answer_characters and not row.disorder
+        is_sound = reason in SOUND_ENDS and row.shortest_answer_characters and not row.disorder
         options = {key: value for key, value in request.items() if key not in NOT_REPLAYED and value is not None}
         options |= {key: int(options[key]) for key in ("max_tokens", "max_completion_tokens") if key in options}
-        capture = Capture(release=release, time=int(time.time()), finish_reason=reason, options=options)
+        capture = Capture(release=release, time=int(seconds or time.time()), finish_reason=reason, options=options)
         # A false label leaves the row out of training.
-        return dict(_masked(record | ({} if is_sound else {"label": False}) | {"capture": capture.model_dump()}))
+        record = _masked(record | ({} if is_sound else {"label": False}) | {"capture": capture.model_dump()})
+        return record if len(json.dumps(record)) <= MOST_ROW_BYTES else None
     return None
+
+
+def _payload(part: Mapping[str, str]) -> bytes:
+    return base64.b64decode(part["data"]) if part["encoding"] == "BASE64" else part["data"].encode()
+
+
+def from_sagemaker(event: Any, release: str = "") -> dict[str, Any]:
+    """Return the row for a record of SageMaker's data capture. Raise ValueError, which says why, if it has none."""
+    with suppress(LookupError, TypeError, AttributeError, RecursionError, ValueError):
+        metadata = event["eventMetadata"]
+        if metadata.get("inferenceId") != OWN_INFERENCE_ID:
+            request = json.loads(_payload(event["captureData"]["endpointInput"]))
+            answer = _payload(event["captureData"]["endpointOutput"])
+            seconds = datetime.fromisoformat(metadata["inferenceTime"]).timestamp()
+            if record := captured_record(request, answer, release, seconds):
+                return record
+    raise ValueError("a request that is tunegate's own, or is no chat or completion with a whole answer")
 
 
 def read_captured(folder: Path, release: str, system: str | None) -> Iterator[Captured]:
@@ -96,6 +129,5 @@ def read_captured(folder: Path, release: str, system: str | None) -> Iterator[Ca
             lines = path.read_bytes().split(b"\n")
         for line in (line for line in reversed(lines) if release.encode() in line):
             with suppress(ValueError, LookupError, TypeError):  # The last line may be half written.
-                record = json.loads(line)
-                if (capture := Capture.model_validate(record["capture"])).release == release:
-                    yield Captured(to_row(path.name, record, usual_system=system), capture)
+                if (captured := Captured.of(json.loads(line), system)).capture.release == release:
+                    yield captured
