@@ -12,14 +12,21 @@ from support.gates.faults import SMALL
 from support.models import sparse
 from support.models.tiny import command, rules
 from tunegate import check_model, export_model
+from tunegate.api.checking import serving_gate
 from tunegate.config.validators import known_engine
 from tunegate.core.errors import ConfigError
 from tunegate.engines.catalog import engine_names, load_engine
 from tunegate.engines.families import read_variables
 from tunegate.engines.pasted import named_engine, parse_env
+from tunegate.engines.plan import GIB, Hardware, ServingPlan
+from tunegate.engines.prediction import predict_limits, resolve_plan
 from tunegate.engines.recorded import recorded_versions
 from tunegate.engines.vllm.flags import container_words
 from tunegate.engines.vllm.inside.values import word_kind
+from tunegate.model.checkpoint import read_checkpoint
+from tunegate.model.storage.files import open_folder
+from tunegate.stages.check.subject import Subject
+from tunegate.stages.check.validation import Validation
 
 VLLM = "vllm:0.30.0"
 LMI = "lmi:29.0.0"
@@ -313,6 +320,45 @@ def test_no_alternative_keeps_a_misspelt_flag(small):
     report = check_model(small, engine=VLLM, env={"SM_VLLM_ENFORCE_EAGR": True}, quick=True)
     assert report.alternatives
     assert [option for option in report.alternatives if "SM_VLLM_ENFORCE_EAGR" in option.env] == []
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096, "rope_theta": 1e6}
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize(
+    ("engine", "keys", "context"),
+    [
+        (VLLM, {"model_max_length": 16384}, 16384),
+        (VLLM, {"model_max_length": 1024}, 1024),
+        (VLLM, {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, 8192),
+        (VLLM, {"rope_parameters": YARN}, 4096),
+        ("vllm:0.29.0", {"rope_parameters": YARN}, 16384),
+    ],
+)
+def test_the_context_is_that_which_vllm_derives_from_the_language_model(tmp_path, is_nested, engine, keys, context):
+    text = {"model_type": "llama", "max_position_embeddings": 4096, **keys}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "llava", "text_config": text} if is_nested else text)
+    )
+    limits = predict_limits(read_checkpoint(open_folder(tmp_path)), ServingPlan(engine=engine))
+    assert (limits.total_tokens, limits.bounds[-1].most_tokens) == (context, context)
+
+
+def test_a_vanishing_share_of_the_memory_is_too_little(small):
+    report = check_model(small, engine=VLLM, env={"SM_VLLM_GPU_MEMORY_UTILIZATION": "1e-99"}, gpu_memory=24, quick=True)
+    assert [finding.rule.partition(".")[0] for finding in report.errors] == ["memory"]
+
+
+def test_alternatives_are_judged_for_the_old_gpu_of_this_machine(small):
+    model = read_checkpoint(open_folder(small))
+    old_gpu = Hardware(gpus=1, gpu_memory_bytes=16 * GIB, capability=7.5)
+    plan = resolve_plan(model, VLLM, old_gpu, env={"SM_VLLM_DTYPE": "bfloat16"})
+    report = Validation(Subject(model), serving_gate(())).report(plan)
+    assert [finding.message.endswith("the GPU has 7.5.") for finding in report.errors] == [True]
+    here = [each.env for each in report.alternatives if each.instance is None]
+    assert here
+    assert not any("SM_VLLM_DTYPE" in env for env in here)
 
 
 def test_replicas_need_gpus_and_overrides_may_extend_the_context(small):

@@ -36,6 +36,12 @@ class Hardware:
     def total_gpu_bytes(self) -> int:
         return (self.gpus or 0) * (self.gpu_memory_bytes or 0)
 
+    @property
+    def plan_fields(self) -> dict[str, Any]:
+        """Return what a `ServingPlan` stores of this. An instance's name stands for its GPU's size and capability."""
+        own = {} if self.instance else {"gpu_memory_bytes": self.gpu_memory_bytes, "capability": self.capability}
+        return {"instance": self.instance, "gpus": self.gpus, **own}
+
 
 @cache
 def _data() -> Any:

@@ -53,10 +53,7 @@ def resolve_plan(
     every_gpu = min(every_gpu, visible_gpus(settings) or every_gpu)
     plan = ServingPlan(
         engine=engine,
-        instance=hardware.instance,
-        gpus=hardware.gpus,
-        gpu_memory_bytes=None if hardware.instance else hardware.gpu_memory_bytes,
-        capability=None if hardware.instance else hardware.capability,
+        **hardware.plan_fields,
         shards=shards or settings.get("shards") or (max(every_gpu, 1) if settings.get("sharded", True) else 1),
         quantize=quantize or settings.get("quantize"),
         env=split_secrets(env)[0],

@@ -211,3 +211,10 @@ def test_the_real_loader_blocks_the_same_adapters(tmp_path, engine):
         assert (blocked, len(report.errors)) == ({("left-out", UNAPPLIED), ("half", REFUSED)}, 2)
     assert "It says" in " ".join(finding.message for finding in report.errors)
     assert [line for line in report.not_checked if "vLLM" in line] == []
+
+
+def test_an_alternative_does_not_keep_the_dtype_in_which_adapters_are_refused(small, tmp_path):
+    report = checked(small, write_adapter(tmp_path / "adapter"), env=flags(dtype="float32"), instance="ml.g5.xlarge")
+    assert ["float32" in finding.message for finding in report.errors] == [True]
+    assert report.alternatives
+    assert [each for each in report.alternatives if "float32" in each.env.values()] == []

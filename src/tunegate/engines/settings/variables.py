@@ -13,6 +13,7 @@ from tunegate.core.privacy import SECRET_NAME, URL_PASSWORD, find_secrets
 from tunegate.engines.catalog import FAMILIES, Engine, Variable, load_engine, recommended_engines
 from tunegate.engines.plan import Hardware, ServingPlan
 from tunegate.model.architecture.config_values import meant_rope_scaling, scaling_type
+from tunegate.model.architecture.layout import text_part
 from tunegate.model.checkpoint import Checkpoint
 
 EXPECTED_VALUES = {
@@ -100,7 +101,7 @@ class Setup:
 
     def usable_bytes(self, capacity_bytes: int) -> int:
         """Return how much of a device of this size the engine may use."""
-        return int(capacity_bytes * self.settings.get("memory_share", self.engine.memory_share))
+        return max(1, int(capacity_bytes * self.settings.get("memory_share", self.engine.memory_share)))
 
     def setting_name(self, setting: str) -> str:
         """Name a setting for a message, by the variable that the user set or else as the engine's default."""
@@ -271,13 +272,13 @@ class Limits:
     total_tokens: int | None = None
 
 
-def context_tokens(model: Checkpoint, *, yarn_extends: bool) -> int:
-    """Return the context length after RoPE scaling. For some kinds of scaling, the config states that length."""
-    positions = model.geometry.positions
-    scaling = meant_rope_scaling(model.config)
+def context_tokens(model: Checkpoint, positions: int, *, yarn_extends: bool) -> int:
+    """Return the context length after RoPE scaling. For some kinds of scaling, `positions` is that length already."""
+    text = text_part(model.config)
+    scaling = meant_rope_scaling(text)
     kind = scaling_type(scaling)
     factor = scaling.get("factor")
-    if kind in ("default", "llama3", "longrope", "su") or "gemma3" in model.model_type:
+    if kind in ("default", "llama3", "longrope", "su") or "gemma3" in str(text.get("model_type") or model.model_type):
         return positions
     if kind == "yarn":
         if not yarn_extends:

@@ -120,7 +120,7 @@ class Tgi(EngineFamily):
         if batch and not shrinks and (engine.chunks_prefill is None or not can_chunk):
             bounds.append(TokenLimit(prefill_name, "launcher", prefill, batch_name, batch))
         if "max_total_tokens" in given and positions and "rope_scaling" not in given:
-            context = context_tokens(model, yarn_extends=True)
+            context = context_tokens(model, positions, yarn_extends=True)
             bounds.append(TokenLimit(total_name, "context", total, "the model's context", context))
 
         # Warm-up fills one prefill with requests of the longest input, and reserves the longest total for each.

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from packaging.version import Version
 
+from tunegate.engines.plan import Dtype
 from tunegate.engines.settings.classes import ClassRecord, ModelClass, class_record
 from tunegate.engines.settings.variables import Setup
 from tunegate.model.architecture.layout import OTHER_TOWER, text_part
@@ -172,7 +173,7 @@ def _scale_problems(
             yield Problem(module, "ignored", cause, f"Use the newest vLLM, or {THEN_MERGE}")
 
 
-def server_problems(base: Checkpoint, setup: Setup, *, has_adapters: bool) -> Iterator[Problem]:
+def server_problems(base: Checkpoint, setup: Setup, dtype: Dtype, *, has_adapters: bool) -> Iterator[Problem]:
     """Judge the flags for adapters, which can stop a server that has none yet."""
     switch = setup.flags.get("--enable-lora")
     if switch is None:
@@ -188,7 +189,7 @@ def server_problems(base: Checkpoint, setup: Setup, *, has_adapters: bool) -> It
     if "--fully-sharded-loras" in setup.flags and slot_rank(setup) % setup.plan.shards:
         cause = f"A rank of {slot_rank(setup)} does not divide over {setup.plan.shards} shards"
         yield Problem("--fully-sharded-loras", "refused", cause, "Leave it out.")
-    if setup.plan.dtype == "float32" and setup.hardware.gpus and "--lora-dtype" not in setup.flags:
+    if dtype == "float32" and setup.hardware.gpus and "--lora-dtype" not in setup.flags:
         cause = "The GPU kernels for adapters take 16-bit floats, and the model is served in float32"
         yield Problem(switch.variable, "refused", cause, "Serve in bfloat16 or float16.")
 
@@ -362,4 +363,4 @@ def adapter_problems(
     """List why an adapter with this adapter_config.json and these tensors would not be served as it was trained."""
     placed = place_modules(tensor_names, base, setup)
     own = option_problems(config, tensor_names, setup)
-    return [*server_problems(base, setup, has_adapters=True), *own, *placed.problems]
+    return [*server_problems(base, setup, setup.plan.dtype, has_adapters=True), *own, *placed.problems]

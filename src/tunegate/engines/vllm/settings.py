@@ -19,6 +19,7 @@ from tunegate.engines.settings.variables import (
 from tunegate.engines.vllm import flags
 from tunegate.engines.vllm.flags import FLAG_PREFIX, container_words, variable_of
 from tunegate.model.architecture.config_values import meant_rope_scaling, scaling_type
+from tunegate.model.architecture.layout import read_size, text_part
 from tunegate.model.checkpoint import Checkpoint
 
 MEANT_AS_OFF = ("0", "no", "off", "n", "f", "none", "false")
@@ -88,11 +89,13 @@ def token_limits(model: Checkpoint, setup: Setup) -> Limits:
     """Follow `_get_and_verify_max_len` in vLLM's config/model.py, and `get_batch_defaults` in engine/arg_utils.py."""
     given = setup.settings
     hardware = setup.hardware
-    context = context_tokens(model, yarn_extends=setup.engine.yarn_extends_length) if model.geometry.positions else 0
+    text = text_part(model.config)
+    # Command R's config has fewer positions than its model_max_length, and vLLM goes by the latter.
+    positions = read_size(text, "model_max_length") or model.geometry.positions
+    context = context_tokens(model, positions, yarn_extends=setup.engine.yarn_extends_length) if positions else 0
     default = context or 2048
-    if scaling_type(meant_rope_scaling(model.config)) in ("longrope", "su"):
-        original = model.config.get("original_max_position_embeddings")
-        default = original if type(original) is int and original > 0 else default
+    if scaling_type(meant_rope_scaling(text)) in ("longrope", "su"):
+        default = read_size(text, "original_max_position_embeddings") or default
     total = given.get("max_total_tokens", default)
     is_large = (hardware.gpu_memory_bytes or 0) >= 70 * GIB and "A100" not in (hardware.gpu or "")
     usual_prefill, usual_sequences = (8192, 1024) if is_large else (2048, 256)

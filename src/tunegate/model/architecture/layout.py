@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from tunegate.model.weights.headers import without_nesting
@@ -74,7 +75,8 @@ def layer_overrides(text: Mapping[str, Any]) -> dict[int, Mapping[str, Any]]:
     return {int(n): own for n, own in pairs if re.fullmatch(r"[0-9]{1,6}", str(n)) and isinstance(own, dict)}
 
 
-def _size(text: Mapping[str, Any], *keys: str) -> int:
+def read_size(text: Mapping[str, Any], *keys: str) -> int:
+    """Return the first usable size under these keys, or 0."""
     found: list[Any] = [text.get(key) for key in keys]
     numbers = (value for value in found if isinstance(value, int | float) and not isinstance(value, bool))
     return next((int(value) for value in numbers if 0 < value <= MAX_SIZE), 0)
@@ -92,17 +94,17 @@ def _layer_types(text: Mapping[str, Any], layers: int, window: int) -> Iterator[
     for number in range(1, min(layers, MAX_LAYERS) + 1):
         if number <= len(listed):
             yield listed[number - 1]
-        elif interval := _size(text, "full_attention_interval"):
+        elif interval := read_size(text, "full_attention_interval"):
             yield "linear_attention" if number % interval else "full_attention"
-        elif period := _size(text, "attn_layer_period"):
-            yield "full_attention" if (number - 1) % period == _size(text, "attn_layer_offset") else "mamba"
+        elif period := read_size(text, "attn_layer_period"):
+            yield "full_attention" if (number - 1) % period == read_size(text, "attn_layer_offset") else "mamba"
         else:
-            is_windowed = window and number % (_size(text, "sliding_window_pattern") or MAX_SIZE)
+            is_windowed = window and number % (read_size(text, "sliding_window_pattern") or MAX_SIZE)
             yield "sliding_attention" if is_windowed else "full_attention"
 
 
 def _caches(text: Mapping[str, Any], types: list[str], usual: LayerCache) -> Iterator[LayerCache]:
-    windows = {"sliding_attention": usual.window, "chunked_attention": _size(text, "attention_chunk_size")}
+    windows = {"sliding_attention": usual.window, "chunked_attention": read_size(text, "attention_chunk_size")}
     overrides = layer_overrides(text)
     of_full_layers = {}
     if text.get(PER_LAYER) is None:  # Gemma 4 was published with these keys in its place.
@@ -111,25 +113,23 @@ def _caches(text: Mapping[str, Any], types: list[str], usual: LayerCache) -> Ite
     for layer, kind in enumerate(types):
         if not RECURRENT_LAYER.match(kind) and not WITHOUT_ATTENTION.match(kind):
             own = overrides.get(layer, of_full_layers if kind == "full_attention" else {})
-            kv_heads = _size(own, "num_key_value_heads")
-            head_dim = _size(own, "head_dim")
+            kv_heads = read_size(own, "num_key_value_heads")
+            head_dim = read_size(own, "head_dim")
             yield LayerCache(kv_heads or usual.kv_heads, head_dim or usual.head_dim, windows.get(kind, 0))
 
 
 def _state_values(text: Mapping[str, Any], hidden: int) -> int:
     """Count the values in one recurrent layer's state: a gated delta rule's, or else Mamba's."""
-    if heads := _size(text, "linear_num_value_heads"):
-        return heads * _size(text, "linear_key_head_dim") * _size(text, "linear_value_head_dim")
-    width = _size(text, "mamba_num_heads") * _size(text, "mamba_head_dim") or _size(text, "mamba_expand") * hidden
-    return width * _size(text, "mamba_d_state", "ssm_state_size")
+    if heads := read_size(text, "linear_num_value_heads"):
+        return heads * read_size(text, "linear_key_head_dim") * read_size(text, "linear_value_head_dim")
+    width = read_size(text, "mamba_num_heads") * read_size(text, "mamba_head_dim")
+    width = width or read_size(text, "mamba_expand") * hidden
+    return width * read_size(text, "mamba_d_state", "ssm_state_size")
 
 
 def read_geometry(config: Mapping[str, Any]) -> Geometry:
     text = text_part(config)
-
-    def size(*keys: str) -> int:
-        return _size(text, *keys)
-
+    size = partial(read_size, text)
     layers = size("num_hidden_layers", "n_layer", "num_layers", "n_layers") or len(_listed_layer_types(text))
     hidden = size("hidden_size", "n_embd", "d_model")
     heads = size("num_attention_heads", "n_head", "num_heads", "n_heads")

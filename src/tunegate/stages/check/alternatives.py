@@ -132,10 +132,7 @@ class _Option(NamedTuple):
     kinds: frozenset[str]
 
     def candidate(self) -> Candidate:
-        hardware = self.place.hardware
-        size = None if hardware.instance else hardware.gpu_memory_bytes
-        update = {"instance": hardware.instance, "gpus": hardware.gpus, "gpu_memory_bytes": size}
-        plan = with_shards(self.settings.plan.model_copy(update=update), self.place.shards)
+        plan = with_shards(self.settings.plan.model_copy(update=self.place.hardware.plan_fields), self.place.shards)
         return replace(self.settings, plan=plan, changes=self.changes)
 
 

@@ -79,7 +79,7 @@ def measure_named(
     """Return the tables about adapters and flags, and what could not be judged. `stored` is without overrides."""
     model = loading.checkpoint
     flagged = [each for each in named_flags.named_adapters(setup) if isinstance(each, Problem)]
-    flagged += adapters.server_problems(model, setup, has_adapters=bool(loading.adapters))
+    flagged += adapters.server_problems(model, setup, loading.dtype, has_adapters=bool(loading.adapters))
     flagged += named_flags.override_problems(setup, stored, loading.loader)
     not_checked = list(named_flags.unjudged_flags(setup))
     if not setup.engine.splits_json_lists:

@@ -195,7 +195,7 @@ def _gpu_features(engine: Engine, hardware: Hardware, loading: Loading, input_to
     least = {feature: bound for feature, bound in engine.capabilities.items() if loading.is_paged and used[feature]}
     if (quantization := engine.quantization(loading.quantize)) and quantization.capability:
         least[f"{loading.quantize} kernels"] = quantization.capability
-    gpu = str(hardware.gpu)
+    gpu = hardware.gpu or "GPU"
     rows = [
         tables.GpuFeature(feature, "least", gpu, capability, bound, round(capability - bound, 1))
         for feature, bound in least.items()
