@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from packaging.version import Version
 from tunegate.core.records import write_text
 from tunegate.engines.catalog import load_engine
 from tunegate.engines.settings.classes import CLASSES_FILE, entries_at, recorded_changes
-from tunegate.engines.vllm.environments import Unavailable, interpreter_for, run_inside
+from tunegate.engines.vllm.environments import INSIDE, Unavailable, interpreter_for, run_inside
 
 MOST_SECONDS = 1800
 
@@ -19,7 +20,9 @@ MOST_SECONDS = 1800
 def record(version: str) -> dict[str, Any]:
     python = interpreter_for(version, load_engine(f"vllm:{version}").transformers)
     with tempfile.TemporaryDirectory() as scratch:
-        run_inside(python, "classes", [], Path(scratch), MOST_SECONDS)
+        inside = shutil.copytree(INSIDE, Path(scratch, "inside"))
+        shutil.copy(Path(__file__).with_name("vllm_classes.py"), inside)
+        run_inside(python, "vllm_classes", [], Path(scratch), MOST_SECONDS, inside)
         return dict(json.loads(Path(scratch, "classes.json").read_text()))
 
 

@@ -10,9 +10,15 @@ from packaging.version import Version
 
 from tunegate.core.progress import Note, listening
 from tunegate.core.records import write_text
-from tunegate.engines.recorded import OwnRecord, record_file, recorded_versions, shipped_record
+from tunegate.core.shipped import CONFIGS
+from tunegate.engines.recorded import OwnRecord, recorded_versions, shipped_record
 from tunegate.engines.vllm.environments import Unavailable, interpreter_for
 from tunegate.engines.vllm.first_use import record_with
+
+
+def record_file(package: str, version: str, *, is_whole: bool) -> Path:
+    """Only a package's first record is whole. Each of the others has what changed since the version named as `base`."""
+    return CONFIGS / "engines" / package / ("" if is_whole else "changes") / f"{version}.json"
 
 
 def _change(old: Any, new: Any) -> Any:

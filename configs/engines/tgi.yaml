@@ -330,6 +330,7 @@ facts:
   # The router renders chat templates with minijinja, which supports these features.
   template_features:
     source: router/src/infer.rs, later router/src/infer/chat_template.rs
+    1.1.0: []
     1.4.0: [templates]
     2.0.0: {add: [a list of templates, strip()]}
     2.1.0: {add: [Python string methods]}

@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tunegate.engines.answer import Answer
-from tunegate.engines.catalog import Engine, Loader, Names
+from tunegate.engines.catalog import Engine, Loader
 from tunegate.engines.loading import loaders
 from tunegate.engines.loading.config_differences import Setting
 from tunegate.engines.loading.loaders import Loading
-from tunegate.engines.loading.memory_estimate import Estimate
+from tunegate.engines.loading.memory_estimate import DeviceLoad, Estimate
 from tunegate.engines.loading.sharding import Split, config_splits
 from tunegate.engines.plan import Dtype, ServingPlan
 from tunegate.engines.settings.variables import Limits, PassedVariables, Setup, VariableProblem, planned_variables
 from tunegate.model.checkpoint import Checkpoint
+
+ASSUMED_TOKENS = 512  # An engine that has no limits and reserves no cache is estimated for one short request.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +70,10 @@ class Question(NamedTuple):
 
 
 class EngineFamily(ABC):
-    """Answers every question about an engine whose answer depends on its family, in the order in which they arise."""
+    """Answers every question about an engine whose answer depends on its family, in the order in which they arise.
+
+    The default answers are those of an engine that leaves the model to transformers.
+    """
 
     traits: Traits
 
@@ -96,23 +101,23 @@ class EngineFamily(ABC):
     def loader(self, model: Checkpoint, setup: Setup, answer: Answer) -> Loader:
         """Return which code loads the model, or `none` if the engine cannot load it."""
 
-    @abstractmethod
     def weight_files(self, model: Checkpoint, engine: Engine, loader: Loader) -> Sequence[str]:
         """Return the safetensors files that the engine reads. An index may name files that do not exist."""
+        return loaders.transformers_weight_files(model)
 
-    @abstractmethod
     def loads_pickles(self, *, has_safetensors: bool, fetches_from_hub: bool) -> bool:
         """Return whether the engine would load pytorch_model*.bin files if the model has any."""
+        return not has_safetensors
 
-    @abstractmethod
     def default_dtype(self, model: Checkpoint, setup: Setup, loader: Loader, quantize: str | None) -> Dtype:
         """Return the dtype that the engine computes in when no variable names one."""
+        return setup.engine.fixed_dtype or loaders.saved_dtype(model)
 
     # Measuring what is loaded
 
-    @abstractmethod
     def token_limits(self, model: Checkpoint, setup: Setup, loader: Loader) -> Limits:
         """Return the token limits in force, with the engine's defaults for those that are not set."""
+        return Limits(input_tokens=None, prefill_tokens=ASSUMED_TOKENS, cached_tokens=ASSUMED_TOKENS)
 
     def variable_problems(self, setup: Setup, loading: Loading) -> Iterable[VariableProblem]:
         """Return the conflicts that only this family has among its variables, or between them and the model."""
@@ -127,10 +132,6 @@ class EngineFamily(ABC):
         """Return whether the engine opens model.safetensors.index.json."""
         return True
 
-    def template_features(self, engine: Engine) -> Names | None:
-        """Return what the engine's own chat template renderer supports, or None if transformers renders templates."""
-        return None
-
     def stop_tokens(self, model: Checkpoint, engine: Engine, loader: Loader) -> Sequence[int | None]:
         """Return the token ids at which the engine stops. None stands for a tokenizer that has no such token."""
         return loaders.configured_stop_tokens(model)
@@ -139,9 +140,10 @@ class EngineFamily(ABC):
         """Return each size that the engine divides among this many shards, with what is left over."""
         return config_splits(checkpoint, setup.engine, shards)
 
-    @abstractmethod
     def estimate_memory(self, setup: Setup, loading: Loading, limits: Limits, capacity_bytes: int) -> Estimate:
         """Return what one device of this capacity must hold for the engine to finish its warm-up."""
+        load = DeviceLoad(loading, shards=setup.plan.shards, stages=1)
+        return load.full_prefill_estimate(limits, setup.usable_bytes(capacity_bytes), load.weights_bytes(setup.engine))
 
     def ask(self, questions: Sequence[Question]) -> Sequence[Answer]:
         """Have the real engine try these starts, which are all of one version. This may install it first."""
@@ -159,7 +161,6 @@ class EngineFamily(ABC):
     def launch_command(self, plan: ServingPlan, model_folder: str) -> list[str]:
         """Return the command that serves the folder as planned, given the variables of `launch_variables`."""
 
-    @abstractmethod
     def request_body(
         self, plan: ServingPlan, text: str, messages: Sequence[Mapping[str, Any]] | None, new_tokens: int
     ) -> dict[str, Any]:
@@ -167,3 +168,6 @@ class EngineFamily(ABC):
 
         It sends `messages` if they are given and the container accepts them, and otherwise sends `text`.
         """
+        # The request names no model, because vLLM refuses any name but its own.
+        prompt = {"messages": list(messages)} if messages else {"prompt": text}
+        return {**prompt, "max_tokens": new_tokens, "temperature": 0}

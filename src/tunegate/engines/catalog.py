@@ -173,7 +173,8 @@ class Engine(StrictModel):
 
     tool_formats: tuple[OutputFormat, ...] = ()
     reasoning_formats: tuple[OutputFormat, ...] = ()
-    template_features: Names = frozenset()
+    template_features: Names | None = None
+    """The engine's own renderer of chat templates has these. It is None if transformers renders them."""
     template_replacements: dict[str, str] = {}
     adds_bos_to_chats: bool = False
     template_files: Names = frozenset()

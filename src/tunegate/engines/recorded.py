@@ -91,11 +91,6 @@ def apply_change(value: Any, change: Any) -> Any:
     return [item for item in value if item not in removed] + change.get("add", [])
 
 
-def record_file(package: str, version: str, *, is_whole: bool) -> Path:
-    """Only a package's first record is whole. Each of the others has what changed since the version named as `base`."""
-    return CONFIGS / "engines" / package / ("" if is_whole else "changes") / f"{version}.json"
-
-
 @cache
 def _shipped_files(package: str) -> dict[str, Path]:
     return {path.stem: path for path in (CONFIGS / "engines" / package).rglob("*.json")}

@@ -9,13 +9,11 @@ from tunegate.engines.catalog import Engine, Loader
 from tunegate.engines.loading import loaders
 from tunegate.engines.loading.config_differences import Setting, SettingKind
 from tunegate.engines.loading.loaders import Loading
-from tunegate.engines.loading.memory_estimate import DeviceLoad, Estimate
-from tunegate.engines.plan import Dtype, ServingPlan
-from tunegate.engines.settings.variables import Limits, Setup
+from tunegate.engines.plan import ServingPlan
+from tunegate.engines.settings.variables import Setup
 from tunegate.model.checkpoint import Checkpoint
 from tunegate.model.weights.headers import SINGLE_FILE
 
-ASSUMED_TOKENS = 512  # The container has no limits and no warm-up, so memory is estimated for one short request.
 DEFAULT_TASKS = {"causal": "text-generation", "seq2seq": "text2text-generation"}
 # The toolkit infers the task from a class name with one of these endings.
 TASK_SUFFIXES = ("ForCausalLM", "GPT2LMHeadModel", "ForConditionalGeneration", "T5WithLMHeadModel")
@@ -35,26 +33,13 @@ class Toolkit(EngineFamily):
     def loader(self, model: Checkpoint, setup: Setup, answer: Answer) -> Loader:
         return loaders.auto_model_loader(model, setup.engine, loaders.has_trusted_code(model, setup.trusts_remote_code))
 
-    def weight_files(self, model: Checkpoint, engine: Engine, loader: Loader) -> Sequence[str]:
-        return loaders.transformers_weight_files(model)
-
     def loads_pickles(self, *, has_safetensors: bool, fetches_from_hub: bool) -> bool:
         return True
-
-    def default_dtype(self, model: Checkpoint, setup: Setup, loader: Loader, quantize: str | None) -> Dtype:
-        return setup.engine.fixed_dtype or loaders.saved_dtype(model)
-
-    def token_limits(self, model: Checkpoint, setup: Setup, loader: Loader) -> Limits:
-        return Limits(input_tokens=None, prefill_tokens=ASSUMED_TOKENS, cached_tokens=ASSUMED_TOKENS)
 
     def task_settings(self, setup: Setup, loading: Loading) -> Iterator[Setting]:
         if loading.loader != "none":
             yield from _weight_form(setup.engine, loading)
             yield from _task(loading.checkpoint, setup.engine.library.tasks, setup.settings.get("task"))
-
-    def estimate_memory(self, setup: Setup, loading: Loading, limits: Limits, capacity_bytes: int) -> Estimate:
-        load = DeviceLoad(loading, shards=setup.plan.shards, stages=1)
-        return load.full_prefill_estimate(limits, setup.usable_bytes(capacity_bytes), load.weights_bytes(setup.engine))
 
     def launch_command(self, plan: ServingPlan, model_folder: str) -> list[str]:
         return ["serve"]

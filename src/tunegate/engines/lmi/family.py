@@ -23,26 +23,8 @@ PREFIX = "OPTION_"
 PROPERTIES = "serving.properties"
 PROPERTY = re.compile(r"(?m)^[ \t]*option\.(\w+)[ \t]*[=: \t][ \t]*(.*?)[ \t\r]*$")
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
-# LMI has variables of its own for these settings, and passes them to vLLM under these flags.
-OWN_SETTINGS = {
-    "quantize": "--quantization",
-    "dtype": "--dtype",
-    "max_total_tokens": "--max-model-len",
-    "max_prefill_tokens": "--max-num-batched-tokens",
-    "max_batch_size": "--max-num-seqs",
-    "memory_share": "--gpu-memory-utilization",
-    "cache_dtype": "--kv-cache-dtype",
-    "load_format": "--load-format",
-    "config_overrides": "--hf-overrides",
-    "media_limits": "--limit-mm-per-prompt",
-    "trust_remote_code": "--trust-remote-code",
-    "expert_parallel": "--enable-expert-parallel",
-    "text_only": "--language-model-only",
-    "chat_template": "--chat-template",
-    "auto_tools": "--enable-auto-tool-choice",
-    "tool_parser": "--tool-call-parser",
-    "reasoning_parser": "--reasoning-parser",
-}
+# LMI passes on each of its other settings under vLLM's flag for it.
+WITHOUT_FLAG = ("model", "shards", "allow_long")
 UNCHANGED_SETTINGS = (
     *("cache_dtype", "load_format", "config_overrides", "media_limits"),
     *("auto_tools", "tool_parser", "reasoning_parser"),
@@ -107,7 +89,7 @@ class Lmi(Vllm):
         for name, known in engine.variables.items():
             # These reach vLLM as they are, so its parser has the last word on their values.
             if known.setting in UNCHANGED_SETTINGS and name in values:
-                read = flags.read_flag(record, name, _words(OWN_SETTINGS[known.setting], env[name]))
+                read = flags.read_flag(record, name, _setting_words(engine, known.setting, env[name]))
                 if isinstance(read, flags.Given):
                     given[read.flag] = read
                 elif read.kind == "flag":
@@ -139,10 +121,10 @@ class Lmi(Vllm):
         texts |= {
             known.setting: passed[name][1]
             for name, known in engine.variables.items()
-            if known.setting and name in passed
+            if known.setting and known.setting not in WITHOUT_FLAG and name in passed
         }
         texts |= {"quantize": plan.quantize} if plan.quantize else {}
-        lines = [_words(flag, texts[setting]) for setting, flag in OWN_SETTINGS.items() if setting in texts]
+        lines = [_setting_words(engine, setting, text) for setting, text in texts.items()]
         lines += [words for name, words in _engine_options(engine, plan.env).items() if _reaches_engine(engine, name)]
         words = [word for line in lines for word in line]
         return ["--model", model_folder, "--tensor-parallel-size", str(plan.shards), *words]
@@ -155,6 +137,10 @@ def _words(flag: str, value: str) -> list[str]:
     return {"true": [flag], "false": [f"--no-{flag[2:]}"]}.get(value.lower(), [flag, value])
 
 
+def _setting_words(engine: Engine, setting: str, value: str) -> list[str]:
+    return _words(flag_of(str(load_engine(engine.core).variable_for(setting))), value)
+
+
 def _engine_options(engine: Engine, env: Mapping[str, str]) -> dict[str, list[str]]:
     """Return the words for each variable that is not one of LMI's own, whether or not vLLM has such a flag."""
     own = (*engine.variables, *engine.other_variables, *VLLM_NAMES, *PIPELINE_VARIABLES)
@@ -163,8 +149,9 @@ def _engine_options(engine: Engine, env: Mapping[str, str]) -> dict[str, list[st
 
 
 def _reaches_engine(engine: Engine, variable: str) -> bool:
-    known = engine.record and engine.record["flags"].get(flag_of(variable, PREFIX))
-    return bool(known) and (not (known or {}).get("of_server") or flag_of(variable, PREFIX) in SERVER_FLAGS)
+    flag = flag_of(variable, PREFIX)
+    known = engine.record["flags"].get(flag) if engine.record else None
+    return known is not None and (not known.get("of_server") or flag in SERVER_FLAGS)
 
 
 FAMILY = Lmi()

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from tunegate.engines.catalog import Engine, Loader
 from tunegate.engines.plan import Dtype
+from tunegate.engines.settings.variables import json_object
 from tunegate.model.checkpoint import Checkpoint, indexed_files
-from tunegate.model.documents import parse_object
 from tunegate.model.lora.adapter import Adapter
 from tunegate.model.packing import FLOAT, Packing
 from tunegate.model.weights.headers import SINGLE_FILE
@@ -132,10 +132,7 @@ def active_towers(model: Checkpoint, engine: Engine, settings: Mapping[str, Any]
 
 def _media_limited_to_zero(text: str) -> set[str]:
     """Read vLLM's limits for each prompt, in which a medium has a count, or options that include its count."""
-    try:
-        limits = parse_object(text)
-    except ValueError:
-        return set()
+    limits = json_object(text)
     return {name for name, limit in limits.items() if (limit.get("count") if isinstance(limit, dict) else limit) == 0}
 
 

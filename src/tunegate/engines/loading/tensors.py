@@ -250,20 +250,14 @@ def _expected_parts(
         elif ending == "weight" and module in packed_modules:
             continue  # The tensors of this quantization format are not known.
         if parts is not None:
-            yield from (
-                (f"{module}.{key}", part)
-                for key, part in parts.items()
-                if f"{module}.{key}" != f"{module}.bias" or f"{module}.bias" not in layout.shapes
-            )
+            has_bias = f"{module}.bias" in layout.shapes
+            yield from ((f"{module}.{key}", part) for key, part in parts.items() if key != "bias" or not has_bias)
         else:
             # Scalars and one-element buffers, such as counters, and routing tables may be integers.
             is_buffer = shape in ((), (1,)) or not (is_studied or ending in ("weight", "bias"))
             yield name, Part(shape, tuple(DTYPE_BYTES)) if is_buffer else Part(shape)
-    if layout.tied:
-        for name in (layout.head, *layout.embedding_copies):
-            yield name, Part(layout.shapes[layout.embedding], optional=True)
-    else:
-        yield from ((name, Part(layout.shapes[layout.embedding], optional=True)) for name in layout.embedding_copies)
+    for name in (layout.head, *layout.embedding_copies) if layout.tied else layout.embedding_copies:
+        yield name, Part(layout.shapes[layout.embedding], optional=True)
 
 
 def _files(copies: list[Tensor]) -> str:

@@ -4,19 +4,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tunegate.engines.settings.variables import Setup
+from tunegate.engines.settings.variables import Setup, json_object
 from tunegate.model.checkpoint import CONFIG, Checkpoint, expected_layout
-from tunegate.model.documents import check_usual_keys, parse_object
+from tunegate.model.documents import check_usual_keys
 
 ROPE_KEYS = ("rope_parameters", "rope_scaling")
 
 
 def given_overrides(setup: Setup) -> dict[str, Any]:
-    """Return the overrides. Another rule reports a text that is not a JSON object."""
-    try:
-        return parse_object(setup.settings.get("config_overrides", "{}"))
-    except ValueError:
-        return {}
+    return json_object(setup.settings.get("config_overrides", ""))
 
 
 def _updated(config: Mapping[str, Any], overrides: Mapping[str, Any], *, is_nested: bool = False) -> dict[str, Any]:

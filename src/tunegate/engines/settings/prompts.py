@@ -84,8 +84,9 @@ def doubled_bos(checkpoint: Checkpoint, engine: Engine, served: Any) -> str | No
     return None
 
 
-def repaired_template(checkpoint: Checkpoint, engine: Engine, features: Collection[str] | None) -> Any:
+def repaired_template(checkpoint: Checkpoint, engine: Engine) -> Any:
     """Return the model's template as an export writes it for this engine."""
+    features = engine.template_features
     replacements = None if features is None else engine.template_replacements
     repaired = template.for_serving(meant_template(checkpoint), features, replacements)
     bos_token = doubled_bos(checkpoint, engine, repaired)

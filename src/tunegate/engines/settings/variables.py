@@ -15,6 +15,7 @@ from tunegate.engines.plan import Hardware, ServingPlan
 from tunegate.model.architecture.config_values import meant_rope_scaling, scaling_type
 from tunegate.model.architecture.layout import text_part
 from tunegate.model.checkpoint import Checkpoint
+from tunegate.model.documents import parse_object
 
 EXPECTED_VALUES = {
     "count": "a whole number from 1",
@@ -63,6 +64,23 @@ class ParsedVariables(NamedTuple):
     """This maps each setting to the variable that decides it, under the name that the user gave it."""
 
 
+def json_words(text: str) -> list[str] | None:
+    """Return a word for each item of a JSON list, or of several JSON objects in a row. Any other text gives None."""
+    is_row = text.startswith("{")
+    with suppress(ValueError, RecursionError):
+        items = json.loads("[" + re.sub(r"\}\s*\{", "},{", text) + "]" if is_row else text)
+        if isinstance(items, list) and not (is_row and len(items) == 1):
+            return [item if isinstance(item, str) else json.dumps(item, separators=(",", ":")) for item in items]
+    return None
+
+
+def json_object(text: str) -> dict[str, Any]:
+    """Read a flag's JSON object. It is empty if the text is none, which the rule on variables reports."""
+    with suppress(ValueError):
+        return parse_object(text)
+    return {}
+
+
 class GivenFlag(NamedTuple):
     variable: str
     text: str
@@ -90,10 +108,8 @@ class Setup:
     def words(self, flag: str) -> list[str]:
         """Return the values of a flag that takes several, which a variable holds as JSON."""
         text = self.text(flag).strip()
-        with suppress(ValueError, RecursionError):
-            items = json.loads(text if text.startswith("[") else "[" + re.sub(r"\}\s*\{", "},{", text) + "]")
-            return [item if isinstance(item, str) else json.dumps(item) for item in items]
-        return [text]
+        words = json_words(text) if text else []
+        return [text] if words is None else words
 
     @property
     def trusts_remote_code(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tunegate.engines.answer import Answer
 from tunegate.engines.base_family import EngineFamily, Traits
-from tunegate.engines.catalog import Engine, Loader, Names, includes_type, load_engine
+from tunegate.engines.catalog import Engine, Loader, includes_type, load_engine
 from tunegate.engines.loading import loaders, sharding
 from tunegate.engines.loading.loaders import Loading
 from tunegate.engines.loading.memory_estimate import DeviceLoad, Estimate
@@ -150,9 +150,6 @@ class Tgi(EngineFamily):
 
     def reads_index(self, loader: Loader) -> bool:
         return loader != "native"
-
-    def template_features(self, engine: Engine) -> Names | None:
-        return engine.template_features
 
     def stop_tokens(self, model: Checkpoint, engine: Engine, loader: Loader) -> Sequence[int | None]:
         has_list = isinstance(model.documents.get(GENERATION_CONFIG, {}).get("eos_token_id"), list)

@@ -15,8 +15,8 @@ from tunegate.engines.base_family import Question
 from tunegate.engines.catalog import MODEL_FOLDER, load_engine
 from tunegate.engines.loading.loaders import Unmerged, weight_formats
 from tunegate.engines.plan import GIB, ServingPlan
-from tunegate.engines.recorded import recorded_versions
 from tunegate.engines.vllm.environments import Unavailable, interpreter_for, run_inside
+from tunegate.engines.vllm.first_use import make_askable
 from tunegate.engines.vllm.token_comparison import token_differences
 from tunegate.model.checkpoint import Checkpoint
 from tunegate.model.documents import size_limit
@@ -47,12 +47,12 @@ STEP_WORDS = {
 
 def ask(questions: Sequence[Question], arguments_of: Callable[[ServingPlan], list[str]]) -> list[Answer]:
     """Ask about starts of one version of vLLM. `arguments_of` gives the flags of each, with the container's paths."""
-    engine = load_engine(questions[0].plan.engine)
-    version = engine.core.partition(":")[2]
+    name = questions[0].plan.engine
     try:
-        if engine.record is None:
-            raise Unavailable(f"only {', '.join(recorded_versions('vllm'))} can be asked")
-        python = interpreter_for(version, engine.record["transformers"])
+        make_askable(load_engine(name))
+        engine = load_engine(name)  # Its facts are now those of its own record.
+        version = engine.core.partition(":")[2]
+        python = interpreter_for(version, engine.transformers)
         note(f"asking vLLM {version}")
         with tempfile.TemporaryDirectory(prefix="tunegate-") as scratch:
             folders = [Path(scratch, str(number)) for number in range(len(questions))]
@@ -62,7 +62,7 @@ def ask(questions: Sequence[Question], arguments_of: Callable[[ServingPlan], lis
             run_inside(python, "loading", list(map(str, folders)), Path(scratch), most_seconds)
             return list(map(_read_answer, folders, skipped))
     except (Unavailable, OSError) as error:
-        return [Answer(not_checked=[f"what vLLM {version} itself says ({mask(str(error))})"])] * len(questions)
+        return [Answer(not_checked=[f"what {name} itself says ({mask(str(error))})"])] * len(questions)
 
 
 def _stage_small_files(checkpoint: Checkpoint, folder: Path) -> bool:

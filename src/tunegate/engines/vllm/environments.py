@@ -193,7 +193,9 @@ def installed_version(python: Path) -> str:
     return asked.stdout.split()[-1].partition("+")[0]
 
 
-def run_inside(python: Path, module: str, arguments: Sequence[str], folder: Path, most_seconds: float) -> None:
+def run_inside(
+    python: Path, module: str, arguments: Sequence[str], folder: Path, most_seconds: float, inside: Path = INSIDE
+) -> None:
     """Run a module of `inside` with `folder` as its working folder, or raise Unavailable."""
     log = folder / "output.log"
     deadline = time.monotonic() + most_seconds
@@ -206,7 +208,7 @@ def run_inside(python: Path, module: str, arguments: Sequence[str], folder: Path
             if any(process.memory_info().rss > MOST_BYTES for process in (parent, *parent.children())):
                 raise Unavailable(f"it took more than {MOST_BYTES // GIB} GiB of memory")
 
-    command = [str(python), "-c", BOOTSTRAP, str(INSIDE), module, *arguments]
+    command = [str(python), "-c", BOOTSTRAP, str(inside), module, *arguments]
     # The user's PYTHONPATH could put other packages in front of vLLM's. Without compiled modules, each import is slow.
     if status := processes.run_watched(command, log, {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""}, enforce_limits):
         raise Unavailable(f"it ended with status {status}: {processes.last_line(log)}")

@@ -1,9 +1,7 @@
 """Implements `EngineFamily` for vLLM."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
-from tunegate.core.privacy import mask
 from tunegate.engines.answer import Answer
 from tunegate.engines.base_family import EngineFamily, Question, Traits
 from tunegate.engines.catalog import MODEL_FOLDER, Engine, Loader, load_engine
@@ -11,9 +9,10 @@ from tunegate.engines.loading import loaders, sharding
 from tunegate.engines.loading.loaders import Loading
 from tunegate.engines.loading.memory_estimate import DeviceLoad, Estimate
 from tunegate.engines.plan import AMPERE, Dtype, ServingPlan
-from tunegate.engines.recorded import EngineRecord, engine_record, recorded_versions
+from tunegate.engines.recorded import EngineRecord, recorded_versions, shipped_record
 from tunegate.engines.settings.variables import Limits, PassedVariables, Setup, VariableProblem, planned_variables
 from tunegate.engines.vllm import flags, settings
+from tunegate.model.architecture.layout import text_part
 from tunegate.model.architecture.mistral_format import PARAMS
 from tunegate.model.checkpoint import CONFIG, Checkpoint
 
@@ -39,10 +38,9 @@ class Vllm(EngineFamily):
 
     def pasted_variables(self, engine: Engine, words: Sequence[str]) -> tuple[list[tuple[str, str]], Sequence[str]]:
         span = flags.command_span(words)
-        record = _parsing_record(engine)
-        if span is None or record is None:
+        if span is None:
             return [], words
-        pairs = flags.pasted_variables(record, words[span], takes_lists=engine.splits_json_lists)
+        pairs = flags.pasted_variables(_parsing_record(engine), words[span], takes_lists=engine.splits_json_lists)
         return list(pairs), [*words[: span.start], *words[span.stop :]]
 
     def passed_variables(self, engine: Engine, env: Mapping[str, str]) -> PassedVariables:
@@ -73,9 +71,6 @@ class Vllm(EngineFamily):
         # Where Mistral's names could not be translated, the usual files beside them stand for the same model.
         is_judged = model.reading(consolidated).is_translated or PARAMS not in model.files.sizes
         return consolidated if consolidated and (is_judged or not usual) else usual
-
-    def loads_pickles(self, *, has_safetensors: bool, fetches_from_hub: bool) -> bool:
-        return not has_safetensors
 
     def default_dtype(self, model: Checkpoint, setup: Setup, loader: Loader, quantize: str | None) -> Dtype:
         refuses_float16 = model.model_type in setup.engine.bfloat16_types
@@ -111,14 +106,8 @@ class Vllm(EngineFamily):
         )
 
     def ask(self, questions: Sequence[Question]) -> Sequence[Answer]:
-        # A quick check should not wait for what these import.
-        from tunegate.engines.vllm import asking, environments, first_use
+        from tunegate.engines.vllm import asking  # A quick check should not wait for what this imports.
 
-        engine = load_engine(questions[0].plan.engine)
-        try:
-            first_use.make_askable(engine)
-        except environments.Unavailable as error:
-            return [Answer(not_checked=[f"what {engine.name} itself says ({mask(str(error))})"])] * len(questions)
         return asking.ask(questions, lambda plan: self.engine_arguments(plan, MODEL_FOLDER))
 
     def engine_arguments(self, plan: ServingPlan, model_folder: str) -> list[str]:
@@ -126,13 +115,6 @@ class Vllm(EngineFamily):
 
     def launch_command(self, plan: ServingPlan, model_folder: str) -> list[str]:
         return ["vllm", "serve", *_serve_arguments(plan, model_folder)]
-
-    def request_body(
-        self, plan: ServingPlan, text: str, messages: Sequence[Mapping[str, Any]] | None, new_tokens: int
-    ) -> dict[str, Any]:
-        # The request names no model, because vLLM refuses any name but its own.
-        prompt = {"prompt": text} if messages is None else {"messages": list(messages)}
-        return {**prompt, "max_tokens": new_tokens, "temperature": 0}
 
 
 def _serve_arguments(plan: ServingPlan, model_folder: str) -> Iterator[str]:
@@ -146,19 +128,18 @@ def _serve_arguments(plan: ServingPlan, model_folder: str) -> Iterator[str]:
     yield model_folder
     record = _parsing_record(engine)
     for name, words in lines.items():
-        read = flags.read_flag(record, name, words) if words and record else None
+        read = flags.read_flag(record, name, words) if words else None
         strays = len(read.stray_words) if isinstance(read, flags.Given) else 0
         yield from words[: len(words) - strays]
 
 
-def _parsing_record(engine: Engine) -> EngineRecord | None:
+def _parsing_record(engine: Engine) -> EngineRecord:
     """Return a record that tells where each flag's values end, even for a version whose flags are not judged."""
-    return engine.record or engine_record(f"vllm:{recorded_versions('vllm')[0]}")
+    return engine.record or shipped_record("vllm", recorded_versions("vllm")[0])
 
 
 def _expert_and_linear_splits(model: Checkpoint, setup: Setup, shards: int) -> Iterator[sharding.Split]:
-    text = model.config["text_config"] if isinstance(model.config.get("text_config"), dict) else model.config
-    sizes = {key: size for key, size in text.items() if type(size) is int and size > 0}
+    sizes = {key: size for key, size in text_part(model.config).items() if type(size) is int and size > 0}
     # With expert parallelism each shard holds whole experts.
     routed = () if setup.settings.get("expert_parallel") else ("moe_intermediate_size",)
     shared = () if model.model_type in setup.engine.whole_shared_expert_types else ("shared_expert_intermediate_size",)

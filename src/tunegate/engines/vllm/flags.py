@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 from tunegate.engines.catalog import Engine, load_engine
 from tunegate.engines.plan import ServingPlan
 from tunegate.engines.recorded import EngineRecord, Flag
-from tunegate.engines.settings.variables import END_OF_COMMAND, VariableProblem, planned_variables
+from tunegate.engines.settings.variables import END_OF_COMMAND, VariableProblem, json_words, planned_variables
 from tunegate.engines.vllm.inside.values import word_kind
 
 # vLLM refuses the first flag of each pair without the second.
@@ -227,20 +227,7 @@ def _flag_words(engine: Engine, flag: str, value: str) -> list[str]:
     if value.strip().lower() == "true" or not value:
         return [flag]
     is_split = (engine.splits_json_lists and flag not in ONE_WORD_FLAGS) or flag in LORA_LISTS
-    items = _items(value.strip()) if is_split else None
-    if items is None:
+    words = json_words(value.strip()) if is_split else None
+    if words is None:
         return [flag, value]
-    words = [item if isinstance(item, str) else json.dumps(item, separators=(",", ":")) for item in items]
     return [flag, *("" if word == "null" else word for word in words)] if words else []
-
-
-def _items(value: str) -> list[object] | None:
-    """Return the items of a JSON list, or of several JSON objects in a row. Any other value gives None."""
-    try:
-        if value.startswith("["):
-            return list(json.loads(value))
-        if value.startswith("{") and len(objects := json.loads("[" + re.sub(r"\}\s*\{", "},{", value) + "]")) > 1:
-            return list(objects)
-    except (ValueError, RecursionError):
-        pass
-    return None

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from packaging.version import Version
@@ -11,11 +10,10 @@ from packaging.version import Version
 from tunegate.engines.catalog import MODEL_FOLDER, Loader
 from tunegate.engines.settings.classes import class_record
 from tunegate.engines.settings.overrides import ROPE_KEYS, changed_keys, given_overrides
-from tunegate.engines.settings.variables import Setup
+from tunegate.engines.settings.variables import Setup, json_object
 from tunegate.engines.vllm.adapters import Problem
 from tunegate.model.architecture.layout import PREDICTION_HEAD, text_part
 from tunegate.model.checkpoint import Checkpoint
-from tunegate.model.documents import parse_object
 
 SPECULATION = "--speculative-config"
 SPECULATION_PARTS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
@@ -57,12 +55,8 @@ class NamedAdapter(NamedTuple):
 def named_adapters(setup: Setup) -> Iterator[NamedAdapter | Problem]:
     """Read `--lora-modules` as vLLM's `LoRAParserAction` does."""
     for word in filter(None, setup.words("--lora-modules")):
-        entry: dict[str, Any] = {}
-        if "=" in word and "," not in word:
-            entry = dict(zip(("name", "path"), word.split("=", 1), strict=True))
-        else:
-            with suppress(ValueError):
-                entry = parse_object(word)
+        name, equals, path = word.partition("=")
+        entry = {"name": name, "path": path} if equals and "," not in word else json_object(word)
         if isinstance(entry.get("name"), str) and isinstance(entry.get("path"), str):
             yield NamedAdapter(entry["name"], entry["path"], bool(entry.get("is_3d_lora_weight")))
         else:
@@ -72,9 +66,7 @@ def named_adapters(setup: Setup) -> Iterator[NamedAdapter | Problem]:
 
 def speculation(setup: Setup, target: Checkpoint) -> dict[str, Any]:
     """Return the settings for speculative decoding, with the method that vLLM takes them for."""
-    settings: dict[str, Any] = {}
-    with suppress(ValueError):
-        settings = parse_object(setup.text(SPECULATION))
+    settings = json_object(setup.text(SPECULATION))
     settings |= {key: setup.text(flag) for flag, key in SPECULATION_PARTS.items() if flag in setup.flags}
     model = settings.get("model")
     method = str(settings.get("method") or (model if model in METHODS_WITHOUT_WEIGHTS else "draft_model"))

@@ -118,10 +118,10 @@ def _judge(
     if unreadable := list(_unreadable(adapter)):
         return unreadable, []
     names = list(adapter.tensors)
-    if ADAPTER_FILE not in adapter.own.all_headers:
-        options = [each for each in adapters.option_problems(adapter.config, names, setup) if each.subject != "tensors"]
-        return options, [f"the tensors of {served.label} (pickles are never opened)"]
     problems = adapters.option_problems(adapter.config, names, setup)
+    if ADAPTER_FILE not in adapter.own.all_headers:
+        options = [each for each in problems if each.subject != "tensors"]
+        return options, [f"the tensors of {served.label} (pickles are never opened)"]
     said = next((each for each in answer.adapters if each.number == number), None)
     not_checked: list[str] = []
     if said is None:

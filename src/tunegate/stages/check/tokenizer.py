@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import xxhash
 
 from tunegate.engines.answer import Answer, TokenDifference
-from tunegate.engines.catalog import Engine, Loader, Names
+from tunegate.engines.catalog import Engine, Loader
 from tunegate.engines.families import family_of
 from tunegate.engines.loading.config_differences import Setting, SettingKind
 from tunegate.engines.loading.loaders import Loading, builds_towers, configured_stop_tokens
@@ -38,7 +38,7 @@ def tokenizer_settings(engine: Engine, loading: Loading, answer: Answer) -> Iter
         is_there = any(name in checkpoint.files.sizes for name in PROCESSOR_FILES)
         yield Setting(" or ".join(PROCESSOR_FILES), "processor", "there", "there" if is_there else "not there")
     if family.traits.serves_chat and checkpoint.config:
-        yield from _template(checkpoint, engine, family.template_features(engine))
+        yield from _template(checkpoint, engine)
         yield from _stop_tokens(checkpoint, family.stop_tokens(checkpoint, engine, loading.loader))
 
 
@@ -94,7 +94,8 @@ def _template_name(source: object, read: Callable[[object], object], unreadable:
         return f"{unreadable} ({error})"
 
 
-def _template(checkpoint: Checkpoint, engine: Engine, supported: Names | None) -> Iterator[Setting]:
+def _template(checkpoint: Checkpoint, engine: Engine) -> Iterator[Setting]:
+    supported = engine.template_features
     meant = prompts.meant_template(checkpoint)
     if not meant or (supported is not None and not supported):
         if not checkpoint.geometry.encoder_decoder and checkpoint.tokenizer_config:
@@ -110,7 +111,7 @@ def _template(checkpoint: Checkpoint, engine: Engine, supported: Names | None) -
         return
     served = prompts.served_template(checkpoint, engine)
     # The served template may be another text than the model's only because an export repaired it.
-    if served and served != meant and served == prompts.repaired_template(checkpoint, engine, supported):
+    if served and served != meant and served == prompts.repaired_template(checkpoint, engine):
         intended = _template_name(served, template.as_trained, "not valid Jinja")
     as_served = _template_name(served, template.as_served, "a parse error")
     differs_in_space = as_served.startswith("template") and intended == _template_name(served, template.as_trained, "")

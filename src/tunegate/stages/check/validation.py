@@ -13,7 +13,6 @@ from tunegate.engines.families import family_of
 from tunegate.engines.loading.loaders import Unmerged
 from tunegate.engines.plan import ServingPlan
 from tunegate.engines.prediction import ask_real_engine, predict_loading, predict_memory, read_setup, with_loaded_values
-from tunegate.engines.settings.overrides import with_overrides
 from tunegate.engines.settings.variables import Setup, with_hidden_secrets
 from tunegate.gate.facts import Facts, NotChecked
 from tunegate.gate.judge import Gate, KnownErrors
@@ -90,7 +89,7 @@ class Validation:
         loading = predict_loading(subject.checkpoint, setup, answer)
         if adapters := self._adapters(setup):
             loading = replace(loading, adapters=adapters)
-        limits = family_of(engine.name).token_limits(with_overrides(subject.checkpoint, setup), setup, loading.loader)
+        limits = family_of(engine.name).token_limits(loading.checkpoint, setup, loading.loader)
         memory = predict_memory(setup, loading, limits)
         yield measure_memory(memory, setup.hardware, engine_context(engine, loading.loader, answer))
         yield measure_shards(subject.checkpoint, setup, loading, limits, answer, worded=not candidate.is_alternative)

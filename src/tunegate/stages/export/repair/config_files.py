@@ -9,7 +9,6 @@ from typing import Any
 from tunegate.core.errors import StageFailed
 from tunegate.engines.catalog import Engine
 from tunegate.engines.config_demands import NO_REPAIR, unmet_demands
-from tunegate.engines.families import family_of
 from tunegate.engines.loading.config_differences import config_readings
 from tunegate.engines.prediction import predict_loader
 from tunegate.engines.settings import prompts
@@ -133,7 +132,7 @@ def _tokenizer(checkpoint: Checkpoint, engine: Engine) -> Iterator[Edit]:
 
 def _template(checkpoint: Checkpoint, engine: Engine) -> Iterator[Edit]:
     if prompts.meant_template(checkpoint):
-        repaired = prompts.repaired_template(checkpoint, engine, family_of(engine.name).template_features(engine))
+        repaired = prompts.repaired_template(checkpoint, engine)
         yield TOKENIZER_CONFIG, "chat_template", repaired
         if TEMPLATE_JSON in checkpoint.documents:
             yield TEMPLATE_JSON, "chat_template", repaired

@@ -1,11 +1,12 @@
-"""Asks vLLM how each model class takes adapters and tokenizers, and writes that to classes.json."""
+"""Asks vLLM how each model class takes adapters and tokenizers, and writes that to classes.json.
+
+`record_classes.py` runs this in vLLM's own environment, as a module of `engines/vllm/inside/`.
+"""
 
 import dataclasses
 import json
 from pathlib import Path
 from typing import Any
-
-from . import harness
 
 PLAIN_ADAPTER = {"r": 8, "lora_alpha": 8, "target_modules": ["q_proj"]}
 # Each of these makes an adapter compute something else than a plain LoRA on the unchanged base.
@@ -118,6 +119,8 @@ def class_record() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    from inside import harness
+
     harness.import_engine()
     harness.skip_kernels()
     Path("classes.json").write_text(json.dumps(class_record()))
