@@ -10,15 +10,10 @@ from tunegate.config.problems import Problem, suggest
 from tunegate.gate.suite import Rule
 
 Rows = Sequence[tuple[Any, ...]]
-Verdicts = dict[tuple[Any, ...], bool | None]
-"""This maps each row to whether it passed, or to None if the row condition leaves it out."""
 # Validations that overlap in time give each other's verdicts, without any error.
 _LOCK = threading.Lock()
 # These arguments change how an expectation is run or reported rather than what it asks.
 _RESERVED = {"id", "meta", "severity", "batch_id", "result_format", "catch_exceptions", "windows", "condition_parser"}
-# Types with these words in their names report single rows, but judge each by comparing it with the others.
-_COMPARING_ROWS = ("unique", "increasing", "decreasing", "z_scores", "type")
-MAX_REMEMBERED_ROWS = 5000
 
 
 @dataclass(frozen=True)
@@ -63,47 +58,6 @@ def argument_problems(rule: Rule) -> Iterator[Problem]:
 def _build(rule: Rule) -> Any:
     # A suite built from dictionaries drops what it does not understand and then passes, so the class is called.
     return _expectation_class(rule)(**rule.kwargs, meta={"rule": rule.name})
-
-
-class Evaluator:
-    """Runs one rule on many tables. If the rule judges each row alone, each distinct row is validated only once."""
-
-    def __init__(self, rule: Rule, columns: Sequence[str]) -> None:
-        self._rule = rule
-        self._columns = columns
-        self._verdicts: Verdicts = {}
-
-    def outcome(self, table: Rows) -> Outcome:
-        if len(self._verdicts) > MAX_REMEMBERED_ROWS:
-            self._verdicts = {}
-        known = self._verdicts  # Another thread may replace the attribute.
-        is_small = len(table) <= MAX_REMEMBERED_ROWS
-        if not (is_small and _judges_rows_alone(self._rule) and self._validate_new_rows(table, known)):
-            return evaluate(self._rule, self._columns, table)
-        verdicts = [known[row] for row in table]
-        return Outcome(
-            success=False not in verdicts,
-            matched_rows=[position for position, verdict in enumerate(verdicts) if verdict is not None],
-            failing_rows=[position for position, verdict in enumerate(verdicts) if verdict is False],
-        )
-
-    def _validate_new_rows(self, table: Rows, known: Verdicts) -> bool:
-        """Add the verdicts of new rows to `known`. Return False if the validation gave no verdict for each row."""
-        rows = list(dict.fromkeys(row for row in table if row not in known))
-        joint = evaluate(self._rule, self._columns, rows)
-        if joint.error or (joint.matched_rows and not joint.success and not joint.failing_rows):
-            return False
-        verdicts: dict[int, bool] = dict.fromkeys(joint.matched_rows, True) | dict.fromkeys(joint.failing_rows, False)
-        known |= {row: verdicts.get(position) for position, row in enumerate(rows)}
-        return True
-
-
-def _judges_rows_alone(rule: Rule) -> bool:
-    from great_expectations.expectations import expectation as kinds
-
-    map_kinds = (kinds.ColumnMapExpectation, kinds.ColumnPairMapExpectation, kinds.MulticolumnMapExpectation)
-    compares_rows = "mostly" in rule.kwargs or any(word in rule.type for word in _COMPARING_ROWS)
-    return issubclass(_expectation_class(rule), map_kinds) and not compares_rows
 
 
 @cache

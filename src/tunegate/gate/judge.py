@@ -1,7 +1,8 @@
 """Turns facts and suites into a report, and fails closed: what could not be judged is never a pass."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from numbers import Number
 from operator import itemgetter
 from typing import Any, get_args
@@ -9,13 +10,15 @@ from typing import Any, get_args
 from tunegate.config.pipeline import Waiver
 from tunegate.core.errors import WAIVED, Finding, Report, Severity
 from tunegate.core.privacy import HIDDEN, Quoting, mask, quote, shared
-from tunegate.gate.expectations import Evaluator, Outcome, Rows
+from tunegate.gate import expectations
+from tunegate.gate.expectations import Outcome, Rows
 from tunegate.gate.facts import Facts, NotChecked, Schema
 from tunegate.gate.rowwise import compile_rule
 from tunegate.gate.suite import PLACEHOLDER, Rule, Suite
 
 # Larger tables are recognised by identity, because hashing their rows for each plan would cost as much as judging them.
 MAX_HASHED_ROWS = 100
+MAX_REMEMBERED_ROWS = 1000
 MAX_FINDINGS_PER_RULE = 5
 MAX_VALUE_CHARACTERS = 300
 
@@ -30,11 +33,14 @@ class _RuleRunner:
     def __init__(self, rule: Rule, columns: Sequence[str]) -> None:
         self._columns = columns
         self._rowwise = compile_rule(rule)
-        self._great_expectations = Evaluator(rule, columns)
+        self._evaluate: Callable[[Rows], Outcome] = lambda table: expectations.evaluate(rule, columns, table)
+        # A run judges many tables twice, as forecast and as exported, and each validation has a high fixed cost.
+        self._remembered = lru_cache(maxsize=32)(self._evaluate)
 
     def outcome(self, table: Rows, *, use_rowwise: bool) -> Outcome:
-        answer = self._rowwise.outcome(self._columns, table) if use_rowwise and self._rowwise else None
-        return answer or self._great_expectations.outcome(table)
+        if use_rowwise and self._rowwise and (answer := self._rowwise.outcome(self._columns, table)):
+            return answer
+        return self._remembered(tuple(table)) if len(table) <= MAX_REMEMBERED_ROWS else self._evaluate(table)
 
 
 class Gate:
