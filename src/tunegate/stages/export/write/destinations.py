@@ -49,10 +49,8 @@ def verified_stream(name: str, pieces: Iterable[bytes | memoryview]) -> Iterator
     header = bytearray()
     size_bytes = 0
     for piece in pieces:
-        unread = memoryview(piece)
-        while unread and (missing_bytes := _header_end(header) - len(header)):
-            header += unread[:missing_bytes]
-            unread = unread[missing_bytes:]
+        if len(header) < _header_end(header):
+            header += piece
         size_bytes += len(piece)
         yield piece
     try:
@@ -69,8 +67,6 @@ def verified_stream(name: str, pieces: Iterable[bytes | memoryview]) -> Iterator
 
 def _header_end(start: bytearray) -> int:
     """Return the offset at which the header ends, as far as these first bytes of the file tell."""
-    if len(start) < LENGTH_BYTES:
-        return LENGTH_BYTES
     length = int.from_bytes(start[:LENGTH_BYTES], "little")
     # The library rejects a longer header by its length alone, so none of it has to be kept.
     return LENGTH_BYTES + (length if length <= LIBRARY_MAX_HEADER_BYTES else 0)
@@ -224,7 +220,7 @@ class Prefix:
 
         sending: deque[Future[dict[str, Any]]] = deque()
         with ThreadPoolExecutor(PARTS_AT_ONCE) as pool:
-            for number, content in enumerate(_in_parts(pieces), start=1):
+            for number, content in enumerate(_in_parts(verified_stream(name, pieces)), start=1):
                 sending.append(pool.submit(send, number, content))
                 if len(sending) > PARTS_AT_ONCE:
                     parts.append(sending.popleft().result())

@@ -9,6 +9,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -25,7 +26,7 @@ from tunegate.stages.export.plan import ExportPlan
 from tunegate.stages.export.quantization.fp8 import Quantized, Scales
 from tunegate.stages.export.weights.floats import fits_dtype, from_float32, scratch
 from tunegate.stages.export.weights.recipes import ROWS_TOGETHER, Fill, Output
-from tunegate.stages.export.write.destinations import MANIFEST_FILE, Folder, Target, verified_stream
+from tunegate.stages.export.write.destinations import MANIFEST_FILE, Target
 
 SHARD_BYTES = 5 * 10**9
 PIECE_BYTES = 4 << 20
@@ -126,13 +127,8 @@ def write_plan(plan: ExportPlan, manifest: Manifest, target: Target, progress: P
     with target.publishing(total_bytes, last=CONFIG) as write, ThreadPoolExecutor(1) as hasher:
         plan.source.files.fetch(plan.source.weight_files)
         for file, shard in shards.items():
-            pieces = tensor_bytes(shard.items(), plan.source.files.source)
-            try:
-                stream = hash_and_count(file, itertools.chain([headers[file]], pieces))
-                # A folder verifies each file that it has staged. No other target has a whole file to open.
-                write(file, stream if isinstance(target, Folder) else verified_stream(file, stream))
-            finally:
-                pieces.close()
+            with closing(tensor_bytes(shard.items(), plan.source.files.source)) as pieces:
+                write(file, hash_and_count(file, itertools.chain([headers[file]], pieces)))
         for name, content in small_files.items():
             write(name, hash_and_count(name, [content]))
         manifest = manifest.model_copy(update={"files": dict(sorted(written.items()))})
