@@ -26,8 +26,9 @@ from tunegate.model.architecture.layout import read_geometry
 from tunegate.stages.check.alternatives import Candidate
 from tunegate.stages.check.subject import Subject
 from tunegate.stages.check.validation import Validation
-from tunegate.stages.export.quantization.dequantize import FP8_VALUES, as_floats
+from tunegate.stages.export.quantization.dequantize import as_floats
 from tunegate.stages.export.repair import config_files
+from tunegate.stages.export.weights.floats import FP8_VALUES
 
 NEWEST, OLDER, TGI = "vllm:0.30.0", "vllm:0.29.0", "tgi:3.3.6"
 

@@ -20,7 +20,7 @@ from tunegate.model.checkpoint import CONFIG, QUANTIZER_FILES, Checkpoint
 from tunegate.model.packing import FLOAT, FP8_DTYPES, MXFP4_BLOCK
 from tunegate.model.weights.headers import DTYPE_BYTES, Tensor
 from tunegate.model.weights.values import FLOAT_DTYPES
-from tunegate.stages.export.weights.floats import DTYPE_CODES, Floats, scratch
+from tunegate.stages.export.weights.floats import DTYPE_CODES, EVERY_BYTE, FP8_VALUES, Floats, scratch
 from tunegate.stages.export.weights.recipes import Derived, Fill, Recipe, Stored
 
 NF4_BLOCK = 64
@@ -40,19 +40,6 @@ QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 # These scales are for activations and the cache, which float weights have no use for.
 OTHER_SCALE = re.compile(r"[._](input_scale(_ub)?|activation_scale)$|\.(kv|[qkv])_scale$")
 E2M1 = np.array([sign * value for sign in (1, -1) for value in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
-
-
-def _fp8_values(exponent_bits: int) -> Floats:
-    """Return the value of each of the 256 bytes, as the OCP's 8-bit floating point specification defines it."""
-    codes = np.arange(256)
-    steps = 1 << (7 - exponent_bits)
-    exponent, fraction = np.divmod(codes & 127, steps)
-    values = np.ldexp((exponent > 0) + fraction / steps, np.maximum(exponent, 1) - (1 << exponent_bits - 1) + 1)
-    values[(codes & 127) >= (127 if exponent_bits == 4 else 124)] = np.nan
-    return np.array(np.where(codes < 128, values, -values), np.float32)
-
-
-FP8_VALUES = {"F8_E4M3": _fp8_values(4), "F8_E5M2": _fp8_values(5)}
 
 
 @dataclass(frozen=True)
@@ -112,9 +99,8 @@ class Packed4Bit(Packed):
     def prepare(self) -> Fill:
         block, scales = self._scales()
         code = self.parts["weight.quant_map"].to_array().reshape(-1)
-        every_byte = np.arange(256)
         # This table gives both values of a byte in one look-up. The high four bits hold the first value.
-        pairs = np.stack([code[every_byte >> 4], code[every_byte & 15]], axis=1).view(np.uint64).reshape(-1)
+        pairs = np.stack([code[EVERY_BYTE >> 4], code[EVERY_BYTE & 15]], axis=1).view(np.uint64).reshape(-1)
         weight = self.parts["weight"]
 
         def fill(start: int, out: Floats) -> None:
@@ -202,8 +188,7 @@ class Mxfp4(Packed):
     def prepare(self) -> Fill:
         _, inputs, outputs = self.shape
         groups = inputs // MXFP4_BLOCK
-        every_byte = np.arange(256)
-        pairs = np.stack([E2M1[every_byte & 15], E2M1[every_byte >> 4]], axis=1)
+        pairs = np.stack([E2M1[EVERY_BYTE & 15], E2M1[EVERY_BYTE >> 4]], axis=1)
 
         @lru_cache(maxsize=2)
         def packed(expert: int) -> tuple[NDArray[np.uint8], ...]:

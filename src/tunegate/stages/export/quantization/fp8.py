@@ -15,8 +15,8 @@ from tunegate.core.errors import StageFailed
 from tunegate.engines.loading.stored_forms import ROUTER
 from tunegate.model.architecture.layout import OTHER_TOWER, PREDICTION_HEAD, Shape, is_expert_stack
 from tunegate.model.checkpoint import Checkpoint
-from tunegate.stages.export.quantization.dequantize import FP8_VALUES
-from tunegate.stages.export.weights.floats import Floats, from_float32, round_to, scratch
+from tunegate.model.weights.values import as_floats
+from tunegate.stages.export.weights.floats import FP8_VALUES, Floats, from_float32, round_to, scratch
 from tunegate.stages.export.weights.recipes import Derived, Fill, Output, Stored, Weights
 from tunegate.stages.export.weights.saved_form import FUSED
 
@@ -39,8 +39,7 @@ SCHEME = {
 @cache
 def _codes(dtype: str) -> NDArray[np.uint8]:
     """Map the bits of each 16-bit float to the nearest FP8 byte, with ties to the even one."""
-    bits = np.arange(1 << 15, dtype=np.uint16)
-    sizes = bits.view(np.float16) if dtype == "F16" else (bits.astype(np.uint32) << 16).view(np.float32)
+    sizes = as_floats(np.arange(1 << 15, dtype=np.uint16), "F16" if dtype == "F16" else "BF16")
     finite = FP8_VALUES[FP8][:127]
     with np.errstate(invalid="ignore"):
         below, above = (np.searchsorted((finite[:-1] + finite[1:]) / 2, sizes, side) for side in ("left", "right"))

@@ -7,11 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tunegate.model.packing import FP8_DTYPES
+from tunegate.model.weights.values import FIRST_NONFINITE, as_floats
+
 Floats = NDArray[np.float32]
 DTYPE_CODES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
 NUMPY_TYPES = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 LARGEST_FINITE = {"F16": 65519.0, "BF16": 3.39e38}
 CACHE_LINE_BYTES = 64
+EVERY_BYTE = np.arange(256, dtype=np.uint8)
+FP8_VALUES = {
+    dtype: np.where(FIRST_NONFINITE[dtype] > (EVERY_BYTE & 127), as_floats(EVERY_BYTE, dtype), np.nan).astype("f4")
+    for dtype in FP8_DTYPES
+}
 
 _buffers = threading.local()
 
