@@ -95,6 +95,10 @@ REFUSED_ON_LOADING = {
         "Did you mean 'step'",
     ),
     "condition as code": ([rule(kwargs={"column": "loss", "max_value": 1, "row_condition": "step>1"})], "comparisons"),
+    "conditions that are no list": (
+        [rule(kwargs={"column": "loss", "max_value": 1, "row_condition": {"type": "and", "conditions": 5}})],
+        "comparisons",
+    ),
     "applies to nothing known": ([rule(applies_when={"rank": 2})], "Did you mean 'ranks'"),
     "misspelt placeholder": ([rule(message="{los}")], "Did you mean 'loss'"),
     "no bound": ([rule("expect_column_max_to_be_between", {"column": "loss"})], "can never fail"),
@@ -205,6 +209,13 @@ def test_rows_with_one_cause_share_a_finding_in_its_own_words(gate_of):
     wordings = [{"when": {"loss": {"at_least": 9}}, "remedy": "Start again."}]
     report = gate_of(rule(one_finding_per=["loss"], wordings=wordings)).judge(steps(1.0, *[9.0] * 200, 6.0))
     assert [(f.subject, f.remedy) for f in report.findings] == [("2 and 199 more", "Start again."), ("202", "Mend it.")]
+
+
+@pytest.mark.parametrize("step", ["last", None])
+def test_a_wording_for_large_numbers_is_not_used_for_other_values(gate_of, step):
+    gate = gate_of(rule(wordings=[{"when": {"step": {"at_least": 1}}, "remedy": "Start again."}]))
+    (finding,) = gate.judge(Facts("training", {"steps": [(step, 9.0)]})).findings
+    assert finding.remedy == "Mend it."
 
 
 def test_errors_come_first_and_then_the_lowest_rank(gate_of):

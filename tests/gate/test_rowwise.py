@@ -156,6 +156,12 @@ def test_the_pipelines_gate_is_judged_by_great_expectations_but_its_searches_are
     assert "mine" in asked
 
 
+def test_an_equal_table_is_validated_once(asked, tmp_path):
+    gate = load_gate(GateSettings(suites=[write_suite(tmp_path, rule())]))
+    blocked = ["mine" in {finding.rule for finding in gate.judge(steps(loss)).errors} for loss in (9.0, 1.0, 9.0)]
+    assert (blocked, asked.count("mine")) == ([True, False, True], 2)
+
+
 def test_loading_a_gate_imports_neither_great_expectations_nor_pandas(tmp_path):
     script = """
 import importlib, json, pkgutil, sys

@@ -72,16 +72,16 @@ class Rule(StrictModel):
     def conditions(self) -> list[Mapping[str, Any]]:
         """List the comparisons in `row_condition`, however they are nested in `and` and `or`."""
         pending = [self.kwargs["row_condition"]] if self.kwargs.get("row_condition") else []
-        leaves = []
+        leaves: list[Mapping[str, Any]] = []
         while pending:
             condition = pending.pop()
             if not isinstance(condition, Mapping):
                 leaves.append({"type": "text"})
-            elif condition.get("conditions"):
-                pending.extend(condition["conditions"])
+            elif (parts := condition.get("conditions")) and isinstance(parts, list):
+                pending.extend(parts)
             else:
-                leaves.append(dict(condition))
-        return list(leaves)
+                leaves.append(condition)
+        return leaves
 
     @property
     def condition_columns(self) -> list[str]:
@@ -107,9 +107,9 @@ def _hold(conditions: Conditions, values: Mapping[str, Scalar]) -> bool:
     return all(_matches(values[name], wanted) for name, wanted in conditions.items())
 
 
-def _matches(value: Scalar, wanted: AtLeast | list[Scalar] | Scalar) -> bool:
+def _matches(value: Scalar | None, wanted: AtLeast | list[Scalar] | Scalar) -> bool:
     if isinstance(wanted, AtLeast):
-        return float(value) >= wanted.at_least
+        return value is not None and not isinstance(value, str) and value >= wanted.at_least
     return value in wanted if isinstance(wanted, list) else value == wanted
 
 
