@@ -20,7 +20,8 @@ from tunegate.engines.catalog import load_engine
 from tunegate.model.storage.digest import folder_digest
 from tunegate.stages.check.subject import Subject
 from tunegate.stages.check.validation import Validation
-from tunegate.stages.export.plan import forecast_export
+from tunegate.stages.export import job
+from tunegate.stages.export.plan import Source, Tuning, forecast_export
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 MODELS = {
@@ -271,3 +272,18 @@ def test_the_libraries_of_tgi_1_4_0_read_the_export_as_transformers_5_does(tmp_p
             rope["rope_type"],
             rope.get("factor"),
         ], base.name
+
+
+@pytest.mark.parametrize("engine", ["tgi:3.3.6", "vllm:0.30.0"])
+def test_each_named_template_of_an_adapters_base_supplies_the_system_prompt(base, tmp_path, engine):
+    folder = shutil.copytree(base, tmp_path / "base")
+    (folder / "chat_template.jinja").unlink()
+    named = [{"name": name, "template": name + tiny.TEMPLATE} for name in ("default", "tool_use")]
+    tiny.edit_json(folder / "tokenizer_config.json", chat_template=named)
+    save_adapter(folder, tmp_path / "adapter")
+    adapter = tiny.open_folder(tmp_path / "adapter")
+    job.export_model(Source(tiny.checkpoint(folder)), adapter, engine, Tuning(system="Sort it."), tmp_path / "out")
+    exported = AutoTokenizer.from_pretrained(tmp_path / "out")
+    for name in ("default", "tool_use"):
+        prompt = exported.apply_chat_template([{"role": "user", "content": "Hi"}], chat_template=name, tokenize=False)
+        assert prompt == f"{name}<|turn|>system\nSort it.<|end|><|turn|>user\nHi<|end|>"

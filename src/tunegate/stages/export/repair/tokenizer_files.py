@@ -122,9 +122,10 @@ def supplying(template: Any, system: str) -> Any:
 
 
 def with_usual_system(model: Checkpoint, system: str) -> Checkpoint:
-    if model.jinja_template:
+    if model.jinja_template and isinstance(model.jinja_template, str):
         return replace(model, jinja_template=supplying(model.jinja_template, system))
     if not (template := meant_template(model)):
         return model
     settings = {**model.tokenizer_config, "chat_template": supplying(template, system)}
-    return replace(model, documents={**model.documents, TOKENIZER_CONFIG: settings})
+    # Beside an adapter, `jinja_template` may be the base's list of named templates, which no .jinja file can hold.
+    return replace(model, jinja_template=None, documents={**model.documents, TOKENIZER_CONFIG: settings})
