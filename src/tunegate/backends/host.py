@@ -62,9 +62,7 @@ class Removal:
 @dataclass(frozen=True)
 class HostTraits:
     is_rented: bool
-    """Whether releases run on the instance type that they were planned for."""
-    loads_from_disk: bool
-    """Whether the model is loaded from this machine's disk."""
+    """Whether releases run on the instance type that they were planned for, and not from this machine's disk."""
     answer_seconds: int | None = None
     """How long one answer may take, if the host has a limit."""
 

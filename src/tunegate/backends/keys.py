@@ -195,10 +195,10 @@ class ReleaseInputs:
         return self.serving.model_copy(update={"env": dict(pair for pair in self.serving.env.items() if pair != named)})
 
     @property
-    def _captures_on_sagemaker(self) -> bool:
+    def _container_captures(self) -> bool:
         """Say whether the capture is part of the endpoint's config, which only a release changes."""
         serve = self.pipeline.serve
-        return bool(serve and serve.capture and serve.backend == "sagemaker")
+        return bool(serve and serve.capture and self.serving.image)
 
     def key(self) -> str:
         """Return a digest of what the user gave, a hyphen, and a digest of the code that makes a release of it.
@@ -222,7 +222,7 @@ class ReleaseInputs:
             settings["quality"]["regression"] = "block"
         if settings.get("serve") and settings["serve"].get("engine") == DEFAULT_ENGINE:
             del settings["serve"]["engine"]  # The key has the engine that serves, whether it is named or chosen.
-        if self._captures_on_sagemaker:
+        if self._container_captures:
             settings["serve"]["capture"] = True
         # A section that sets only excluded keys is the same as none.
         settings = {name: section for name, section in settings.items() if section != {}}
@@ -238,7 +238,7 @@ class ReleaseInputs:
 
     def key_0_1_1(self, judged_suites: Mapping[str, str]) -> str:
         """Return the key as 0.1.1 stored it. The user's suites are in it by the digests that its gates recorded."""
-        is_plain = (not self.training or self.training.is_plain) and not self._captures_on_sagemaker
+        is_plain = (not self.training or self.training.is_plain) and not self._container_captures
         if self.judged_rows or not is_plain or not keys_0_1_1.took_settings(self.pipeline):
             return self.key()  # That release refused these settings, so it stored nothing for them.
         training = self.training.key_0_1_1() if self.training else None

@@ -20,7 +20,7 @@ from support.running.runs import leftovers, wait_for
 from support.standin.echo_engine import echo_engine
 from tunegate import TunegateError
 from tunegate.backends.local import front_messages, supervised
-from tunegate.backends.local.front import Front
+from tunegate.backends.local.front import Front, _in_flight
 from tunegate.backends.local.host import LocalHost
 from tunegate.backends.release import roll_back
 from tunegate.core.system import loopback
@@ -171,11 +171,11 @@ def test_bad_requests_are_refused_and_a_client_that_stalls_or_leaves_holds_nothi
 
         with sent("Content-Length: 90\r\n\r\n{"):
             assert client.post(CHAT, json={}).status_code == 200
-            assert front._in_flight() == {}
+            assert _in_flight(front.own_url) == {}
         with client.stream("POST", CHAT, json={"stream": "without end"}):
-            assert front._in_flight() == {"run": 1}
+            assert _in_flight(front.own_url) == {"run": 1}
         assert engine.has_ended.wait(20)
-        assert front._in_flight() == {}
+        assert _in_flight(front.own_url) == {}
 
 
 @pytest.mark.full

@@ -32,11 +32,6 @@ START_SECONDS = 120
 PROGRAM = "tunegate.backends.local.front_server"
 
 
-def port_in_use(port: int | None, host: str) -> StageFailed:
-    message = f"Port {port} is in use, or you may not listen on it at {host}."
-    return StageFailed.of("serve.port", port, message, "Stop what listens there, or choose another serve.port or host.")
-
-
 def url_of(port: int, access: Access) -> str:
     """Return the address at which a client on this machine reaches the port."""
     address = ip_address(access.host)
@@ -59,6 +54,13 @@ def _running() -> dict[int, RunningProxy]:
             proxy = RunningProxy(process.pid, folder, listener if port.isdecimal() else [])
             found.setdefault(int(Path(port).stem), proxy)
     return found
+
+
+def _in_flight(own_url: str) -> dict[str, int]:
+    with suppress(httpx.HTTPError, ValueError):
+        url = own_url.partition("#")[0] + IN_FLIGHT_PATH
+        return dict(httpx.get(url, timeout=30, trust_env=False, verify=False).raise_for_status().json())
+    return {}
 
 
 class Front:
@@ -98,7 +100,9 @@ class Front:
                 raise StageFailed.of("serve.port", self.port, message, remedy)
         # While the proxy holds the port, any other shows whether the address is this machine's.
         if not loopback.available_port(0 if self.proxy else self.port, access.host):
-            raise port_in_use(self.port, access.host)
+            message = f"Port {self.port} is in use, or you may not listen on it at {access.host}."
+            remedy = "Stop what listens there, or choose another serve.port or host."
+            raise StageFailed.of("serve.port", self.port, message, remedy)
 
     def _locked(self) -> BaseFileLock:
         return FileLock(private_folder("ports") / f"{self.port}.lock")
@@ -119,7 +123,7 @@ class Front:
                 write_record(self._route_file, route)
             if not proxy:
                 self._start(route.access)
-            self._in_flight()  # The proxy reads the routes before it answers.
+            _in_flight(self.own_url)  # The proxy reads the routes before it answers.
 
     def _start(self, access: Access) -> None:
         processes.stop_orphans(self.folder)
@@ -142,9 +146,10 @@ class Front:
 
     def drain(self, run_id: str, server_port: int | None) -> None:
         """Wait until a release that gets no more requests has finished those that it has."""
+        address = self.own_url  # Finding it scans all processes, which is too slow for each poll.
 
         def count() -> int:
-            counts = self._in_flight()
+            counts = _in_flight(address)
             return counts.get(run_id) or counts.get(str(server_port), 0)
 
         deadline = time.monotonic() + DRAIN_SECONDS
@@ -153,18 +158,12 @@ class Front:
             while count() and time.monotonic() < deadline:
                 time.sleep(processes.POLL_SECONDS)
 
-    def _in_flight(self) -> dict[str, int]:
-        with suppress(httpx.HTTPError, ValueError):
-            url = self.own_url.partition("#")[0] + IN_FLIGHT_PATH
-            return dict(httpx.get(url, timeout=30, trust_env=False, verify=False).raise_for_status().json())
-        return {}
-
     def close(self) -> None:
         """Give up the place. The proxy stops with its last pipeline."""
         with self._locked():
             self._route_file.unlink(missing_ok=True)
             if self._others():
-                self._in_flight()
+                _in_flight(self.own_url)
             elif proxy := self.proxy:
                 self._stop(proxy)
 

@@ -3,15 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from tunegate.backends.host import RECENT_RUNS, Body, HostTraits, NewRelease, Removal, Status
+from tunegate.backends.host import Body, HostTraits, NewRelease, Removal, Status
 from tunegate.backends.local import front_capture, servers
 from tunegate.backends.local.access import access_of, key_digests, key_variable
 from tunegate.backends.local.front import Front, fronts, url_of
 from tunegate.backends.local.serving_engines import fills_the_gpus, fit_together, local_engine
+from tunegate.backends.local.status import read_status
 from tunegate.backends.release import reconcile, require_unchanged
 from tunegate.config.pipeline import Serve
 from tunegate.core.errors import GateBlocked, StageFailed, TunegateError
@@ -26,13 +25,13 @@ from tunegate.stages.data.read.captured import Captured, read_captured
 from tunegate.store.evidence import EVIDENCE_FILE
 from tunegate.store.local_releases import LocalRelease, Releases, ReleaseState, RunningServer, load_or_rebuild
 from tunegate.store.routes import Access, Route, ServedAdapter, capture_folder
-from tunegate.store.runs import Endpoint, pipeline_names, stored_runs
+from tunegate.store.runs import Endpoint, pipeline_names
 
 
 class LocalHost:
     """Implements `Host` with a server for each release, or for each base of adapters, behind a front."""
 
-    traits = HostTraits(is_rented=False, loads_from_disk=True)
+    traits = HostTraits(is_rented=False)
 
     def __init__(
         self, name: str, settings: Serve | None = None, *, restarts: bool = True, on_cpu: bool = False
@@ -335,48 +334,8 @@ class LocalHost:
         vars(self).pop("history", None)
         yield
 
-    def _described(self, release: LocalRelease, routed: str | None) -> dict[str, Any]:
-        """Describe a release. `routed` is the run that gets the requests at its port, whatever the history says."""
-        front = Front(self.name, release.port)
-        has_address = routed == release.run_id or (release.state == "live" and not routed)
-        usual = {("live", True): "live", ("live", False): "standby", ("candidate", False): "candidate"}
-        state = usual.get((release.state, has_address), "promoting") if servers.is_running(release) else "exited"
-        deaths, cause = servers.restarts(release.server_folder)
-        proxy_deaths, proxy_cause = servers.restarts(front.folder) if has_address else (0, None)
-        seconds = None
-        if state == "live" and deaths and not loopback.is_answering(f"{servers.server_url(release)}/health"):
-            state = "restarting"
-        elif state == "live" and (seconds := servers.answer_seconds(front.own_url)) is None:
-            state = "unresponsive"
-        return {
-            "name": self.name,
-            "state": state,
-            "url": url_of(release.port, release.access) if has_address else servers.server_url(release),
-            "run_id": release.run_id,
-            "artifact": release.model,
-            "adapter": str(release.adapter_folder) if release.unmerged else None,
-            "capture": str(capture_folder(self.name)) if release.access.captures else None,
-            "scores": release.scores,
-            "answer_seconds": seconds,
-            "restarts": deaths + proxy_deaths,
-            "cause": cause or (proxy_cause and f"the proxy: {proxy_cause}"),
-        }
-
     def status(self) -> Status:
-        status = Status()
-        routed = {front.port: route.run_id for front in fronts(self.name) if (route := front.route)}
-        for release in self.history.releases:
-            if release.state in ("live", "candidate") or release.run_id in routed.values():
-                details = self._described(release, routed.get(release.port))
-                status.endpoints.append((f"at {details['url']}", details))
-        for run_id, server in self._unaccounted().items():
-            url = f"http://{loopback.ADDRESS}:{server.port}"
-            unknown = {"name": self.name, "state": "unknown", "url": url, "run_id": run_id, "artifact": None}
-            status.endpoints.append((f"at {url}", unknown))
-        for run in islice(stored_runs(self.name), RECENT_RUNS):
-            record = run.record.model_copy(update={"state": "interrupted"}) if run.was_killed else run.record
-            status.runs.append((record, str(run.report) if run.report.exists() else None))
-        return status
+        return read_status(self.name, self.history, self._unaccounted())
 
     def removal(self) -> Removal | None:
         serving = self.history.in_state("live", "candidate")

@@ -155,7 +155,7 @@ def _wait_for(release: LocalRelease, supervisor: "subprocess.Popen[bytes] | None
     while not loopback.is_answering(url):
         causes = []
         if (death := supervised.last_death(folder)) and death.number > earlier:
-            message = f"The server ended while starting ({death.ending}): {death.last_line}"
+            message = f"The server ended while starting ({death.ending}): {processes.last_line_in(death.output)}"
             causes = _causes(death, log)
         elif supervisor and supervisor.poll() is not None:
             message = f"The server's supervisor ended: {processes.last_line(log)}"
@@ -179,7 +179,8 @@ def restarts(folder: Path) -> tuple[int, str | None]:
     if "SIGKILL" in death.ending:
         return death.number, f"{death.ending}, as for a lack of memory"
     causes = _causes(death, folder / supervised.LOG_FILE)
-    return death.number, mask(f"{death.ending}: {causes[0].message if causes else death.last_line}")
+    cause = causes[0].message if causes else processes.last_line_in(death.output)
+    return death.number, mask(f"{death.ending}: {cause}")
 
 
 def _post(url: str, body: dict[str, object], seconds: float) -> httpx.Response:

@@ -33,10 +33,6 @@ class Death(NamedTuple):
     output: str
     """The end of what it wrote before it last died."""
 
-    @property
-    def last_line(self) -> str:
-        return self.output.strip().rpartition("\n")[2].strip()[:500] or "it wrote nothing"
-
 
 def start(
     command: Sequence[str],

@@ -112,5 +112,9 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def last_line(log: Path) -> str:
-    lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
+    return last_line_in(log.read_text(encoding="utf-8", errors="replace"))
+
+
+def last_line_in(output: str) -> str:
+    lines = output.strip().splitlines()
     return lines[-1].strip()[:500] if lines else "it wrote nothing"

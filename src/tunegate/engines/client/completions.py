@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -126,6 +127,14 @@ def stream(address: str, body: dict[str, Any]) -> Iterator[bytes]:
             yield from iter(partial(response.raw.read1, decode_content=True), b"")
     except (requests.RequestException, HTTPError) as error:
         raise StreamFailed(_failure(error)) from None
+
+
+def events_in(chunks: Iterable[bytes]) -> Iterator[Any]:
+    """Yield each line's JSON, from server-sent events or JSON lines. SageMaker splits them anywhere."""
+    rest = b""
+    for chunk in chain(chunks, [b"\n"]):
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield from (json.loads(text) for line in lines if (text := line.removeprefix(b"data:").strip())[:1] == b"{")
 
 
 def _text(content: Any) -> str:

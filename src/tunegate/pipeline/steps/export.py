@@ -46,7 +46,7 @@ def export(run: RunContext, plan: Plan, trained: Trained | None) -> Artifact:
             reuse_export=run.reuse("export"),
             reuse_evaluation=run.reuse("evaluate"),
             disk_bytes=plan.workload.export_disk_bytes,
-            needs_local_copy=bool(host and host.traits.loads_from_disk),
+            needs_local_copy=bool(host and not host.traits.is_rented),
             quantize=run.pipeline.export.quantize,
             serving_instance=plan.serving.instance,
         )

@@ -1,21 +1,19 @@
 """Puts an endpoint under a load of streamed requests, and times them."""
 
 import bisect
-import json
 import math
 import random
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import chain
 from typing import Any, NamedTuple
 
 from tunegate.config.pipeline import Load
 from tunegate.core.privacy import mask
-from tunegate.engines.client.completions import StreamFailed
+from tunegate.engines.client.completions import StreamFailed, events_in
 from tunegate.stages.data.rows import Message
 from tunegate.stages.serve.probes import SPARE_TOKENS, Probe, rendered
 from tunegate.stages.serve.sizing.forecasts import LoadResult
@@ -35,14 +33,6 @@ class Timing(NamedTuple):
     tokens: int
 
 
-def _events(chunks: Iterable[bytes]) -> Iterator[Any]:
-    """Yield each line's JSON, from server-sent events or JSON lines. SageMaker splits them anywhere."""
-    rest = b""
-    for chunk in chain(chunks, [b"\n"]):
-        *lines, rest = (rest + chunk).split(b"\n")
-        yield from (json.loads(text) for line in lines if (text := line.removeprefix(b"data:").strip())[:1] == b"{")
-
-
 def time_stream(chunks: Iterable[bytes], clock: Callable[[], float] = time.monotonic) -> Timing:
     """Read an answer in OpenAI's form or in TGI's. One that holds an error, or has no end, raises StreamFailed."""
     started = clock()
@@ -51,7 +41,7 @@ def time_stream(chunks: Iterable[bytes], clock: Callable[[], float] = time.monot
     pieces = 0
     tokens = None
     try:
-        for event in _events(chunks):
+        for event in events_in(chunks):
             if event.get("error"):
                 raise StreamFailed(str(event["error"])[:300])
             choice: dict[str, Any] = next(iter(event.get("choices") or ()), {})

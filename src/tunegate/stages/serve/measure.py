@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -66,18 +65,14 @@ def measure_likeness(known: Sequence[ProbeAnswers], replies: Sequence[Reply]) ->
     return [Likeness("endpoint", asked, tuned, base, *example, (tuned - base) / asked)]
 
 
-class _ToolReply(NamedTuple):
-    is_call_expected: bool
-    is_parsed: bool
-    is_unparsed: bool
-    answer: str
-
-
-def _tool_requests(replies: Sequence[_ToolReply]) -> list[ToolRequests]:
+def _total(replies: Sequence[ToolRequests]) -> list[ToolRequests]:
+    """Add up the counts of single replies, and show the answer that says most about a fault."""
     if not replies:
         return []
-    expected, parsed, unparsed = (sum(column) for column in list(zip(*replies, strict=True))[:3])
-    shown = max(replies, key=lambda reply: (reply.is_unparsed, reply.is_call_expected))
+    expected = sum(reply.expected_calls for reply in replies)
+    parsed = sum(reply.parsed_calls for reply in replies)
+    unparsed = sum(reply.unparsed_calls for reply in replies)
+    shown = max(replies, key=lambda reply: (reply.unparsed_calls, reply.expected_calls))
     return [ToolRequests("endpoint", expected, parsed, unparsed, shown.answer)]
 
 
@@ -131,7 +126,7 @@ def measure_smoke(
         call = call or (None if smoke.parses_calls else written)
         answer = str(call) if call and not text else text
         if probe.tools:
-            tool_replies.append(_ToolReply(probe.expects_call, bool(call), bool(written and not call), answer))
+            tool_replies.append(ToolRequests(place, probe.expects_call, bool(call), bool(written and not call), answer))
         shares = looped_shares(answer)
         generations.append(
             Generation(
@@ -160,7 +155,7 @@ def measure_smoke(
             "likeness": NotChecked(NO_DATA)
             if smoke.identity_answers is None
             else measure_likeness(smoke.identity_answers, identifying),
-            "tool_requests": _tool_requests(tool_replies),
+            "tool_requests": _total(tool_replies),
             "load": [_under_load(*tested)] if tested else [],
             **{name: [] for name in ("adapter_likeness", "served_scores", "served_overlap", "traffic")},
             **(others or {}),

@@ -31,7 +31,7 @@ from tunegate.store.evidence import EVIDENCE_FILE
 class SageMakerHost:
     """Implements `Host`. Each release has a model, an endpoint config and, while it is tested, its own endpoint."""
 
-    traits = HostTraits(is_rented=True, loads_from_disk=False, answer_seconds=60)
+    traits = HostTraits(is_rented=True, answer_seconds=60)
 
     def __init__(self, connection: Connection, settings: Serve | None = None) -> None:
         self.name = connection.name

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel
 
 from tunegate.core.privacy import mask
+from tunegate.engines.client.completions import events_in
 from tunegate.stages.data.read.forms import to_row
 from tunegate.stages.data.rows import REASONING_KEYS, Message, Row, read_json
 
@@ -59,11 +60,10 @@ def _add_delta(message: Message, calls: dict[int, Any], delta: Mapping[str, Any]
 
 def _first_answer(content: bytes, *, is_stream: bool) -> tuple[Message, str | None]:
     """Join the first choice of an answer or of its events, and return it with the reason why it ended."""
-    lines = (line.removeprefix(b"data:").strip() for line in content.split(b"\n") if line.startswith(b"data:"))
     message: Message = {"role": "assistant", "content": ""}
     calls: dict[int, Any] = {}
     reason = None
-    for part in map(json.loads, (line for line in lines if line != b"[DONE]") if is_stream else [content]):
+    for part in events_in([content]) if is_stream else [json.loads(content)]:
         for choice in (choice for choice in part.get("choices") or () if not choice.get("index")):
             _add_delta(message, calls, choice.get("message") or choice.get("delta") or {"content": choice.get("text")})
             reason = choice.get("finish_reason") or reason
