@@ -49,7 +49,7 @@ def train_and_serve(
     with pipeline_run(config, [*(overrides or []), *chosen], start_from, force=force) as run:
         plan = stages.plan(run)
         if plan is not None:  # There is no plan when the live release is up to date.
-            trained = stages.train(run, plan) if plan.training else None
+            trained = stages.train(run, plan, stages.trial) if plan.training else None
             artifact = stages.export(run, plan, trained)
             validated = stages.validate(run, plan, artifact)
             approved = stages.evaluate(run, plan, validated)

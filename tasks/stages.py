@@ -1,4 +1,4 @@
-"""One Prefect task for each stage. There are few on purpose, as Prefect's SQLite server is easily locked."""
+"""One Prefect task for each stage and trial. There are few on purpose, as Prefect's SQLite server locks easily."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -12,12 +12,13 @@ from tunegate.pipeline.steps import plan as plan_stage
 from tunegate.pipeline.steps import publish as publish_stage
 from tunegate.pipeline.steps import serve as serve_stage
 from tunegate.pipeline.steps import train as train_stage
+from tunegate.pipeline.steps.sweep import train_trial
 from tunegate.tasks.reporting import hiding_rows
 from tunegate.tasks.retries import Inputs, Result, as_task
 
 
-def _stage_task(stage: Callable[Inputs, Result], *, retries: bool = True) -> Callable[Inputs, Result]:
-    prefect_task: Any = as_task(hiding_rows()(stage), retries=retries).with_options(persist_result=False)
+def _stage_task(stage: Callable[Inputs, Result], *, retries: bool = True, **options: Any) -> Callable[Inputs, Result]:
+    prefect_task: Any = as_task(hiding_rows()(stage), retries=retries).with_options(persist_result=False, **options)
 
     @wraps(stage)
     def call(*values: Inputs.args, **named: Inputs.kwargs) -> Result:
@@ -30,6 +31,7 @@ def _stage_task(stage: Callable[Inputs, Result], *, retries: bool = True) -> Cal
 
 plan = _stage_task(plan_stage.plan)
 train = _stage_task(train_stage.train)
+trial = _stage_task(train_trial, name="trial", task_run_name="{label}")
 export = _stage_task(export_stage.export)
 validate = _stage_task(export_stage.validate)
 evaluate = _stage_task(evaluate_stage.evaluate)

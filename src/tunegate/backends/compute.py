@@ -1,6 +1,7 @@
 """`Compute` runs the heavy stages: training, export and evaluation. It also lists the instances that it would rent."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
 
@@ -55,6 +56,8 @@ class Demand:
     scales: bool = False
     fallbacks: tuple[str, ...] = ()
     """These types are rented in place of `instance` if it has no capacity."""
+    trials: int = 1
+    """How many trainings may each take those hours."""
 
     @property
     def choices(self) -> list["Demand"]:
@@ -84,6 +87,10 @@ class TrainingRequest:
     earlier_adapter: ModelFiles | None = None
     devices: Mapping[str, str] = field(default_factory=dict)
     """The variables that choose among this machine's GPUs."""
+    slot: str = "train"
+    """The name under which the run keeps the result. Each trial of a sweep has one for each round."""
+    beside: Sequence[str] = ()
+    """The keys of the jobs that may run at the same time."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +146,18 @@ class Compute(Protocol):
 
     def train(self, run: Run, request: TrainingRequest) -> Trained:
         """Train the model. An interrupt stops the job, and a later call resumes from its last checkpoint."""
+
+    def fit(self, run: Run, request: TrainingRequest) -> TrainResult:
+        """Do the work of `train` without opening the weights. A job that pauses has none, and keeps its checkpoint."""
+
+    def start_early(self, run: Run, request: TrainingRequest) -> bool:
+        """Start a job that `fit` will wait for. Return False if there is no room for it beside the others."""
+
+    def side_by_side(self) -> AbstractContextManager[None]:
+        """Stop the jobs that were started early, if the block fails."""
+
+    def drop_checkpoints(self, request: TrainingRequest) -> None:
+        """Delete what the training could go on from."""
 
     def export(self, run: Run, request: ExportRequest) -> Exported:
         """Write the model that will be served."""

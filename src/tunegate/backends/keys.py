@@ -13,6 +13,7 @@ import xxhash
 
 from tunegate.backends.compute import ExportRequest
 from tunegate.config.pipeline import Pipeline
+from tunegate.config.trainer_options import BOOKKEEPING_OPTIONS
 from tunegate.core.reuse import Key, digest_of
 from tunegate.core.system.libraries import library_versions
 from tunegate.core.yaml_file import read_yaml
@@ -31,8 +32,6 @@ REVISIONS = {"train": 1, "export": 1, "evaluate": 1, "release": 1}
 
 MODEL_LIBRARIES = ("torch", "transformers", "peft", "tokenizers")
 TRAINING_LIBRARIES = (*MODEL_LIBRARIES, "trl", "accelerate", "datasets")
-# These say where progress is reported and when checkpoints are written, which leaves the weights as they are.
-BOOKKEEPING_OPTIONS = ("report_to", "run_name", "project", "save_strategy", "save_steps", "save_total_limit")
 
 
 @dataclass(frozen=True)
@@ -186,7 +185,7 @@ class ReleaseInputs:
     training: TrainingInputs | None
     serving: ServingPlan
     judged_rows: Sequence[str] = ()
-    """Digests of the rows and cases that judge the model, where neither the training nor the settings cover them."""
+    """Digests of the sweep, and of the rows and cases that judge the model, where nothing else covers them."""
 
     @property
     def _unnamed_serving(self) -> ServingPlan:

@@ -21,7 +21,7 @@ MAX_CELL_CHARACTERS = 300
 SHOWN_OPTIONS = 12
 
 
-def show_tables(output: Output, tables: Sequence[ScoreTable]) -> None:
+def show_tables(output: Output, tables: Sequence[ScoreTable], legend: str = LEGEND) -> None:
     for table in tables:
         output.say(table.title, style="bold")
         drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
@@ -31,7 +31,7 @@ def show_tables(output: Output, tables: Sequence[ScoreTable]) -> None:
             drawn.add_row(*map(plain, row))
         output.console.print(drawn)
     if tables:
-        output.say(LEGEND, style="dim")
+        output.say(legend, style="dim")
 
 
 def show_texts(output: Output, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

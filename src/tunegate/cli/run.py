@@ -17,7 +17,7 @@ from tunegate.core.errors import ConfigError
 from tunegate.pipeline.backend_choice import load_pipeline
 from tunegate.pipeline.context import RunEnded, RunFoundDead
 from tunegate.pipeline.ownership import require_own_name
-from tunegate.pipeline.report.summary import comparison, outcome, score_tables
+from tunegate.pipeline.report.summary import TRIAL_LEGEND, comparison, outcome, score_tables, trial_tables
 from tunegate.pipeline.suites import load_gate
 from tunegate.store.runs import Run, RunRecord, stored_runs
 
@@ -79,7 +79,7 @@ class RunDisplay:
     def _show_step(self, step: int, total: int, label: str) -> None:
         if self.output.console.is_terminal:
             self.live.update(self._activity, description=label, completed=step, total=total)
-        elif step * BAR_LINES // total > self._bars_printed:
+        elif step * BAR_LINES // total not in (0, self._bars_printed):
             # A log cannot be redrawn, so it gets a bar for every tenth of the way.
             self._bars_printed = step * BAR_LINES // total
             self.output.say(f"  [{'#' * (step * BAR_WIDTH // total):-<{BAR_WIDTH}}] {label}")
@@ -87,6 +87,7 @@ class RunDisplay:
     def show_summary(self, record: RunRecord) -> None:
         output = self.output
         output.say()
+        show_tables(output, trial_tables(record), TRIAL_LEGEND)
         if sentence := comparison(record):
             output.say(sentence, style="bold")
         show_tables(output, score_tables(card := record.scorecard))

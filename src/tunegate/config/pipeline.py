@@ -22,6 +22,7 @@ from tunegate.config import validators
 from tunegate.config.aws import Alarms, Autoscaling, AwsSettings, Hours, Image, PackageGroup
 from tunegate.config.problems import NOT_BLANK, refusal, suggest
 from tunegate.config.quality import Floors, Judge, MetricNames, VariableName
+from tunegate.config.sweep import by_section
 from tunegate.core.patterns import dangling_reference
 from tunegate.core.records import StrictModel
 from tunegate.engines.catalog import DEFAULT_ENGINE
@@ -162,11 +163,18 @@ class Train(StrictModel):
     sft: dict[str, Any] = Field(default_factory=dict)
     dpo: dict[str, Any] = Field(default_factory=dict)
     lora: dict[str, Any] = Field(default_factory=dict)
+    sweep: dict[str, Any] = _unless_set({})
     env: Variables = Field(default_factory=dict)
 
     @property
     def instances(self) -> list[str]:
         return _as_list(self.instance)
+
+    def with_options(self, chosen: dict[str, Any]) -> Self:
+        """Return the settings of the trial that has this combination of the sweep's options."""
+        sections = {name: getattr(self, name) | own for name, own in by_section(chosen, self.objective).items()}
+        sections[self.objective] |= {"load_best_model_at_end": True} if chosen else {}
+        return self.model_copy(update=sections)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -401,7 +409,7 @@ class Pipeline(StrictModel):
     @model_validator(mode="after")
     def _training_has_data(self) -> Self:
         train = self.train
-        if not self.trains and (train.sft or train.dpo or train.lora or train.continue_from):
+        if not self.trains and (train.sft or train.dpo or train.lora or train.sweep or train.continue_from):
             remedy = "Add data.train, or remove the train section to ship the model as it is."
             raise refusal("There are training options but no data, so nothing would be trained.", remedy)
         return self

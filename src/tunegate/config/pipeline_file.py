@@ -7,6 +7,7 @@ from typing import Any
 from tunegate.config import validators
 from tunegate.config.pipeline import Pipeline, Train
 from tunegate.config.problems import Problem, raise_problems, validate
+from tunegate.config.sweep import LORA, check_sweep
 from tunegate.config.trainer_options import check_options_once, option_keys
 from tunegate.config.validators import HUB_DATASETS
 from tunegate.core.errors import ConfigError
@@ -33,6 +34,9 @@ def _training_conflicts(train: Train) -> Iterator[Problem]:
     for key in ("lora", "continue_from"):
         if train.method == "full" and getattr(train, key):
             yield Problem(f"train.{key}", "Full training has no adapter.", "Remove it, or set train.method to lora.")
+    for name in train.sweep if train.method == "full" else ():
+        if name.startswith(LORA):
+            yield Problem(f"train.sweep.{name}", "Full training has no adapter.", "Remove it.")
     if getattr(train, other := "sft" if train.objective == "dpo" else "dpo"):
         remedy = f"Move them to train.{train.objective}, or set train.objective to {other}."
         yield Problem(
@@ -130,6 +134,8 @@ def read_pipeline(
         if isinstance(train, dict) and isinstance(train.get(section), dict):
             train[section], found = check_options_once(section, train[section])
             problems += found
+    if checks_options and not problems and isinstance(train, dict) and isinstance(train.get("sweep"), dict):
+        train["sweep"], problems = check_sweep(train)
     pipeline, found = validate(Pipeline, raw, {"folder": folder})
     if found and checks_options:
         # A misplaced key may be one of the trainer's options, so their names are looked up for the suggestions.

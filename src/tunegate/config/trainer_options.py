@@ -57,6 +57,8 @@ PRECISIONS = {
 # attn_implementation is used to load the model. tunegate keeps the best weights itself.
 KEEPING_BEST = ("load_best_model_at_end", "early_stopping_patience")
 NOT_FOR_TRL = ("assistant_only_loss", "completion_only_loss", "attn_implementation", *KEEPING_BEST)
+# These say where progress is reported and when checkpoints are written, which leaves the weights as they are.
+BOOKKEEPING_OPTIONS = ("report_to", "run_name", "project", "save_strategy", "save_steps", "save_total_limit")
 # These differ from the libraries' defaults, except max_length, which repeats TRL's default because `plan` needs it.
 SFT_DEFAULTS: dict[str, Any] = {
     "learning_rate": 2e-4,

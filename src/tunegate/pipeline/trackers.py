@@ -11,9 +11,11 @@ from tunegate.config.trainer_options import trackers
 from tunegate.core.privacy import mask
 from tunegate.core.progress import note
 from tunegate.pipeline.report.summary import verdict
+from tunegate.stages.train.job import TrainJob
 from tunegate.store.runs import Run, RunRecord
 
 RUN_TAG = "tunegate.run_id"
+TRIAL_TAG = "tunegate.trial"
 BOARD_VARIABLE = "TENSORBOARD_LOGGING_DIR"
 STATUSES = {"passed": "FINISHED", "blocked": "FINISHED", "failed": "FAILED"}
 
@@ -23,19 +25,27 @@ def _settings(record: RunRecord) -> tuple[dict[str, Any], dict[str, str]]:
     return train.get(train.get("objective", "sft")) or {}, {**os.environ, **(train.get("env") or {})}
 
 
-def run_name(record: RunRecord) -> str:
-    return f"{_settings(record)[0].get('run_name') or record.name}-{record.run_id}"
+def run_name(record: RunRecord, trial: str | None = None) -> str:
+    return "-".join(filter(None, [_settings(record)[0].get("run_name") or record.name, record.run_id, trial]))
 
 
-def tracker_variables(record: RunRecord) -> dict[str, str]:
+def tracker_variables(record: RunRecord, trial: str | None = None) -> dict[str, str]:
     """Return the variables by which the trainer marks what it logs as this run's."""
     options, env = _settings(record)
     variables = {}
     if "mlflow" in trackers(options):
-        variables["MLFLOW_TAGS"] = json.dumps(_own_tags(env) | {RUN_TAG: record.run_id})
+        variables["MLFLOW_TAGS"] = json.dumps(
+            _own_tags(env) | {RUN_TAG: record.run_id} | ({TRIAL_TAG: trial} if trial else {})
+        )
     if "tensorboard" in trackers(options) and env.get(BOARD_VARIABLE):
-        variables[BOARD_VARIABLE] = str(Path(env[BOARD_VARIABLE], run_name(record)))
+        variables[BOARD_VARIABLE] = str(Path(env[BOARD_VARIABLE], run_name(record, trial)))
     return variables
+
+
+def as_trial(job: TrainJob, record: RunRecord, trial: str) -> TrainJob:
+    """Give one round of a sweep's trial a name of its own."""
+    named = {"run_name": run_name(record, trial)} if trackers(job.sft) else {}
+    return job.model_copy(update={"sft": job.sft | named, "env": job.env | tracker_variables(record, trial)})
 
 
 def _own_tags(env: Mapping[str, str]) -> dict[str, Any]:
@@ -80,8 +90,12 @@ def _close_mlflow(run: Run, env: Mapping[str, str]) -> None:
     if name := env.get("MLFLOW_EXPERIMENT_NAME"):
         known = client.get_experiment_by_name(name)
         experiment = known.experiment_id if known else client.create_experiment(name)
-    found = client.search_runs([experiment], f"tags.`{RUN_TAG}` = '{record.run_id}'")
-    # A run that reused its training has had no trainer to make one.
+    found: list[Any] = client.search_runs([experiment], f"tags.`{RUN_TAG}` = '{record.run_id}'")
+    for trial in found:
+        if TRIAL_TAG in trial.data.tags and trial.info.status == "RUNNING":
+            client.set_terminated(trial.info.run_id, "KILLED")
+    found = [each for each in found if TRIAL_TAG not in each.data.tags]
+    # A run that reused its training, or took it from a trial, has had no trainer to make one.
     for each in found or [client.create_run(experiment, tags={RUN_TAG: record.run_id}, run_name=run_name(record))]:
         for score, value in _scores(record).items():
             client.log_metric(each.info.run_id, score, value)

@@ -123,6 +123,25 @@ class StageResult(BaseModel):
     made_by: str
     files: list[str]
     digest: str
+    folder: str | None = None
+    """Where the run that made it stored it. By default that is the stage's folder."""
+
+
+class Trial(BaseModel):
+    """One combination of a sweep's options."""
+
+    options: dict[str, Any]
+    score: float | None = None
+    """Its best loss on the validation rows, or its best `metric_for_best_model`."""
+    chosen: bool = False
+    share: float = 0
+    """The share of its steps at which it was last compared with the others."""
+    steps: int = 0
+    failure: str | None = None
+
+    @property
+    def label(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.options.items())
 
 
 class RunRecord(BaseModel):
@@ -164,11 +183,13 @@ class RunRecord(BaseModel):
     losses: list[LossPoint] = Field(default_factory=list)
     validation_losses: list[LossPoint] = Field(default_factory=list)
     kept_step: int | None = None
+    trials: list[Trial] = Field(default_factory=list)
+    """The trials of a sweep, the best first."""
     training_gib: float | None = None
     approval: str | None = None
     stage_seconds: dict[str, float] = Field(default_factory=dict)
     jobs: dict[str, str] = Field(default_factory=dict)
-    """The SageMaker job of each stage, recorded before it is created."""
+    """The SageMaker job of each stage and trial, recorded before it is created."""
     gates: dict[str, Report] = Field(default_factory=dict)
     failure: Report | None = None
     export_changes: list[str] = Field(default_factory=list)
@@ -235,7 +256,7 @@ class RunRecord(BaseModel):
     def to_dict(self) -> dict[str, Any]:
         return {
             **self.report.to_dict(),
-            **self.model_dump(mode="json", include={"run_id", "artifact", "load", "published"}),
+            **self.model_dump(mode="json", include={"run_id", "artifact", "load", "published", "trials"}),
             "training": {"kept_step": self.kept_step or self.losses[-1].step} if self.losses else None,
             "up_to_date": bool(self.up_to_date_with),
             "report": str(Run(self).report),

@@ -156,7 +156,8 @@ def test_three_weeks_of_a_release_its_traffic_corrections_and_a_retrain_that_bre
     assert json.loads(tiny.command("compare", f"{url}/v1", "--data", folder, "--json").stdout)["rows"] == 20
 
     tiny.write_rows(tmp_path / "fixes.jsonl", [{"prompt": prompt, "completion": "west"} for prompt in prompts])
-    second = tiny.run_stages(path, "data.corrections=fixes.jsonl", "train.sft.load_best_model_at_end=true").record
+    second = tiny.run_stages(path, "data.corrections=fixes.jsonl", "train.sweep.learning_rate=[1e-5, 1e-2]").record
+    assert [(trial.options["learning_rate"], trial.chosen) for trial in second.trials] == [(1e-2, True), (1e-5, False)]
     assert {pair.tuned for pair in second.traffic} == {"west"}
     traffic()
 

@@ -28,7 +28,7 @@ def _rank(job, folder, rank, ranks):
     gc.freeze()  # The trainer collects garbage several times, and would search all that pytest holds.
     places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_PORT": 0}
     os.environ |= {name: str(value) for name, value in places.items()}
-    os.environ |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "GROUP_RANK": "0", "GLOO_SOCKET_IFNAME": "lo"}
     try:
         if result := worker.train(job, folder):
             write_record(folder / RESULT_FILE, result)

@@ -15,7 +15,9 @@ def run_stages(path, *overrides, listener=lambda event: None, flow_run_id=None, 
     runs = []
     with ExitStack() as stack:
         stack.enter_context(
-            patch.multiple(stages, **{name: getattr(stages, name).__wrapped__ for name in [*STAGES, "publish"]})
+            patch.multiple(
+                stages, **{name: getattr(stages, name).__wrapped__ for name in [*STAGES, "trial", "publish"]}
+            )
         )
         stack.enter_context(patch.object(context, "forward", lambda _notified, event: listener(event)))
         stack.enter_context(patch.object(context, "flow_run", SimpleNamespace(id=flow_run_id)))

@@ -1,6 +1,7 @@
 """Runs a training job's uploaded bundle as SageMaker would, with a folder in the place of /opt/ml."""
 
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -35,7 +36,7 @@ class Job:
         self.fault = cloud.take_fault("job")
         self.status, self.secondary, self.reason, self.starts = "InProgress", "Starting", None, 0
         resources = request["ResourceConfig"]
-        self.ended = None
+        self.began, self.ended = time.time(), None
         self.instance = cloud.choose(resources.get("InstancePreferences") or [resources])["InstanceType"]
         self.seen, self.stopping = threading.Event(), threading.Event()
         self.output = f"{request['OutputDataConfig']['S3OutputPath']}/{self.name}/output/model"
@@ -48,6 +49,7 @@ class Job:
             **{key: value for key, value in self.request.items() if key != "Tags"},
             **{"TrainingJobStatus": self.status, "SecondaryStatus": self.secondary},
             **({"TrainingEndTime": self.ended} if self.ended else {}),
+            **({"TrainingTimeInSeconds": math.ceil(self.ended - self.began)} if self.ended else {}),
             **({"FailureReason": self.reason} if self.reason else {}),
             **({"ModelArtifacts": {"S3ModelArtifacts": self.output}} if self.status == "Completed" else {}),
         }

@@ -3,14 +3,13 @@
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tunegate.backends.compute import Demand, Exported, ExportRequest, JobStage, Trained, TrainingRequest
 from tunegate.backends.keys import evaluation_key, export_key
-from tunegate.config.pipeline import Stage
 from tunegate.core.errors import ConfigError
 from tunegate.core.progress import note
 from tunegate.core.records import link_folder, read_record
@@ -32,9 +31,7 @@ from tunegate.stages.train.settings import Machine
 from tunegate.stages.train.torchrun import train_locally
 from tunegate.store.runs import Run, RunStore, StageResult, pipeline_folder
 
-STAGE_FOLDERS = {"train": "train", "export": "model", "evaluate": "evaluate"}
-# An export takes less time to make again than to fetch.
-SHARED_STAGES = ("train", "evaluate")
+EXPORT = "export"
 
 
 class LocalCompute:
@@ -64,11 +61,12 @@ class LocalCompute:
     def demands(self, stage: JobStage, *, holder: str | None = None) -> list[Demand]:
         return []
 
-    def train(self, run: Run, request: TrainingRequest) -> Trained:
-        folder = stage_folder(run, "train")
+    def _fit(self, run: Run, request: TrainingRequest) -> tuple[TrainResult, Mapping[str, str]]:
+        """Return the result, and the digests of its files."""
+        slot = request.slot
+        folder = stage_folder(run, slot)
         job = request.job
-        saved = folder / job.saved_folder
-        if digests := reuse_result(self._store, run, "train", request.key, request.reuse):
+        if digests := reuse_result(self._store, run, slot, request.key, request.reuse):
             result = TrainResult.model_validate_json((folder / RESULT_FILE).read_bytes())
         else:
             _adopt_checkpoints(job.checkpoints, request.key)
@@ -76,15 +74,31 @@ class LocalCompute:
                 earlier = request.earlier_adapter and _on_disk(request.earlier_adapter)
                 places = {"model": base, "earlier_adapter": earlier}
                 result = train_locally(job.model_copy(update=places), request.hardware, folder, request.devices)
-            names = sorted(path.relative_to(folder).as_posix() for path in saved.rglob("*"))
+            names = sorted(path.relative_to(folder).as_posix() for path in (folder / job.saved_folder).rglob("*"))
             digests = file_digests(folder, [RESULT_FILE, *names])
             # The result is kept before the gate judges it, so that adding a waiver does not retrain.
-            keep_result(self._store, run, "train", request.key, list(digests), combined_digest(digests))
-        shutil.rmtree(job.checkpoints, ignore_errors=True)
+            keep_result(self._store, run, slot, request.key, list(digests), combined_digest(digests))
+        if not result.is_paused:
+            self.drop_checkpoints(request)
+        return result, digests
 
+    def fit(self, run: Run, request: TrainingRequest) -> TrainResult:
+        return self._fit(run, request)[0]
+
+    def start_early(self, run: Run, request: TrainingRequest) -> bool:
+        return False  # Each training takes the whole machine.
+
+    def side_by_side(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def drop_checkpoints(self, request: TrainingRequest) -> None:
+        shutil.rmtree(request.job.checkpoints, ignore_errors=True)
+
+    def train(self, run: Run, request: TrainingRequest) -> Trained:
+        result, digests = self._fit(run, request)
         # Every digest of the weights is made from those of the files, so the weights are read only once.
         weights = {name.partition("/")[2]: digest for name, digest in digests.items() if name != RESULT_FILE}
-        files = open_folder(saved)
+        files = open_folder(stage_folder(run, request.slot) / request.job.saved_folder)
         content = combined_digest({name: weights[name] for name in needed_files(files)})
         return Trained(result, replace(files, digest=content), combined_digest(weights), request.key.current)
 
@@ -157,59 +171,68 @@ def _on_disk(adapter: ModelFiles) -> Path:
     return copy.folder
 
 
-def stage_folder(run: Run, stage: Stage) -> Path:
-    return run.folder / STAGE_FOLDERS[stage]
+def stage_folder(run: Run, slot: str) -> Path:
+    return run.artifact if slot == EXPORT else run.folder / slot
 
 
-def keep_result(store: RunStore, run: Run, stage: Stage, key: Key, files: list[str], digest: str) -> None:
-    """Record these files of the stage's folder for later runs to reuse. A reused result is already recorded."""
-    if stage in run.record.results:
+def keep_result(store: RunStore, run: Run, slot: str, key: Key, files: list[str], digest: str) -> None:
+    """Record these files of a stage's or a trial's folder for later runs. A reused result is already recorded."""
+    if slot in run.record.results:
         return
-    if stage in SHARED_STAGES:
-        store.keep_files(run, [f"{STAGE_FOLDERS[stage]}/{name}" for name in files])
-    run.record.results[stage] = StageResult(key=key.current, made_by=run.record.run_id, files=files, digest=digest)
+    folder = stage_folder(run, slot).relative_to(run.folder).as_posix()
+    if slot != EXPORT:  # An export takes less time to make again than to fetch.
+        store.keep_files(run, [f"{folder}/{name}" for name in files])
+    own = run.record.run_id
+    run.record.results[slot] = StageResult(key=key.current, made_by=own, files=files, digest=digest, folder=folder)
     store.save(run)
 
 
-def _maker(run: Run, stage: Stage) -> str | None:
-    result = run.record.results.get(stage)
-    return result.made_by if result else None
+def reuse_result(store: RunStore, run: Run, slot: str, key: Key, policy: Reuse) -> Mapping[str, str] | None:
+    """Put an earlier result into the slot's folder and return its files' digests, or None if there is none.
 
-
-def reuse_result(store: RunStore, run: Run, stage: Stage, key: Key, policy: Reuse) -> Mapping[str, str] | None:
-    """Put an earlier result into the stage's folder and return its files' digests, or None if there is none."""
+    A trial and an ordinary training with its options have one key, so each may take the other's result.
+    """
+    # Prefect may be retrying an attempt that left a result, or only some files.
+    if (own := run.record.results.get(slot)) and own.key == key.current:
+        return file_digests(stage_folder(run, slot), own.files)
+    shutil.rmtree(stage_folder(run, slot), ignore_errors=True)
     if policy == "never":
         return None
-    shutil.rmtree(stage_folder(run, stage), ignore_errors=True)  # Prefect may be retrying an attempt that left files.
-    runs = list(store.runs(mentioning=key.accepted))
+    found = [
+        (earlier, held_in, result)
+        for earlier in store.runs(mentioning=key.accepted)
+        for held_in, result in earlier.record.results.items()
+        if result.key in key.accepted
+    ]
     if policy == "may":  # A repeated training that was blocked must not take the place of the one that passed.
         users = defaultdict(list)
-        for earlier in runs:
-            users[_maker(earlier, stage)].append(earlier.record)
-        shunned = {maker for maker, records in users.items() if run.record.shuns(records)}
-        runs.sort(key=lambda earlier: _maker(earlier, stage) in shunned)
-    for earlier in runs:
-        result = earlier.record.results.get(stage)
-        if not result or result.key not in key.accepted or earlier.folder == run.folder:
+        for earlier, _, result in found:
+            users[result.made_by].append(earlier.record)
+        found.sort(key=lambda each: each[0].folder != run.folder and run.record.shuns(users[each[2].made_by]))
+    for earlier, held_in, result in found:
+        source = _fetched(store, earlier, held_in, result)
+        if not source.is_dir():
             continue
-        if digests := _verified(store, earlier, stage, result):
-            link_folder(stage_folder(earlier, stage), stage_folder(run, stage), result.files)
-            run.record.results[stage] = result.model_copy(update={"key": key.current})
+        digests = file_digests(source, result.files)
+        if combined_digest(digests) != result.digest:
+            note(f"the result in {source} has changed, and is not used")
+            continue
+        link_folder(source, stage_folder(run, slot), result.files)
+        run.record.results[slot] = result.model_copy(update={"key": key.current, "folder": result.folder or held_in})
+        store.save(run)
+        if earlier.folder != run.folder:
             note(f"run {result.made_by} already did this")
-            return digests
+        return digests
     if policy == "must":
-        raise nothing_to_reuse(stage)
+        raise nothing_to_reuse("train")
     return None
 
 
-def _verified(store: RunStore, earlier: Run, stage: Stage, result: StageResult) -> Mapping[str, str] | None:
-    source = stage_folder(earlier, stage)
-    if stage in SHARED_STAGES:
-        store.fetch_files(result.made_by, [f"{STAGE_FOLDERS[stage]}/{name}" for name in result.files], earlier)
-    if not source.is_dir():
-        return None
-    digests = file_digests(source, result.files)
-    if combined_digest(digests) != result.digest:
-        note(f"the result in {source} has changed, and is not used")
-        return None
-    return digests
+def _fetched(store: RunStore, earlier: Run, slot: str, result: StageResult) -> Path:
+    """Return the folder that holds an earlier run's result on this machine, if any does."""
+    own = stage_folder(earlier, slot)
+    if slot == EXPORT or all((own / name).exists() for name in result.files):
+        return own
+    stored_as = result.folder or slot
+    store.fetch_files(result.made_by, [f"{stored_as}/{name}" for name in result.files], earlier)
+    return earlier.folder / stored_as

@@ -26,6 +26,7 @@ from tunegate.stages.data.tables import Situation
 from tunegate.stages.data.tool_calls import schemas_of
 from tunegate.stages.export.plan import Tuning
 from tunegate.stages.serve.probes import GREETING
+from tunegate.stages.train.lora import AdapterFit
 
 LISTED_PROBLEMS = 20
 
@@ -34,12 +35,27 @@ LISTED_PROBLEMS = 20
 class DataPlan:
     tokenizer: Any
     data: PreparedData | None
-    training: TrainingPlan | None
+    trials: list[TrainingPlan]
+    """Each trial of the sweep, or the one training, or none."""
     cases: list[Case]
     earlier_split: EarlierSplit
     tuning: Tuning | None
     situation: Situation
     tokenizer_failure: Report | None
+
+    @property
+    def training(self) -> TrainingPlan | None:
+        """Return the first trial, which stands for all in whatever does not follow from their options."""
+        return next(iter(self.trials), None)
+
+    @property
+    def largest(self) -> TrainingPlan | None:
+        return max(self.trials, key=lambda trial: trial.memory.required_bytes, default=None)
+
+    @property
+    def fits(self) -> list[AdapterFit]:
+        """List the different adapters that training may come to."""
+        return list({repr(trial.lora): trial.fit for trial in self.trials if trial.fit.shapes}.values())
 
     def reports(self, gate: Gate, live: Predecessor | None) -> dict[str, Report]:
         if self.tokenizer_failure:
@@ -64,6 +80,7 @@ def plan_data(
     """Read the cases and the rows. A tokenizer that fails is reported with the other gates, which may know why."""
     cases = read_cases(pipeline.quality.cases, pipeline.data)
     tokenizer = failure = training = data = None
+    trials = []
     try:
         tokenizer = _load_tokenizer(pipeline, model)
     except StageFailed as error:
@@ -71,7 +88,8 @@ def plan_data(
     else:
         _check_cases(pipeline, cases, tokenizer, pipeline_file)
         if trainer:
-            training = plan_training(pipeline, model, tokenizer, trainer, folder=examples, live=live, earlier=earlier)
+            trials = plan_training(pipeline, model, tokenizer, trainer, folder=examples, live=live, earlier=earlier)
+            training = trials[0]
             data = training.data
         elif pipeline.data:
             positions = model.source.checkpoint.geometry.positions or None
@@ -83,7 +101,7 @@ def plan_data(
     return DataPlan(
         tokenizer=tokenizer,
         data=data,
-        training=training,
+        trials=trials,
         cases=cases,
         earlier_split=earlier,
         tuning=tuning,

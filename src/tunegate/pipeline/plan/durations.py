@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from tunegate.stages.data.rows import questions_of
 from tunegate.stages.data.split import Split
 from tunegate.stages.evaluate.job import MOST_BATCH_PROMPTS
 from tunegate.stages.serve.sizing.speed import count_work, gpu_named
+from tunegate.stages.train.halving import whole_trainings
 from tunegate.stages.train.passes import model_obstacle
 from tunegate.stages.train.prefix_tree import added_nodes
 
@@ -59,12 +61,11 @@ def _active_parameters(model: Checkpoint) -> float:
     return work.dense_values + active * work.expert_values + sizes.vocabulary * sizes.hidden
 
 
-def _training(training: TrainingPlan, base: Checkpoint, rates: Rates) -> Duration:
+def _training_seconds(training: TrainingPlan, base: Checkpoint, rates: Rates) -> float:
     # The backward pass is as large as the forward one, and twice that if it also makes the weights' gradients.
     passes = 2 + (training.method == "full") + training.steps.recomputes + (training.objective == "dpo")
     devices = training.hardware.ranks if training.hardware.device == "cuda" else 1
-    seconds = 2 * passes * _active_parameters(base) * training.steps.computed_tokens / (rates.flops * devices)
-    return Duration("train", seconds)
+    return 2 * passes * _active_parameters(base) * training.steps.computed_tokens / (rates.flops * devices)
 
 
 def _evaluation(
@@ -114,7 +115,8 @@ def estimate_durations(
     rates = {stage: _rates(each) for stage, each in hardware.items()}
     durations = []
     if training and (speed := rates.get("train")):
-        durations.append(_training(training, model, speed))
+        mean = statistics.fmean(_training_seconds(trial, model, speed) for trial in rows.trials)
+        durations.append(Duration("train", mean * whole_trainings(len(rows.trials))))
     if rows.data and model.is_causal and (speed := rates.get("export")):
         durations.append(_evaluation(evaluation, rows.data.held_out, model, hardware["export"], speed, others))
     return [duration for duration in durations if duration.seconds]

@@ -55,6 +55,7 @@ from tunegate.stages.export.repair.config_files import require_same_meaning
 from tunegate.stages.export.write.hub_upload import check_repository
 from tunegate.stages.serve.probes import SmokePlan, plan_smoke
 from tunegate.stages.serve.served_scores import MOST_SECONDS
+from tunegate.stages.train.halving import describe_sweep
 from tunegate.store.evidence import Evidence
 from tunegate.store.runs import stored_record
 
@@ -103,6 +104,7 @@ class Plan:
         if isinstance(self.pipeline.quality.cases, str):
             judged.append(digest_of([(c.messages, c.expected.model_dump(mode="json")) for c in self.evaluation.cases]))
         judged += self.evaluation.metric_sources
+        judged += [digest_of(self.pipeline.train.sweep)] if self.pipeline.train.sweep else []
         return ReleaseInputs(self.pipeline, list(models.values()), training, self.serving, judged)
 
     @property
@@ -118,6 +120,7 @@ class Plan:
         return [
             f"{files.label}{commit}, judged for {self.serving}",
             *training,
+            *describe_sweep(len(self.rows.trials)),
             *self._data_change,
             *self.evaluation.summary,
             *describe_durations(self.workload.durations),
@@ -140,7 +143,7 @@ class Plan:
         return {
             **self.report.to_dict(),
             "data": data and {"rows": data.source_rows, "trained_tokens": data.source_trained_tokens},
-            "training": self.training and self.training.to_dict(),
+            "training": self.training and self.training.to_dict() | {"trials": len(self.rows.trials)},
             "quality": self.evaluation.to_dict(),
             "seconds": {STAGE_WORK[each.stage]: round(each.seconds) for each in self.workload.durations},
             "cost": price and {name: usd for name, usd in asdict(price).items() if usd is not None},
@@ -178,7 +181,7 @@ def make_plan(
 
     def fit(engine: str) -> Fit:
         forecast = _forecast(model.source, engine, rows.tuning, pipeline.export.quantize)
-        validation = Validation(Subject(forecast, unmerged=[unmerged.adapter] if unmerged else []), gate)
+        validation = Validation(Subject(forecast, unmerged=unmerged.adapters if unmerged else []), gate)
         placer = Placer(forecast, validation, serve, host, engine, tools=_serves_tools(serve, rows.training))
         placement = placer.place(hardware, live_plan, backends.prices, pipeline.export.quantize)
         return Fit(engine, forecast, validation, placement)
@@ -195,9 +198,9 @@ def make_plan(
     report = for_a_pipeline(report)
     if not report.errors:
         _require_causal(pipeline, model, backends)
-        _require_exportable(model, forecast, rows.training, engine, is_evaluated=evaluation.has_work)
+        _require_exportable(model, forecast, rows, engine, is_evaluated=evaluation.has_work)
 
-    workload = _workload(pipeline, model, forecast, rows.training, is_evaluated=evaluation.has_work)
+    workload = _workload(pipeline, model, forecast, rows.largest, is_evaluated=evaluation.has_work)
     exporter = backends.exporter(model.files, workload.model_bytes)
     holder = placement.plans[0].instance if evaluation.has_work else None
     demands = [*backends.trainer.demands("train"), *exporter.demands("export", holder=holder)]
@@ -212,10 +215,10 @@ def make_plan(
 
     reports = {"base-model": report, **data_reports, **spending.reports}
     is_blocked = any(report.errors for report in reports.values())
-    if baseline.obstacle and not is_blocked and not _trains_alike(pipeline, model, rows.training, baseline):
+    if baseline.obstacle and not is_blocked and not _trains_alike(pipeline, model, rows.trials, baseline):
         reports["baseline"] = gate.judge_tables(measure_baseline(baseline.compared))
-    if rows.training and not is_blocked and not _needs_no_local_gpus(rows.training, model, backends):
-        rows.training.require_local_gpus()
+    if rows.largest and not is_blocked and not _needs_no_local_gpus(rows.trials, model, backends):
+        rows.largest.require_local_gpus()
     notes = [*placement.notes, *(host.notes(placement.plans[0]) if host else [])]
     gains = host and not unmerged and host.gains_by_adapters(placement.plans[0])
     if gains and would_serve_unmerged(model, rows, forecast, placement.plans[0]):
@@ -277,32 +280,34 @@ def _require_causal(pipeline: Pipeline, model: StartingModel, backends: Backends
 
 
 def _require_exportable(
-    model: StartingModel, forecast: Checkpoint, training: TrainingPlan | None, engine: str, *, is_evaluated: bool
+    model: StartingModel, forecast: Checkpoint, rows: DataPlan, engine: str, *, is_evaluated: bool
 ) -> None:
     """Refuse a model that its export job could not merge or evaluate."""
-    if not training and is_evaluated and not has_float_form(forecast):
+    if not rows.training and is_evaluated and not has_float_form(forecast):
         message = "Evaluation loads the model with transformers, as a causal model in floats, and this is not one."
         remedy = "Remove data and quality.cases, and test its endpoint with serve.smoke.cases or `tunegate compare`."
         raise StageFailed.of("model.type", model.files.label, message, remedy)
-    if training and training.fit.shapes:
-        require_mergeable(model.source.checkpoint, training.fit, load_engine(engine))
+    for fit in rows.fits:
+        require_mergeable(model.source.checkpoint, fit, load_engine(engine))
 
 
-def _needs_no_local_gpus(training: TrainingPlan, model: StartingModel, backends: Backends) -> bool:
+def _training_keys(trials: list[TrainingPlan], model: StartingModel) -> list[str]:
+    return [key for trial in trials for key in training_key(trial.inputs(model.inputs["model"])).accepted]
+
+
+def _needs_no_local_gpus(trials: list[TrainingPlan], model: StartingModel, backends: Backends) -> bool:
     """Say whether the GPUs go unused: training is elsewhere, or an earlier run has done it."""
-    if training.machine.is_rented or training.hardware.device != "cuda":
+    if trials[0].machine.is_rented or trials[0].hardware.device != "cuda":
         return True
-    keys = training_key(training.inputs(model.inputs["model"])).accepted
+    keys = _training_keys(trials, model)
     results = (run.record.results.get("train") for run in backends.store.runs(mentioning=keys))
     return any(result and result.key in keys for result in results)
 
 
-def _trains_alike(pipeline: Pipeline, model: StartingModel, training: TrainingPlan | None, live: LiveBaseline) -> bool:
+def _trains_alike(pipeline: Pipeline, model: StartingModel, trials: list[TrainingPlan], live: LiveBaseline) -> bool:
     """Say whether the live model's own weights may be reused, which would leave nothing to compare."""
     record = stored_record(pipeline.name, live.name) if live.same_weights else None
-    return bool(
-        record and training and record.training_key in training_key(training.inputs(model.inputs["model"])).accepted
-    )
+    return bool(record and record.training_key in _training_keys(trials, model))
 
 
 def _forecast(source: Source, engine_name: str, tuning: Tuning | None, quantize: ExportFormat | None) -> Checkpoint:

@@ -3,18 +3,20 @@
 import io
 import json
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from tunegate.backends.compute import Compute
-from tunegate.backends.keys import BOOKKEEPING_OPTIONS, TrainingInputs
-from tunegate.config.pipeline import Pipeline
+from tunegate.backends.keys import TrainingInputs
+from tunegate.config.pipeline import Pipeline, Train
 from tunegate.config.problems import raise_problems
-from tunegate.config.trainer_options import keeps_best
+from tunegate.config.sweep import combinations
+from tunegate.config.trainer_options import BOOKKEEPING_OPTIONS, keeps_best
 from tunegate.core.errors import ConfigError, StageFailed
 from tunegate.core.privacy import Quoting, mask, shared
 from tunegate.core.reuse import digest_of
@@ -89,6 +91,8 @@ class TrainingPlan:
     hardware: settings.Hardware
     objective: Literal["sft", "dpo"]
     method: str
+    swept: dict[str, Any]
+    """The sweep's options, if this is one of its trials."""
     sft: dict[str, Any]
     lora: dict[str, Any]
     tuning: Tuning
@@ -224,8 +228,41 @@ def choose_trainer(pipeline: Pipeline, pipeline_file: Path, compute: Compute) ->
     """Choose the devices to train on, and refuse the options that they do not support."""
     machine = compute.machine()
     hardware = settings.choose_hardware(pipeline.train, machine)
-    raise_problems(pipeline_file, list(settings.hardware_problems(pipeline.train, hardware)))
+    trains = map(pipeline.train.with_options, combinations(pipeline.train.sweep))
+    problems = (problem for train in trains for problem in settings.hardware_problems(train, hardware))
+    raise_problems(pipeline_file, list(dict.fromkeys(problems)))
     return Trainer(machine, hardware)
+
+
+def _trainer_options(
+    trains: Sequence[Train], data: PreparedData, base: Checkpoint, hardware: settings.Hardware
+) -> list[dict[str, Any]]:
+    """Complete the options of each trial. All must score the validation rows in the same batches."""
+    longest = max(split.longest_example_tokens for split in (data.train, data.validation))
+    plain = list(map(settings.sft_options, trains))
+    for train, sft in zip(trains, plain, strict=True):
+        if "max_length" not in train.options:  # No row is cut unasked.
+            sft["max_length"] = max(sft["max_length"], longest)
+        if base.is_causal:
+            settings.require_model_supports(sft, base.config, train.objective)
+    options = plain
+    if base.is_causal and trains[0].objective == "sft":
+        packed = [settings.with_packing(sft, data.train, hardware, base.config) for sft in plain]
+        options = packed if all(sft.get("packing") for sft in packed) else plain
+    if not (data.encoding.validates and len(data.train)):
+        return options
+    batch = min(sft.get("per_device_train_batch_size", 8) for sft in options)
+    steps = [settings.count_steps(sft, data.train, hardware.ranks) for sft in options]
+    return [settings.with_validation(sft, data.validation, n, batch) for sft, n in zip(options, steps, strict=True)]
+
+
+def _fit_of(train: Train, base: Checkpoint, continuation: Continuation) -> AdapterFit:
+    if train.method == "full" or not base.is_causal:
+        return AdapterFit(sum(base.parameter_counts), False, None)
+    fit = fit_adapter(base.config, continuation.lora | train.lora)
+    if continuation.files:
+        require_same_tensors(continuation.files, fit)
+    return fit
 
 
 def plan_training(
@@ -237,71 +274,67 @@ def plan_training(
     folder: Path | None,
     live: Predecessor | None,
     earlier: EarlierSplit,
-) -> TrainingPlan:
+) -> list[TrainingPlan]:
+    """Plan each trial of the sweep, or the one training. They differ only in what follows from their options."""
     assert pipeline.data is not None
     machine, hardware = trainer
     base = model.source.checkpoint
+    swept = combinations(pipeline.train.sweep)
+    trains = list(map(pipeline.train.with_options, swept))
     train = pipeline.train
-    sft = settings.sft_options(pipeline.train)
+    sft = settings.sft_options(trains[0])
     stops = served_stop_tokens(base) + ([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])
     max_length = train.options.get("max_length")
-    encoding = Encoding(tokenizer, max_length, stops, base.geometry.positions or None, train.objective, keeps_best(sft))
+    validates = any(keeps_best(each.options) for each in trains)
+    encoding = Encoding(tokenizer, max_length, stops, base.geometry.positions or None, train.objective, validates)
     data = prepare_data(pipeline.data, encoding, pipeline.quality.max_rows, folder, earlier)
-    evaluated_tokens = max_length
-    if "max_length" not in train.options:  # No row is cut unasked.
-        evaluated_tokens = max(
-            sft["max_length"], *(split.longest_example_tokens for split in (data.train, data.held_out))
-        )
-        sft["max_length"] = max(
-            sft["max_length"], *(each.longest_example_tokens for each in (data.train, data.validation))
-        )
+    longest = max(sft["max_length"] or 0, data.train.longest_example_tokens, data.held_out.longest_example_tokens)
     # The trainer reads the held-out rows only to evaluate, and not even then if it has validation rows.
-    is_apart = pipeline.data.held_out and (encoding.validates or sft.get("eval_strategy", "no") == "no")
+    is_apart = pipeline.data.held_out and (validates or sft.get("eval_strategy", "no") == "no")
     train_digest = data.train_digest if is_apart else None
 
     template = tokenizer.chat_template if pipeline.data.chat_template else None
     deciding = {name: value for name, value in train.options.items() if name not in BOOKKEEPING_OPTIONS}
-    options = (template, train.objective, train.method, train.continue_from, deciding, train.lora)
+    options = (template, train.objective, train.method, train.continue_from, deciding | train.sweep, train.lora)
     recipes = [digest_of(digest, *options) for digest in (train_digest, data.digest) if digest]
-    continuation = find_continuation(train, live, model, [*recipes, data.digest])
-    lora = continuation.lora | train.lora
-    is_whole = train.method == "full" or not base.is_causal
-    fit = AdapterFit(sum(base.parameter_counts), False, None) if is_whole else fit_adapter(base.config, lora)
-    if continuation.files and not is_whole:
-        require_same_tensors(continuation.files, fit)
+    adapters = {repr(each.lora): each for each in trains}
+    # Each of them is refused if it contradicts the adapter that training goes on from.
+    continuation, *_ = [find_continuation(each, live, model, [*recipes, data.digest]) for each in adapters.values()]
+    fits = {name: _fit_of(each, base, continuation) for name, each in adapters.items()}
+    fit, *others = fits.values()
+    if any((each.unties_head, each.trained_head_rows) != (fit.unties_head, fit.trained_head_rows) for each in others):
+        message = "Only some trials would train the head or the embeddings, and one export is planned for all."
+        raise ConfigError.of("config.invalid", "train.sweep", message, "Train them in every trial, or in none.")
 
-    if base.is_causal:
-        settings.require_model_supports(sft, base.config, train.objective)
-        sft = settings.with_packing(sft, data.train, hardware, base.config) if train.objective == "sft" else sft
-    if encoding.validates and len(data.train):
-        sft = settings.with_validation(sft, data.validation, settings.count_steps(sft, data.train, hardware.ranks))
     texts = (turn["content"] for row in data.train.first for turn in row.row.messages)
     tuning = Tuning(
         trained_tokenizer_json(base, tokenizer, texts), data.stop_token_ids, fit.unties_head, template, pipeline.system
     )
     probed = [encoded.row for encoded in data.train.first] if train_digest else data.held_out.sample
-    lora = settings.lora_options(train) | lora
-    steps = plan_steps(train, sft, lora, base, data.train, trained=fit.parameters, machine=machine, hardware=hardware)
-    return TrainingPlan(
+    planned = partial(
+        TrainingPlan,
         data=data,
         machine=machine,
         hardware=hardware,
         objective=train.objective,
         method=train.method,
-        sft=sft,
-        lora=lora,
         tuning=tuning,
         frozen_stop_rows=_frozen_stop_rows(base, data, fit),
-        steps=steps,
         probes=_probes(tokenizer, probed, pipeline.system),
-        fit=fit,
-        packs_by_default="packing" in sft.keys() - train.sft.keys(),
         continuation=continuation,
         recipe=recipes[0],
         train_digest=train_digest,
         chooses_ranks=train.ranks == "auto",
-        evaluated_tokens=evaluated_tokens,
+        evaluated_tokens=max_length if "max_length" in train.options else longest,
     )
+    trials = []
+    for chosen, own, sft in zip(swept, trains, _trainer_options(trains, data, base, hardware), strict=True):
+        fit = fits[repr(own.lora)]
+        lora = settings.lora_options(own) | continuation.lora | own.lora
+        steps = plan_steps(own, sft, lora, base, data.train, trained=fit.parameters, machine=machine, hardware=hardware)
+        packs = "packing" in sft.keys() - own.sft.keys()
+        trials.append(planned(swept=chosen, sft=sft, lora=lora, steps=steps, fit=fit, packs_by_default=packs))
+    return trials
 
 
 def _frozen_stop_rows(base: Checkpoint, data: PreparedData, fit: AdapterFit) -> Table:

@@ -26,8 +26,8 @@ RECOMMENDATION = "with serve.adapter: true, a release would load onto the runnin
 
 @dataclass(frozen=True)
 class UnmergedPlan:
-    adapter: Adapter
-    """It has the config and the shapes that the real one will have."""
+    adapters: list[Adapter]
+    """The real one will have the config and the shapes of one of these."""
     tuning: Tuning | None
     """What the export changes in the base. `data.system` is left to the proxy, so that pipelines can share a base."""
     base_key: str
@@ -35,40 +35,39 @@ class UnmergedPlan:
     def variables(self, env: Mapping[str, str]) -> dict[str, str]:
         """Add vLLM's flags to the user's. The base's name makes plans equal only if their bases are."""
         name = {variable_of("--served-model-name"): f"base-{self.base_key}"}
-        return _lora_variables(self.adapter) | dict(env) | {variable_of("--enable-lora"): "true"} | name
+        return _lora_variables(self.adapters) | dict(env) | {variable_of("--enable-lora"): "true"} | name
 
 
-def _lora_variables(adapter: Adapter) -> dict[str, str]:
-    rank = max(LEAST_RANK, adapters.needed_rank(adapter.config))
+def _lora_variables(served: list[Adapter]) -> dict[str, str]:
+    rank = max(LEAST_RANK, *(adapters.needed_rank(adapter.config) for adapter in served))
     flags = {"--enable-lora": "true", "--max-lora-rank": rank, "--max-loras": ADAPTERS_AT_ONCE}
     return {variable_of(flag): str(value) for flag, value in flags.items()}
 
 
-def _adapter(model: StartingModel, rows: DataPlan) -> Adapter | None:
-    if rows.training and (fit := rows.training.fit).shapes:
-        return own_adapter(adapter_forecast(fit.config, fit.shapes))
+def _adapters(model: StartingModel, rows: DataPlan) -> list[Adapter]:
+    forms = [(fit.config, fit.shapes) for fit in rows.fits]
     if given := model.source.adapter:
-        return own_adapter(adapter_forecast(given.config, {name: each.shape for name, each in given.tensors.items()}))
-    return None
+        forms.append((given.config, {name: each.shape for name, each in given.tensors.items()}))
+    return [own_adapter(adapter_forecast(*form)) for form in forms]
 
 
 def plan_unmerged(pipeline: Pipeline, model: StartingModel, rows: DataPlan, engine: str) -> UnmergedPlan | None:
     if not (pipeline.serve and pipeline.serve.adapter) or rows.tokenizer_failure:
         return None
-    if not (adapter := _adapter(model, rows)):
+    if not (served := _adapters(model, rows)):
         message = f"Nothing is trained, and {model.files.label} is a whole model."
         raise ConfigError.of("config.invalid", "serve.adapter", message, "Name an adapter as model, or remove it.")
     tuning = replace(rows.tuning, system=None) if rows.training and rows.tuning else None
     base = model.inputs.get("base") or model.inputs["model"]
     key = base_export_key(base, model.source.checkpoint.files, engine, tuning, pipeline.export.quantize)
-    return UnmergedPlan(adapter, tuning, key)
+    return UnmergedPlan(served, tuning, key)
 
 
 def would_serve_unmerged(model: StartingModel, rows: DataPlan, forecast: Checkpoint, plan: ServingPlan) -> bool:
-    if not (adapter := _adapter(model, rows)):
+    if not (served := _adapters(model, rows)):
         return False
-    setup = read_setup(plan.model_copy(update={"env": _lora_variables(adapter) | plan.env}))
-    return not adapters.adapter_problems(adapter.config, list(adapter.tensors), forecast, setup)
+    setup = read_setup(plan.model_copy(update={"env": _lora_variables(served) | plan.env}))
+    return not any(adapters.adapter_problems(each.config, list(each.tensors), forecast, setup) for each in served)
 
 
 def for_a_pipeline(report: Report) -> Report:

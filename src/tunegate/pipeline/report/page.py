@@ -60,6 +60,8 @@ def write_report(run: Run) -> None:
         warnings=summary.warnings_of(record),
         card=record.scorecard,
         tables=summary.score_tables(record.scorecard),
+        trials=summary.trial_tables(record),
+        trial_legend=summary.TRIAL_LEGEND,
         legend=summary.LEGEND,
         headings=summary.MODEL_HEADINGS,
         charts=summary.charts(record.scorecard, record.run_id),

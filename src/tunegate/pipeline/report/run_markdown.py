@@ -64,8 +64,7 @@ def _lineage(record: RunRecord) -> list[tuple[str, object]]:
     return [entry for entry in entries if entry[1]]
 
 
-def _score_blocks(record: RunRecord) -> list[str]:
-    tables = summary.score_tables(record.scorecard)
+def _blocks(tables: Sequence[summary.ScoreTable]) -> list[str]:
     return [block for table in tables for block in (f"**{table.title}**", *_markdown_table(table.headings, table.rows))]
 
 
@@ -116,11 +115,12 @@ def run_markdown(record: RunRecord) -> str:
     blocks = [
         f"# {as_text(record.name)}: {summary.verdict(record)}",
         *map(as_text, summary.lead_lines(record)),
-        *_score_blocks(record),
+        *_blocks(summary.score_tables(record.scorecard)),
         *[summary.LEGEND] * bool(record.scorecard),
         *map(as_text, summary.summary_lines(record)),
         *_markdown_table(("Settings that pass",), ([other.as_options()] for other in record.report.alternatives)),
         *_markdown_table(("Stage", "Seconds", "Reused from"), stages),
+        *_blocks(summary.trial_tables(record)),
         *_loss_sparkline(record.losses),
         *_markdown_table(("Gate", "Verdict", "Findings"), gates),
         *_markdown_table(("Not checked",), ([item] for item in record.report.not_checked)),
@@ -160,6 +160,7 @@ def model_card(record: RunRecord, plan: ServingPlan, hub_name: str | None = None
         "Base's commit": record.model_commit,
         "Data's digest": record.data_digest,
         "Method": method,
+        "Chosen by a sweep": next((trial.label for trial in record.trials if trial.chosen), None),
         "Went on from": ", ".join(old.run_id or old.digest for old in record.continued_from),
         "Weights": quantize and "FP8, as compressed-tensors",
         "Held-out loss": record.metrics and record.metrics.losses,
@@ -169,7 +170,7 @@ def model_card(record: RunRecord, plan: ServingPlan, hub_name: str | None = None
         "Libraries": ", ".join(map(" ".join, record.versions.items())),
     }
     metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["tunegate"]}
-    scores = _score_blocks(record)
+    scores = _blocks(summary.score_tables(record.scorecard))
     blocks = [
         f"---\n{yaml.safe_dump(metadata | ({'base_model': base} if is_on_hub else {}))}---",
         f"# {as_text(record.name)}",

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from tunegate.core.errors import Finding
 from tunegate.core.privacy import mask
 from tunegate.stages.evaluate.scoring.scores import LEVEL, Change, Figure, Scorecard, ScoreLine
-from tunegate.store.runs import Run, RunRecord
+from tunegate.store.runs import Run, RunRecord, Trial
 
 MODEL_HEADINGS = {"base": "Base", "live": "Live", "tuned": "New", "served": "As served"}
 LEGEND = "In brackets is the 95% interval."
+TRIAL_LEGEND = "The score is the lowest loss on those rows, or the best metric_for_best_model."
 CHART_WIDTH = 260
 CHART_HEIGHT = 80
 LISTED_FINDINGS = 5
@@ -91,6 +92,20 @@ def score_tables(card: Scorecard | None) -> list[ScoreTable]:
         ("Answers to the live release's own {rows} rows", card.of("live") if card else []),
     )
     return [score_table(title, lines, MODEL_HEADINGS, {"live": "New less live"}) for title, lines in titled if lines]
+
+
+def trial_tables(record: RunRecord) -> list[ScoreTable]:
+    def fate(trial: Trial) -> str:
+        if trial.failure:
+            return f"Failed. {mask(trial.failure)}"
+        return "Chosen" if trial.chosen else f"Compared at {trial.share:.0%} of its steps" if trial.share else ""
+
+    rows = [
+        [trial.label, "" if trial.score is None else f"{trial.score:.4g}", f"{trial.steps:,}", fate(trial)]
+        for trial in record.trials
+    ]
+    title = "Trials, ranked on the validation rows"
+    return [ScoreTable(title, ["Options", "Score", "Steps", "Outcome"], rows)] if rows else []
 
 
 def score_text(card: Scorecard | None) -> list[str]:

@@ -4,20 +4,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tunegate.backends.compute import Trained, TrainingRequest
+from tunegate.backends.keys import training_key
 from tunegate.config.trainer_options import trackers
 from tunegate.core import progress
 from tunegate.pipeline.context import RunContext
 from tunegate.pipeline.plan.planning import Plan
+from tunegate.pipeline.plan.training_plan import TrainingPlan
+from tunegate.pipeline.steps.sweep import TrainTrial, choose_trial, train_trial
 from tunegate.pipeline.trackers import run_name, tracker_variables
 from tunegate.stages.train.job import LoggedLoss, TrainJob, TrainResult
 from tunegate.stages.train.measure import measure_training
-from tunegate.store.runs import LossPoint, pipeline_folder
+from tunegate.store.runs import LossPoint, Trial, pipeline_folder
 
 CURVE_POINTS = 400
 
 
-def train(run: RunContext, plan: Plan) -> Trained:
-    request = _request(run, plan)
+def train(run: RunContext, plan: Plan, as_task: TrainTrial = train_trial) -> Trained:
+    request, *others = [_request(run, plan, trial) for trial in plan.rows.trials]
     losses: list[progress.TrainingStep | LoggedLoss] = []
 
     def follow(event: progress.Event) -> None:
@@ -25,6 +28,9 @@ def train(run: RunContext, plan: Plan) -> Trained:
             losses.append(event)
 
     with run.stage("train"):
+        if run.pipeline.train.sweep:
+            run.record.trials = [Trial(options=trial.swept) for trial in plan.rows.trials]
+            request = choose_trial(run, [request, *others], as_task)
         try:
             with progress.listening(follow):
                 trained = run.backends.trainer.train(run.stored, request)
@@ -34,18 +40,15 @@ def train(run: RunContext, plan: Plan) -> Trained:
         run.record.weights = trained.digest
         run.record.validation_losses = _curve(trained.result.validation_losses)
         run.record.kept_step = trained.result.kept_step
-        _describe(trained.result, request.job)
+        _describe(trained.result, request.job, is_trial=bool(run.record.trials))
         facts = measure_training(trained.result, trained.files, request.hardware.ranks)
         run.enforce({"training": plan.gate.judge(facts)})
     return trained
 
 
-def _request(run: RunContext, plan: Plan) -> TrainingRequest:
-    training = plan.training
-    key = plan.training_key
+def _request(run: RunContext, plan: Plan, training: TrainingPlan) -> TrainingRequest:
     base = plan.model.inputs["model"]
-    assert training is not None
-    assert key is not None
+    key = training_key(training.inputs(base))
     job = TrainJob(
         model=base.folder,
         method=run.pipeline.train.method,
@@ -64,7 +67,8 @@ def _request(run: RunContext, plan: Plan) -> TrainingRequest:
     earlier = training.continuation
     # Without the adapter to go on from, training would start from the base under the wrong key.
     reuse = "must" if earlier.lineage and not earlier.files else run.reuse("train")
-    key = replace(key, earlier=tuple(run.record.earlier_training_keys or key.earlier))
+    if key.current == run.record.training_key:
+        key = replace(key, earlier=tuple(run.record.earlier_training_keys or key.earlier))
     return TrainingRequest(key, reuse, job, training.hardware, base, disk_bytes, earlier.files, training.devices)
 
 
@@ -74,10 +78,10 @@ def _curve(losses: Sequence[progress.TrainingStep | LoggedLoss]) -> list[LossPoi
     return [LossPoint(step=logged.step, loss=logged.loss) for logged in kept]
 
 
-def _describe(result: TrainResult, job: TrainJob) -> None:
+def _describe(result: TrainResult, job: TrainJob, *, is_trial: bool) -> None:
     if result.no_trees and not job.passes.no_trees:
         progress.note(f"the rows did not share their prefixes: {result.no_trees}")
-    if result.resumed_step:
+    if result.resumed_step and not is_trial:
         progress.note(f"it went on from the checkpoint of step {result.resumed_step}")
     if result.kept_step:
         progress.note(

@@ -47,6 +47,8 @@ class TrainJob(WorkerMessage):
     passes: PassPlan = Field(default_factory=PassPlan)
     env: dict[str, str] = Field(default_factory=dict)
     checkpoints: Path
+    pause_at: float | None = None
+    """The share of the steps after which a trial of a sweep is scored, and leaves only a checkpoint."""
     rendezvous_file: Path | None = None
     """The file through which the ranks find each other. Without one, they use the address from torchrun."""
 
@@ -97,6 +99,10 @@ class TrainResult(WorkerMessage):
     validation_losses: list[LoggedLoss] = Field(default_factory=list)
     kept_step: int | None = None
     """The step whose weights were saved, if they were chosen on the validation rows."""
+    score: float | None = None
+    """That step's loss on those rows, or its `metric_for_best_model`."""
+    greater_is_better: bool = False
+    is_paused: bool = False
     probes: list[TrainedProbe] = Field(default_factory=list)
     step_seconds: float = 0
     """The time from the start of the first step to the end of the last."""

@@ -222,12 +222,11 @@ def hardware_problems(train: Train, hardware: Hardware) -> Iterator[Problem]:
         yield Problem("train.lora.trainable_token_indices", "PEFT cannot train single rows under FSDP.", remedy)
 
 
-def with_validation(sft: dict[str, Any], rows: Split, steps: int) -> dict[str, Any]:
+def with_validation(sft: dict[str, Any], rows: Split, steps: int, batch: int) -> dict[str, Any]:
     """Add the intervals at which the best checkpoint is looked for, unless they are set."""
     if not len(rows):
         message = "The best checkpoint is chosen on some of the training rows, and there are too few to spare one."
         raise ConfigError.of("config.invalid", "data.train", message, "Add rows, or keep the last checkpoint.")
-    batch = sft.get("per_device_train_batch_size", 8)
     interval = math.ceil(steps / EVALUATIONS)
     return {"eval_strategy": "steps", "eval_steps": interval, "per_device_eval_batch_size": batch} | sft
 

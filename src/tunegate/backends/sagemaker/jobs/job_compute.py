@@ -2,8 +2,10 @@
 
 import io
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -23,11 +25,12 @@ from tunegate.backends.sagemaker.jobs.container import (
     ExportJob,
     ExportResult,
 )
-from tunegate.backends.sagemaker.jobs.job_request import JobSpec
+from tunegate.backends.sagemaker.jobs.job_request import JobSpec, checkpoints_of
 from tunegate.backends.sagemaker.state.connection import Connection
 from tunegate.config.pipeline import Pipeline
+from tunegate.config.sweep import combinations
 from tunegate.config.trainer_options import trackers
-from tunegate.core.errors import StageFailed
+from tunegate.core.errors import StageFailed, TunegateError
 from tunegate.core.progress import note
 from tunegate.core.records import publishing, write_record
 from tunegate.core.reuse import digest_of
@@ -45,6 +48,7 @@ from tunegate.stages.train.settings import Machine
 from tunegate.store.runs import Run
 
 PLAIN_EXPORT_INSTANCE = "ml.m5.2xlarge"
+LEAST_HOURS = 1 / 3600
 
 
 class SageMakerCompute:
@@ -71,7 +75,8 @@ class SageMakerCompute:
         export = self._pipeline.export
         if stage == "train":
             first, *others = train.instances
-            return [Demand("train", "job", first, train.nodes, train.max_hours, train.spot, fallbacks=tuple(others))]
+            demand = Demand("train", "job", first, train.nodes, train.max_hours, train.spot, fallbacks=tuple(others))
+            return [replace(demand, trials=len(combinations(train.sweep)))]
         # Evaluation loads the model, which the instance that trains or serves it is known to hold.
         holding = (self._pipeline.trains and train.instances) or ([holder] if holder else [])
         fit = [name for name in holding if not why_no_job_on(name, train.image)]
@@ -81,31 +86,83 @@ class SageMakerCompute:
     def _image(self, instance: str) -> str:
         return self._pipeline.train.image or training_image(self._connection.aws.region, instance)
 
-    def train(self, run: Run, request: TrainingRequest) -> Trained:
+    def _training(self, run: Run, request: TrainingRequest) -> tuple[JobSpec, Callable[[], dict[str, str]]]:
         account = self._connection.account
         job = request.job
         (demand,) = self.demands("train")
         spec = JobSpec(
-            demand=demand,
+            demand=replace(demand, hours=demand.hours - self._hours_used(run, request.slot)),
             key=training_job.key_in_use(account, "train", request.key),
             image=self._image(demand.instance),
             disk_bytes=request.disk_bytes,
             ranks_per_node=request.hardware.ranks // demand.count,
             reuse=request.reuse,
             packages=[*trackers(job.sft), *(["liger-kernel"] if job.sft.get("use_liger_kernel") else [])],
+            slot=request.slot,
+            beside=request.beside,
+            checkpoints_key=job.checkpoints.name if request.beside else None,
         )
         data = [job.examples / name for name in (TRAIN_FILE, HELD_OUT_FILE)]
         # The container fills in its own paths.
         job = job.model_copy(update=dict.fromkeys(("model", "checkpoints", "examples"), Path()))
         models = {"model": request.base} | ({"earlier": request.earlier_adapter} if request.earlier_adapter else {})
-        output = _run_job(account, run, spec, job, models, data)
-        account.aws.s3.delete_prefix(spec.checkpoints(account))
-        saved = f"{output.prefix}{job.saved_folder}/"
+        return spec, partial(_write_inputs, account, run, spec, job, models, data)
+
+    def _hours_used(self, run: Run, slot: str) -> float:
+        """Sum up a trial's earlier rounds, as `train.max_hours` holds for all of them together."""
+        trial = slot.rpartition("-")[0]
+        names = [name for other, name in run.record.jobs.items() if trial and other.startswith(trial) and other != slot]
+        jobs = (training_job.describe(self._connection.aws, name) or {} for name in names)
+        used = sum(job.get("TrainingTimeInSeconds", 0) for job in jobs) / 3600
+        return float(min(used, self._pipeline.train.max_hours - LEAST_HOURS))
+
+    def _fit(self, run: Run, request: TrainingRequest) -> tuple[TrainResult, str, str]:
+        """Return the result, the prefix of the job's output, and the key that the job is named for."""
+        account = self._connection.account
+        spec, write_inputs = self._training(run, request)
+        output = training_job.run_job(account, spec, run, write_inputs)
+        result = TrainResult.model_validate_json(output.result)
+        if not result.is_paused:
+            account.aws.s3.delete_prefix(spec.checkpoints(account))
+        return result, output.prefix, spec.key
+
+    def fit(self, run: Run, request: TrainingRequest) -> TrainResult:
+        return self._fit(run, request)[0]
+
+    def start_early(self, run: Run, request: TrainingRequest) -> bool:
+        """SageMaker itself says when the quota is used up. Whatever else fails here is reported by `fit`."""
+        spec, write_inputs = self._training(run, request)
+        try:
+            training_job.start_job(self._connection.account, spec, run, write_inputs)
+        except StageFailed:
+            return False
+        return True
+
+    @contextmanager
+    def side_by_side(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            try:
+                if not training_job.has_lost_contact(error):
+                    self.stop_jobs()
+            except TunegateError as second:
+                note(f"trials may still be billing, and `tunegate down` stops them: {second}")
+            raise
+
+    def drop_checkpoints(self, request: TrainingRequest) -> None:
+        account = self._connection.account
+        account.aws.s3.delete_prefix(checkpoints_of(account, request.job.checkpoints.name))
+
+    def train(self, run: Run, request: TrainingRequest) -> Trained:
+        account = self._connection.account
+        result, prefix, key = self._fit(run, request)
+        saved = f"{prefix}{request.job.saved_folder}/"
         if not account.aws.s3.objects(saved):
             message = "The job completed, but its weights are not on S3."
             raise StageFailed.of("train.no-output", saved, message, "Run it again, starting from train.")
         files = open_s3(saved, read_values=False)
-        return Trained(TrainResult.model_validate_json(output.result), files, str(files.digest), spec.key)
+        return Trained(result, files, str(files.digest), key)
 
     def export(self, run: Run, request: ExportRequest) -> Exported:
         account = self._connection.account
@@ -124,7 +181,7 @@ class SageMakerCompute:
         job = ExportJob(
             engine=request.engine, tuning=request.tuning, evaluation=request.evaluation, quantize=request.quantize
         )
-        output = _run_job(account, run, spec, job, models, [])
+        output = training_job.run_job(account, spec, run, partial(_write_inputs, account, run, spec, job, models, []))
         account.aws.s3.delete_prefix(spec.checkpoints(account))
         result = ExportResult.model_validate_json(output.result)
 
@@ -181,23 +238,21 @@ def _reachable(account: Account, part: str, files: ModelFiles) -> tuple[str, dic
     return CHANNEL + part, {part: prefix}
 
 
-def _run_job(
+def _write_inputs(
     account: Account, run: Run, spec: JobSpec, job: BaseModel, models: Mapping[str, ModelFiles], data: Sequence[Path]
-) -> training_job.JobOutput:
-    def write_inputs() -> dict[str, str]:
-        folder = run.folder / spec.stage / "input"
-        write_record(folder / JOB_FILE, job)
-        for path in data:
-            shutil.copy(path, folder)
-        places = {part: _reachable(account, part, files) for part, files in models.items()}
-        container = ContainerJob(
-            stage=cast(JobStage, spec.stage),
-            region=account.aws.region,
-            secrets=account.settings.job_secrets,
-            models={part: address for part, (address, _) in places.items()},
-            checkpoints=spec.checkpoints(account),
-        )
-        write_record(folder / CONTAINER_FILE, container)
-        return {"job": str(folder)} | {name: uri for _, channel in places.values() for name, uri in channel.items()}
-
-    return training_job.run_job(account, spec, run, write_inputs)
+) -> dict[str, str]:
+    """Write what a job reads, and return the source of each of its channels."""
+    folder = run.folder / spec.stage / "input"
+    write_record(folder / JOB_FILE, job)
+    for path in data:
+        shutil.copy(path, folder)
+    places = {part: _reachable(account, part, files) for part, files in models.items()}
+    container = ContainerJob(
+        stage=cast(JobStage, spec.stage),
+        region=account.aws.region,
+        secrets=account.settings.job_secrets,
+        models={part: address for part, (address, _) in places.items()},
+        checkpoints=spec.checkpoints(account),
+    )
+    write_record(folder / CONTAINER_FILE, container)
+    return {"job": str(folder)} | {name: uri for _, channel in places.values() for name, uri in channel.items()}

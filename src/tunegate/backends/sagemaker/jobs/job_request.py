@@ -60,14 +60,24 @@ class JobSpec:
     """The processes that torchrun starts on each node, or None for one plain process."""
     packages: Sequence[str] = ()
     """The packages to install besides tunegate's own dependencies."""
+    slot: str | None = None
+    """The job's name in the run's record, unless that is its stage's."""
+    beside: Sequence[str] = ()
+    """The keys of the jobs that may run at the same time."""
+    checkpoints_key: str | None = None
+    """The key of the whole training, if this job does only a part of it."""
 
     @property
     def stage(self) -> str:
         return self.demand.stage
 
     def checkpoints(self, account: Account) -> str:
-        """Return the prefix of the checkpoints. Attempts with the same key share it, so that a later one resumes."""
-        return f"{account.root}/checkpoints/{self.key}/"
+        return checkpoints_of(account, self.checkpoints_key or self.key)
+
+
+def checkpoints_of(account: Account, key: str) -> str:
+    """Return the prefix of the checkpoints. Attempts with the same key share it, so that a later one resumes."""
+    return f"{account.root}/checkpoints/{key}/"
 
 
 def job_request(account: Account, spec: JobSpec, name: str, sources: Mapping[str, str]) -> dict[str, Any]:

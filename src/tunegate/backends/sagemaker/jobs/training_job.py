@@ -3,7 +3,7 @@
 import itertools
 import time
 from asyncio import CancelledError
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -105,49 +105,64 @@ def _choose_name(account: Account, spec: JobSpec, run: Run) -> str:
     return usable or name
 
 
-def run_job(account: Account, spec: JobSpec, run: Run, write_inputs: Callable[[], dict[str, str]]) -> JobOutput:
-    """Start the job or attach to it, and wait for its output.
+def start_job(account: Account, spec: JobSpec, run: Run, write_inputs: Callable[[], dict[str, str]]) -> tuple[str, Any]:
+    """Create the job unless there is one. Return its name, and its description if it was there already.
 
     `write_inputs` is called only for a new job. It returns the source of each input channel.
     """
     aws = account.aws
     jobs = run.record.jobs
-    name = jobs[spec.stage] = jobs.get(spec.stage) or _choose_name(account, spec, run)
+    slot = spec.slot or spec.stage
+    name = jobs[slot] = jobs.get(slot) or _choose_name(account, spec, run)
     run.save()
     job = describe(aws, name)
+    if job and job["TrainingJobStatus"] == "Completed":
+        return name, job
+    stop_others(account, [spec.key, *spec.beside])
+    if not job:
+        request = job_request(account, spec, name, write_inputs())
+        try:
+            with_retries(lambda: _create(aws, request))
+        except BaseException:
+            _stop_or_tell(aws, name)  # The request may have arrived all the same.
+            raise
+    progress.note(f"{'attached to' if job else 'started'} job {name} on {spec.demand.count} x {spec.demand.instance}")
+    return name, job
+
+
+def run_job(account: Account, spec: JobSpec, run: Run, write_inputs: Callable[[], dict[str, str]]) -> JobOutput:
+    """Start the job or attach to it, and wait for its output."""
+    aws = account.aws
+    name, job = start_job(account, spec, run, write_inputs)
     if job and (output := _output(aws, job)):
         progress.note(f"job {name} already did this")
         return output
-    stop_others(account, name)
-    request = None if job else job_request(account, spec, name, write_inputs())
-    log = run.folder / spec.stage / LOG_FILE
-    is_started = False
+    log = run.folder / (spec.slot or spec.stage) / LOG_FILE
     try:
-        if request:
-            with_retries(lambda: _create(aws, request))
-        is_started = True
-        fleet = f"{spec.demand.count} x {spec.demand.instance}"
-        progress.note(f"{'started' if request else 'attached to'} job {name} on {fleet}")
         job = _follow(aws, name, log)
     except BaseException as error:
-        if is_started and _has_lost_contact(error):
+        if has_lost_contact(error):
             left = f"Job {name} was left running, and may be billing."
             remedy = "Run it again, which attaches to the job. `tunegate down` stops it."
             progress.note(f"{left} {remedy}")
             if isinstance(error, TunegateError):
                 error.report += StageFailed.of("aws.job-left", name, left, remedy).report
-            raise
-        try:
-            stop(aws, name)
-        except TunegateError as second:
-            progress.note(f"job {name} may still be billing, and `tunegate down` stops it: {second}")
+        else:
+            _stop_or_tell(aws, name)
         raise
     if output := with_retries(lambda: _output(aws, job)):
         return output
     raise _failure(spec.stage, job, log)
 
 
-def _has_lost_contact(error: BaseException) -> bool:
+def _stop_or_tell(aws: Aws, name: str) -> None:
+    try:
+        stop(aws, name)
+    except TunegateError as error:
+        progress.note(f"job {name} may still be billing, and `tunegate down` stops it: {error}")
+
+
+def has_lost_contact(error: BaseException) -> bool:
     """Say whether only this machine is in trouble. Prefect cancels a flow so when it cannot reach its server."""
     if isinstance(error, TunegateError):
         return any(finding.rule in LOST_CONTACT for finding in error.report.errors)
@@ -188,10 +203,10 @@ def stop(aws: Aws, name: str) -> None:
     wait_until(has_ended, name, STOP_SECONDS)
 
 
-def stop_others(account: Account, wanted: str | None = None) -> None:
-    """Stop the pipeline's jobs except `wanted`. The caller holds the lease, so they are those of dead runs."""
+def stop_others(account: Account, keys: Sequence[str] = ()) -> None:
+    """Stop the pipeline's jobs but those of these keys. The caller holds the lease, so no other run wants them."""
     for job in list(tagged_resources(account.aws, account.name, "job")):
-        if job.name != wanted and job.root == account.root:
+        if job.root == account.root and not any(f"-{key}-" in job.name for key in keys):
             stop(account.aws, job.name)
 
 

@@ -220,7 +220,7 @@ class _Lookups:
 
 def _most_hours(demand: Demand, pipeline: Pipeline, model_bytes: int) -> float:
     if demand.kind == "job" or pipeline.serve is None:
-        return demand.hours
+        return demand.hours * demand.trials
     serve = pipeline.serve
     start = sum(endpoint_config.start_seconds(model_bytes, quantizes=bool(serve.quantize)))
     smoke = 60 * max(3, len(serve.smoke.cases)) + (LOAD_SECONDS if serve.load else 0)
@@ -334,6 +334,7 @@ def cost_summary(demands: Sequence[Demand], price: Price | None) -> list[str]:
     for demand in demands:
         types = " or ".join(choice.instance for choice in demand.choices)
         limit = f", for at most {demand.hours:g} hours" if demand.hours else ""
+        limit += f" for each of {demand.trials} trials, side by side within the quota" * (demand.trials > 1)
         lines.append(f"{demand.stage} on SageMaker: {demand.count} x {types}{limit}")
     if price and demands:
         hourly = price.live_usd_per_hour

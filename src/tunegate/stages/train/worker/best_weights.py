@@ -37,7 +37,9 @@ def validation_losses(state: Any) -> list[LoggedLoss]:
 class BestWeights(TrainerCallback):  # type: ignore[misc]
     """It must come before the callback that lists a checkpoint's files."""
 
-    def __init__(self, patience: int | None, resumed_from: Path | None) -> None:
+    def __init__(self, patience: int | None, resumed_from: Path | None, pause_at: float | None = None) -> None:
+        self.is_paused = False
+        self._pause_at = pause_at or math.inf
         self._patience = patience or math.inf
         has_best = resumed_from and _shard_file(resumed_from).exists()
         self._shards = load_file(_shard_file(resumed_from)) if resumed_from and has_best else {}
@@ -56,6 +58,10 @@ class BestWeights(TrainerCallback):  # type: ignore[misc]
         merits = {step: merit for step, merit in self._merits(args, state).items() if math.isfinite(merit)}
         return max(merits, key=merits.__getitem__, default=None)
 
+    def score(self, args: Any, state: Any) -> float | None:
+        merit = self._merits(args, state).get(self.best_step(args, state) or 0)
+        return merit if merit is None or args.greater_is_better else -merit
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         control.should_evaluate |= state.global_step >= state.max_steps
         control.should_log |= control.should_evaluate  # Training may stop here, and every loss must be logged.
@@ -67,6 +73,10 @@ class BestWeights(TrainerCallback):  # type: ignore[misc]
         elif sum(step > (best or 0) for step in self._merits(args, state)) >= self._patience:
             control.should_training_stop = True
             control.should_save = False  # A job that went on from there would train further.
+            return
+        # A pause adds no evaluation, so the trial comes to the weights of a training that never paused.
+        if not control.should_training_stop and self._pause_at <= state.global_step / state.max_steps < 1:
+            self.is_paused = control.should_training_stop = control.should_save = True
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._shards:

@@ -138,7 +138,8 @@ def train(job: TrainJob, folder: Path, is_uploaded: Callable[[Path], bool] | Non
     os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(folder / "tensorboard"))
     answers_file = base_answers_file(job)
     checkpoint = newest_complete_checkpoint(job.checkpoints) if answers_file.exists() else None
-    best = BestWeights(job.sft.get("early_stopping_patience"), checkpoint) if keeps_best(job.sft) else None
+    patience = job.sft.get("early_stopping_patience")
+    best = BestWeights(patience, checkpoint, job.pause_at) if keeps_best(job.sft) else None
     trainer = _trainer(job, [*filter(None, [best]), CheckpointSaver(is_uploaded)])
     watcher = LossWatcher(trainer)
     before = fsdp.sample_trainable(trainer.model)
@@ -159,8 +160,9 @@ def train(job: TrainJob, folder: Path, is_uploaded: Callable[[Path], bool] | Non
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     kept_step = best.restore(trainer) if best else None
     after = fsdp.sample_trainable(trainer.model)
-    nonfinite = _save(trainer.model, job, folder / job.saved_folder)
-    probes = probe_tuned(trainer, job, BaseAnswers.model_validate_json(answers_file.read_bytes()))
+    is_paused = bool(best and best.is_paused)
+    nonfinite = 0 if is_paused else _save(trainer.model, job, folder / job.saved_folder)
+    probes = [] if is_paused else probe_tuned(trainer, job, BaseAnswers.model_validate_json(answers_file.read_bytes()))
     shares: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(shares, watcher.share or fsdp.measure_share(trainer.model))
     if dist.get_rank() != 0:
@@ -177,6 +179,9 @@ def train(job: TrainJob, folder: Path, is_uploaded: Callable[[Path], bool] | Non
         resumed_step=step_of(checkpoint) if checkpoint else 0,
         validation_losses=validation_losses(trainer.state) if best else [],
         kept_step=kept_step,
+        score=best.score(trainer.args, trainer.state) if best else None,
+        greater_is_better=bool(trainer.args.greater_is_better),
+        is_paused=is_paused,
         probes=probes,
         step_seconds=watcher.step_seconds,
         no_trees=trainer.no_trees,
