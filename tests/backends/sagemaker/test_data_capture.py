@@ -9,9 +9,8 @@ from support.models import tiny
 from support.running.aws_releases import PROMPT, states
 from support.standin import policy
 from tunegate import TunegateError
-from tunegate.config.pipeline import Data
 from tunegate.stages.data.read.captured import OWN_INFERENCE_ID, captured_record, from_sagemaker
-from tunegate.stages.data.read.data_files import find_files
+from tunegate.stages.data.read.data_files import Source, find_files
 from tunegate.stages.data.read.reader import read_rows
 from tunegate.stages.data.read.records import Skipped
 from tunegate.stages.data.rows import Row
@@ -37,7 +36,7 @@ def place():
     return endpoint["capture"]
 
 
-def test_traffic_is_captured_read_as_rows_and_asked_of_the_next_candidate(aws, ship_on_aws, tmp_path, monkeypatch):
+def test_traffic_is_captured_read_as_rows_and_asked_of_the_next_candidate(aws, ship_on_aws, monkeypatch):
     first = ship_on_aws("old", CAPTURE).record
     assert place() == f"s3://{policy.BUCKET}/tunegate-capture/bot/"
     prompts = [row["prompt"] for row in tiny.ROWS[:8]]
@@ -46,8 +45,9 @@ def test_traffic_is_captured_read_as_rows_and_asked_of_the_next_candidate(aws, s
     assert {name.partition("/AllTraffic/")[0] for name in aws.keys(place())} == {f"{first.run_id}/bot"}
     assert len(aws.keys(place())) > len(prompts)  # SageMaker has also kept the smoke test.
 
-    files = find_files(Data.model_construct(train=place()), tmp_path, held_out=False).files
-    rows = [row for file in files for row in read_rows(file.fetch(), file.label) if not isinstance(row, Skipped)]
+    with find_files(Source(place())) as listing:
+        found = [row for file in listing.files for row in read_rows(file.fetch(), file.label)]
+    rows = [row for row in found if not isinstance(row, Skipped)]
     assert [[turn["content"] for turn in row.messages] for row in rows] == [[prompt, "old news"] for prompt in prompts]
     assert json.loads(tiny.command("compare", "sagemaker://bot", "--data", place(), "--json").stdout)["rows"] == 8
 
@@ -61,6 +61,16 @@ def test_traffic_is_captured_read_as_rows_and_asked_of_the_next_candidate(aws, s
     started = [configs[each["EndpointConfigName"]] for each in aws.requests("sagemaker:CreateEndpoint")]
     assert ["DataCaptureConfig" in config for config in started] == [False, True, False]
     assert list(aws.things["endpoint-config"]) == [f"bot-{first.run_id}", f"bot-{second.run_id}"]
+
+
+@pytest.mark.full
+def test_a_plan_takes_the_traffic_as_its_training_rows(aws, ship_on_aws, base):
+    ship_on_aws("old", QUICK, CAPTURE)
+    for row in tiny.ROWS[:12]:
+        send(aws, chat(row["prompt"]))
+    said = tiny.command("plan", f"--set=model={base}", f"--set=data.train={place()}", f"--set={CAPTURE}").stdout
+    assert "12 rows of chat messages" in said
+    assert "SageMaker captures no streamed answer" in said
 
 
 def test_a_candidate_that_breaks_only_on_the_traffic_is_blocked(aws, ship_on_aws):
