@@ -19,10 +19,13 @@ from tunegate.config.pipeline import Quality
 from tunegate.core.errors import ConfigError, StageFailed, TransientFailure
 from tunegate.engines.client import completions
 from tunegate.engines.client.completions import ChatApi
-from tunegate.stages.data.encode.token_ids import encode_rows
+from tunegate.stages.data.encode.token_ids import encode_rows, prompt_ids
 from tunegate.stages.data.read.forms import to_row
+from tunegate.stages.evaluate import comparison_worker, job, worker
 from tunegate.stages.evaluate.scoring.metric_choice import load_metrics
 from tunegate.stages.evaluate.scoring.metrics import read_grade
+from tunegate.stages.evaluate.unmerged import adapted
+from tunegate.stages.train.worker.base_loading import load_model
 
 KEY = "a-key-that-looks-like-nothing"
 
@@ -115,6 +118,47 @@ def test_folders_adapters_and_endpoints_share_one_table(api, taught, base, tmp_p
     assert [entry["loss"] for entry in found] == [*(pytest.approx(loss, abs=1e-4) for loss in losses), None]
     assert api.requests[0]["model"] == "served"
     assert "3 less 1" in done.stderr
+
+
+def test_a_base_is_loaded_once_for_all_its_adapters_which_answer_as_under_peft(base, tmp_path, monkeypatch):
+    kinds = {
+        "plain": {},
+        "scaled": {"use_rslora": True, "rank_pattern": {"q_proj": 2}, "alpha_pattern": {"v_proj": 3}},
+        "few": {"target_modules": ["o_proj"]},
+        "dora": {"use_dora": True},
+    }
+    models = {name: reference.trained(reference.load(base), **options) for name, options in kinds.items()}
+    for name, model in models.items():
+        model.save_pretrained(tmp_path / name)
+    models = {"plain": models.pop("plain"), str(base): reference.load(base), **models}
+    loaded = []
+    monkeypatch.setattr(
+        worker, "load_model", lambda folder, **options: loaded.append(folder) or load_model(folder, **options)
+    )
+    monkeypatch.setattr(job, "answer_locally", lambda request, folder, *_: comparison_worker.answer(request, folder))
+    row = to_row("", tiny.ROWS[7])
+    found = [answer([row], 6) for answer in open_models(list(models))]
+    assert (loaded[0], len(loaded)) == (base, 2)  # Only DoRA is merged.
+
+    tokenizer = tiny.tokenizer()
+    (example,) = next(encode_rows([row], tokenizer, None)).examples
+    prompt = torch.tensor([prompt_ids(row.question, tokenizer)])
+    for model, (results, loss) in zip(models.values(), found, strict=True):
+        wanted = model(torch.tensor([example.input_ids]), labels=torch.tensor([example.labels])).loss.item()
+        tokens = model.generate(prompt, do_sample=False, max_new_tokens=6)[0, prompt.shape[1] :]
+        assert loss == pytest.approx(wanted, abs=1e-4)
+        assert results[job.row_key(row)].turns[0].text == tokenizer.decode(tokens, skip_special_tokens=True).strip()
+    assert len({round(loss, 3) for _, loss in found}) == len(models)
+
+
+def test_an_adapter_on_a_layer_that_is_never_called_is_not_taken_as_applied(base, tmp_path):
+    reference.trained(reference.load(base)).save_pretrained(tmp_path)
+    model = reference.load(base)
+    with torch.no_grad(), adapted(model, tmp_path, base) as is_applied:
+        assert is_applied
+    model.model.layers[0].mlp.forward = lambda states: states
+    with torch.no_grad(), adapted(model, tmp_path, base) as is_applied:
+        assert not is_applied
 
 
 def test_an_endpoint_that_is_worse_gets_a_p_value(api, tmp_path):

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic_core import PydanticCustomError
 
+from tunegate.api.local_models import Answered, LocalModels
 from tunegate.config.commands import CompareOptions
 from tunegate.config.pipeline import Quality
 from tunegate.config.problems import Problem, raise_problems
@@ -21,10 +21,7 @@ from tunegate.config.quality import api_address
 from tunegate.core.errors import ConfigError, StageFailed, TunegateError
 from tunegate.core.privacy import mask
 from tunegate.core.progress import note
-from tunegate.core.system.gpus import generation_devices
-from tunegate.core.system.home import home, private_folder
 from tunegate.core.system.libraries import require_train_extra
-from tunegate.engines.catalog import DEFAULT_ENGINE
 from tunegate.engines.client.completions import ChatApi, Reply, in_parallel, refusal
 from tunegate.model.storage.sources import HUB_URL, open_source
 from tunegate.stages.data.read import data_files
@@ -37,21 +34,13 @@ from tunegate.stages.evaluate.endpoint_answers import answer_in, as_sent, is_too
 from tunegate.stages.evaluate.scoring.metric_choice import choose_metrics, load_metrics, unusable_scores
 from tunegate.stages.evaluate.scoring.scorecard import NEW, Scored, score_lines, score_model
 from tunegate.stages.evaluate.scoring.scores import ScoreLine
-from tunegate.stages.export.job import export_source, float_folder, has_float_form
-from tunegate.stages.export.plan import Source, gather
-from tunegate.stages.export.weight_plan import WeightOptions
-from tunegate.stages.export.write.destinations import Folder
+from tunegate.stages.export.plan import gather
 
 SAGEMAKER = "sagemaker://"
 KEY_VARIABLE = "TUNEGATE_ENDPOINT_KEY"
 
 Ask = Callable[[dict[str, Any]], Reply]
 ROW_REMEDY = "Correct it, or name the columns with --column prompt=NAME --column completion=NAME."
-
-
-class Answered(NamedTuple):
-    results: job.Results
-    loss: float | None
 
 
 Answerer = Callable[[Sequence[Row], int], Answered]
@@ -69,13 +58,14 @@ def open_models(addresses: Sequence[str]) -> list[Answerer]:
         message = "It is set, and would be sent to several servers."
         remedy = f"Unset it, and put the key of the second model, for example, in {KEY_VARIABLE}_2."
         raise ConfigError.of("config.invalid", KEY_VARIABLE, message, remedy)
+    local = LocalModels()
     return [
-        _open(address, next(filter(os.environ.get, (f"{KEY_VARIABLE}_{number}", KEY_VARIABLE)), None))
+        _open(address, next(filter(os.environ.get, (f"{KEY_VARIABLE}_{number}", KEY_VARIABLE)), None), local)
         for number, address in enumerate(addresses, start=1)
     ]
 
 
-def _open(address: str, key_variable: str | None) -> Answerer:
+def _open(address: str, key_variable: str | None, local: LocalModels) -> Answerer:
     """Find the model and read its headers, so that a mistyped name is reported before any model has answered."""
     if address.startswith(SAGEMAKER):
         from tunegate.backends.sagemaker.aws import client
@@ -100,23 +90,7 @@ def _open(address: str, key_variable: str | None) -> Answerer:
     if not source.checkpoint.is_causal:
         message = "It is not a causal language model that transformers knows."
         raise StageFailed.of("model.type", address, message, "Serve it, and give the endpoint's address.")
-    return partial(_run_model, source)
-
-
-def _run_model(source: Source, rows: Sequence[Row], answer_tokens: int) -> Answered:
-    # The temporary folder of the system may be too small for a model.
-    with TemporaryDirectory(prefix="compare-", dir=private_folder("cache")) as name:
-        scratch = Path(name)
-        files = source.checkpoint.files
-        if files.local_folder and not (source.adapter or source.changes) and has_float_form(source.checkpoint):
-            folder = float_folder(files, scratch).absolute()
-        else:
-            folder = scratch / "model"
-            export_source(source, DEFAULT_ENGINE, Folder(folder), WeightOptions(dequantizes=True))
-        request = job.EvaluateJob(tuned=folder, rows=list(rows), max_length=None, answer_tokens=answer_tokens)
-        devices = generation_devices(folder)
-        evaluation = job.evaluate_locally(request, scratch / "job", devices, home() / "logs" / "compare.log")
-    return Answered(evaluation.results["tuned"], evaluation.tuned_loss if evaluation.tokens else None)
+    return partial(local.answer, local.add(source))
 
 
 def _chat(question: Question) -> dict[str, Any]:

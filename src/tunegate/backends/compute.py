@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 from tunegate.core.reuse import Key, Reuse
@@ -122,6 +123,8 @@ class ExportRequest:
     """Whether the host loads the model from this machine's disk."""
     quantize: ExportFormat | None = None
     serving_instance: str | None = None
+    live_adapter: Path | None = None
+    """The adapter on this machine as which the live model is served, if the new model has the same base."""
 
 
 @dataclass(frozen=True)

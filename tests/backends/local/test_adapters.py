@@ -25,6 +25,7 @@ from tunegate.pipeline.backend_choice import load_pipeline
 from tunegate.pipeline.plan.planning import make_plan
 from tunegate.pipeline.plan.unmerged_plan import RECOMMENDATION
 from tunegate.store.local_releases import Releases, releases_file
+from tunegate.store.runs import run_folder
 
 ON_VLLM = ("serve.backend=vllm", "train.device=cpu")
 UNMERGED = (*ON_VLLM, "serve.adapter=true")
@@ -122,7 +123,7 @@ def test_three_pipelines_serve_adapters_from_one_real_vllm(real_vllm, tmp_path, 
         heard = {
             name: stack.enter_context(steady_client(url, model=name, key=f"{name}-secret", pause=0.5)) for name in first
         }
-        release("north", "systems go")
+        again = release("north", "systems go")
         release("west", "all systems")
         with monkeypatch.context() as patched, pytest.raises(GateBlocked, match="is-this-adapter"):  # noqa: PT012
             # The engine is given the live adapter under the candidate's name.
@@ -140,6 +141,10 @@ def test_three_pipelines_serve_adapters_from_one_real_vllm(real_vllm, tmp_path, 
         "south": ["no status"],
         "west": ["unit go", "all systems", "unit go"],
     }
+    # The live model was evaluated as its adapter on the loaded base. Without the adapter it would have the base's loss.
+    job = json.loads((run_folder("north", again.run_id) / "evaluate" / "job.json").read_text())
+    assert job["on_base"]["live"]["adapter"] == str(run_folder("north", runs[0].run_id) / "unmerged" / "adapter")
+    assert again.metrics.live_loss != pytest.approx(again.metrics.base_loss, rel=0.05)
     now = first | {"north": "systems go"}
 
     (engine,) = psutil.Process(Releases.load("north").live.pid).children()

@@ -54,6 +54,11 @@ def test_a_row_of_data_is_a_case_that_expects_its_answer(tmp_path):
     assert [turn["content"] for turn in read_cases(str(path), data)[0].messages] == ["Be brief.", "a", "b", "c"]
 
 
+def test_an_answer_that_is_marked_as_bad_is_not_expected(tmp_path):
+    rows = [{"prompt": "a", "completion": "b", "label": False}, {"prompt": "c", "completion": "d", "label": True}]
+    assert expectations(tiny.write_rows(tmp_path / "cases.jsonl", rows), None) == [{"prompt": "c", "exact": "d"}]
+
+
 def test_a_row_of_a_hosted_service_is_a_case_too(tmp_path):
     vertex = {"contents": [{"role": "user", "parts": [{"text": "a"}]}, {"role": "model", "parts": [{"text": "b"}]}]}
     bedrock = {"messages": [{"role": "user", "content": [{"text": "c"}]}], "contains": "d"}

@@ -7,10 +7,11 @@ import torch
 import yaml
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, pre_tokenizers, processors
+from transformers import AutoTokenizer
 
 from support.gates import faults
 from support.gates.faults import NEOX, QWEN2, SMALL, edit, real, small, template
-from support.models import current_models, sparse, tiny
+from support.models import current_models, reference, sparse, tiny
 from support.models.tiny import PLAN, judge_folder, rules
 from tunegate import check_model, export_model
 from tunegate.core.shipped import CONFIGS
@@ -157,6 +158,17 @@ def test_exporting_clears_the_finding(exported, tmp_path, monkeypatch, rule, mak
     export_model(model, tmp_path / "out", engine=engine, base=exported if rule == "hygiene.config" else None)
     after = check_model(tmp_path / "out", **options)
     assert (rule in rules(after), after.errors) == (False, [])
+
+
+def test_transformers_keeps_the_bos_that_a_merge_takes_out_for_an_old_tgi(exported, tmp_path):
+    settings = {"bos_token": "<pad>", "chat_template": "{{ bos_token }}" + LOOP}
+    base = steps(settings, post_processor=ADDS_BOS)(tmp_path / "base", exported)
+    (base / "chat_template.jinja").unlink(missing_ok=True)
+    reference.trained(reference.load(base)).save_pretrained(tmp_path / "adapter")
+    export_model(tmp_path / "adapter", tmp_path / "out", engine="tgi:2.0.2")
+    chat = [{"role": "user", "content": "hi"}]
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").apply_chat_template(chat, tokenize=False) == "<pad>hi"
+    assert "hygiene.doubled-bos" not in rules(check_model(tmp_path / "out", engine="tgi:2.0.2", quick=True))
 
 
 def test_a_pipelines_quantized_model_passes_once_it_is_exported_as_floats(tmp_path, gate):

@@ -22,7 +22,7 @@ from tunegate.model.lora.adapter import ADAPTER_FILE
 from tunegate.model.storage.digest import combined_digest, file_digests, folder_digest, needed_files
 from tunegate.model.storage.files import ADAPTER_CONFIG, ModelFiles, open_folder
 from tunegate.model.storage.sources import loadable
-from tunegate.stages.evaluate.job import Evaluation, evaluate_locally
+from tunegate.stages.evaluate.job import Evaluation, OnBase, evaluate_locally
 from tunegate.stages.export.job import export_model, float_folder
 from tunegate.stages.export.write.destinations import MANIFEST_FILE
 from tunegate.stages.export.write.writer import Manifest
@@ -125,7 +125,9 @@ class LocalCompute:
         live = request.live if job.loads("live") else None
         if live:
             live.fetch(read_checkpoint(live).weight_files)
-        places = {"tuned": exported.files.folder, "live": live and live.folder}
+        places: dict[str, object] = {"tuned": exported.files.folder, "live": live and live.folder}
+        if live and request.live_adapter:
+            places["on_base"] = {"live": OnBase(adapter=request.live_adapter, settings=live.folder)}
         if job.is_quantized and request.trained:
             places["adapter"] = _on_disk(request.trained.files)
         saved = places["saved_answers"] = pipeline_folder(self._name) / "unfinished-answers" / key.current

@@ -25,6 +25,7 @@ ADAPTER_FILE = "adapter_model.safetensors"
 VOCABULARY_PARTS = ("merges.txt", "added_tokens.json", SPECIAL_TOKENS)
 PEFT_PREFIX = "base_model.model."
 LORA_PART = re.compile(r"(.+)\.(lora_[AB]\.(?:weight|bias)|lora_embedding_[AB]|lora_magnitude_vector)(?:\.weight)?")
+PLAIN_PARTS = ("lora_A.weight", "lora_B.weight")
 LORA_MATRIX = re.compile(r"\.lora_(embedding_)?[AB]\b")
 STARTS_AT_ZERO = re.compile(r"\.(lora_B|lora_embedding_A)\b")
 END_MODULE = re.compile(r"(^|\.)(lm_head|embed_out|embed_tokens|embed_in|wte|word_embeddings|shared)$")
@@ -47,6 +48,12 @@ class Adapter:
     @property
     def tensors(self) -> dict[str, Tensor]:
         return {name: copies[0] for name, copies in self.own.tensors.items()}
+
+    @property
+    def is_plain(self) -> bool:
+        """Return whether it holds only LoRA's two matrices, and none for the head or the embedding."""
+        parts = [LORA_PART.fullmatch(name) for name in self.tensors]
+        return all(part and part[2] in PLAIN_PARTS and not END_MODULE.search(part[1]) for part in parts)
 
     @property
     def unties_head(self) -> bool:

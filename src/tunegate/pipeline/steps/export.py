@@ -1,11 +1,13 @@
 """The export stage, whose job may also evaluate, and the validate stage, which judges the export anew in every run."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from tunegate.backends.compute import Exported, ExportRequest, Trained
 from tunegate.config.pipeline import Smoke
 from tunegate.core.progress import note
 from tunegate.model.checkpoint import read_checkpoint
+from tunegate.model.packing import FLOAT
 from tunegate.model.storage.digest import content_of
 from tunegate.model.storage.files import ModelFiles
 from tunegate.pipeline.context import RunContext
@@ -18,7 +20,8 @@ from tunegate.stages.evaluate.job import EvaluateJob, Evaluation, Role, row_key
 from tunegate.stages.export.job import has_float_form
 from tunegate.stages.serve.probes import answer_limit
 from tunegate.store.evidence import AnswerCache
-from tunegate.store.receipts import Unmerged
+from tunegate.store.receipts import ADAPTER_FOLDER, Unmerged
+from tunegate.store.runs import run_folder
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ def export(run: RunContext, plan: Plan, trained: Trained | None) -> Artifact:
             needs_local_copy=bool(host and not host.traits.is_rented),
             quantize=run.pipeline.export.quantize,
             serving_instance=plan.serving.instance,
+            live_adapter=_live_adapter(plan, baseline),
         )
         exported = plan.exporter.export(run.stored, request)
         run.record.export_changes = exported.changes
@@ -84,6 +88,17 @@ def _base(plan: Plan) -> ModelFiles | None:
         return inputs["model"]
     base = inputs.get("base")
     return base if base and "tokenizer_config.json" in base.sizes and has_float_form(read_checkpoint(base)) else None
+
+
+def _live_adapter(plan: Plan, baseline: LiveBaseline) -> Path | None:
+    """A merged or quantized model is served from other weights than the base's, so it is loaded as it is."""
+    if not (plan.live and baseline.files and (base := _base(plan))):
+        return None
+    models = plan.live.evidence.models
+    has_same_base = (models.get("base") or models.get("model")) == content_of(base)
+    folder = run_folder(plan.pipeline.name, baseline.name) / ADAPTER_FOLDER
+    is_float = read_checkpoint(baseline.files).packing.stored == FLOAT
+    return folder if has_same_base and is_float and folder.is_dir() else None
 
 
 def _names(run: RunContext, plan: Plan, job: EvaluateJob, baseline: LiveBaseline) -> dict[Role, object]:

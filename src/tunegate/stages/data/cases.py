@@ -15,7 +15,7 @@ from tunegate.stages.data.read import columns
 from tunegate.stages.data.read.data_files import DataFile, Source, find_files, suffix_of
 from tunegate.stages.data.read.forms import to_row, with_numbers
 from tunegate.stages.data.read.hosted_forms import plain_record
-from tunegate.stages.data.read.reader import read_records
+from tunegate.stages.data.read.reader import mark_of, read_records
 from tunegate.stages.data.read.records import Record, Records, Unusable
 from tunegate.stages.data.rows import Message, main_question
 
@@ -94,12 +94,15 @@ def _ending_in_answer(turns: Any) -> Any:
     return [*turns, {"role": "assistant", "content": ANY_ANSWER}] if is_open else turns
 
 
-def _case(place: str, values: Any, mapping: columns.ColumnMapping, system: str | None) -> Case:
+def _case(place: str, values: Any, mapping: columns.ColumnMapping, system: str | None) -> Case | None:
     parts = columns.find_parts(tuple(map(str, values)), mapping) if isinstance(values, dict) else {}
     if parts.keys() & set(columns.EXPECTATIONS):
         return _stated_case(place, {part: values[key] for part, key in parts.items()}, system)
     if not (question := main_question(to_row(place, values, mapping, system))):
         raise ValueError("it is plain text, with no prompt and no answer")
+    with suppress(ValueError):  # Other keys about training mean nothing for a case.
+        if mark_of(values, mapping):
+            return None
     wanted = {"tool_call": question.calls[0]._asdict()} if question.calls else {"exact": question.reference}
     asked = {"prompt": question.messages[-1]["content"], "tools": list(question.known_tools)}
     return Case(place, list(question.messages), _checked(asked | wanted))
@@ -113,7 +116,7 @@ def _read(source: str, data: Data | None) -> Iterator[Case]:
                 place = f"{file.label}, {record.place}" if record.place else file.label
                 try:
                     values = plain_record(record.values) if mapping == columns.AS_CASES else record.values
-                    yield _case(place, values, mapping, data.system if data else None)
+                    yield from filter(None, [_case(place, values, mapping, data.system if data else None)])
                 except (ValueError, RecursionError) as error:
                     remedy = f"Give each case a prompt, and an answer or some of {', '.join(columns.EXPECTATIONS)}."
                     message = quote("This is no case: ", error, ".")

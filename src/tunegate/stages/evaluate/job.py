@@ -4,7 +4,8 @@ Evaluation compares the exported model with its base model, with the live releas
 """
 
 import hashlib
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ from tunegate.stages.train.job import TrainedProbe, WorkerMessage
 LEAST_ANSWER_TOKENS = 64
 REASONING_TOKENS = 2048
 MOST_BATCH_PROMPTS = 256
+REMEDY = "Evaluation loads one whole model at a time, so check that it fits in memory."
 
 Role = Literal["base", "tuned", "live"]
 
@@ -71,12 +73,33 @@ def answer_token_limit(longest_reference_tokens: int, *, may_reason: bool = Fals
     return max(least, 1 << (2 * longest_reference_tokens).bit_length())
 
 
+def mean_loss(losses: Sequence[RowResult], counted: Sequence[RowResult]) -> float:
+    """Divide the sum of `losses` by the number of tokens in `counted`."""
+    tokens = sum(result.tokens for result in counted)
+    return sum(result.loss for result in losses) / tokens if tokens else math.nan
+
+
+class OnBase(WorkerMessage):
+    """A model that is the job's base, with or without an adapter."""
+
+    adapter: Path | None = None
+    settings: Path
+    """The folder of its tokenizer and its settings for generation."""
+
+
+class Answers(WorkerMessage):
+    results: dict[str, Results]
+    """The results of each model of `on_base`. One whose adapter has to be merged first is left out."""
+
+
 class EvaluateJob(WorkerMessage):
     base: Path = Path()
     tuned: Path = Path()
     live: Path | None = None
     adapter: Path | None = None
     """The adapter, if it was trained on a quantized base model."""
+    on_base: dict[str, OnBase] = Field(default_factory=dict)
+    """The models that need not be loaded, as the base is. In a pipeline, only the live one can be among them."""
     rows: list[Row]
     live_rows: list[Row] = Field(default_factory=list)
     """The rows that the live release was scored on."""
@@ -184,7 +207,11 @@ class Evaluation(WorkerMessage):
     case_answers: list[str] = Field(default_factory=list)
 
 
-def evaluate_locally(job: EvaluateJob, folder: Path, devices: Mapping[str, str], log: Path | None = None) -> Evaluation:
+def evaluate_locally(job: EvaluateJob, folder: Path, devices: Mapping[str, str]) -> Evaluation:
     command = module_command("tunegate.stages.evaluate.worker")
-    remedy = "Evaluation loads one whole model at a time, so check that it fits in memory."
-    return workers.run_job("evaluate", command, job, folder, Evaluation, remedy, env=devices, log=log, reads_rows=True)
+    return workers.run_job("evaluate", command, job, folder, Evaluation, REMEDY, env=devices, reads_rows=True)
+
+
+def answer_locally(job: EvaluateJob, folder: Path, devices: Mapping[str, str], log: Path) -> Answers:
+    command = module_command("tunegate.stages.evaluate.comparison_worker")
+    return workers.run_job("evaluate", command, job, folder, Answers, REMEDY, env=devices, log=log, reads_rows=True)

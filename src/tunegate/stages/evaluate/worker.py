@@ -1,7 +1,6 @@
 """The evaluation process, which gets the answers and the losses of one model at a time."""
 
 import gc
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -28,6 +27,7 @@ from tunegate.stages.evaluate.job import (
     EvaluateJob,
     Evaluation,
     LiveLoss,
+    OnBase,
     ProbeAnswers,
     Reproduction,
     Results,
@@ -35,8 +35,10 @@ from tunegate.stages.evaluate.job import (
     RowResult,
     SavedAnswers,
     TurnAnswer,
+    mean_loss,
     row_key,
 )
+from tunegate.stages.evaluate.unmerged import adapted
 from tunegate.stages.train.job import TrainedProbe
 from tunegate.stages.train.worker.base_loading import load_model
 from tunegate.stages.train.worker.inference import answered, new_token_limit
@@ -63,7 +65,7 @@ Scores = tuple[list[float], list[float]]
 """A model's log-probabilities for the tokens of the base model's answers, and for those of the tuned model's."""
 
 
-def _load(folder: Path, chat_template: str | None = None) -> tuple[Generator, Any]:
+def load(folder: Path, chat_template: str | None = None) -> tuple[Generator, Any]:
     """Load a model and its tokenizer."""
     gc.collect()
     torch.cuda.empty_cache()
@@ -76,7 +78,7 @@ def _load(folder: Path, chat_template: str | None = None) -> tuple[Generator, An
     return Generator(model, stop_tokens(model, tokenizer)), tokenizer
 
 
-def _adapted(base: Generator, adapter: Path) -> Generator:
+def _with_peft(base: Generator, adapter: Path) -> Generator:
     from peft import PeftModel
 
     return Generator(PeftModel.from_pretrained(base.model, adapter), base.stops)
@@ -158,10 +160,12 @@ def _results(generator: Generator, tokenizer: Any, job: EvaluateJob, role: Role)
     return job.known.get(role, {}) | {key: results[key] for key in rows}
 
 
-def _mean(losses: Sequence[RowResult], counted: Sequence[RowResult]) -> float:
-    """Divide the sum of `losses` by the number of tokens in `counted`."""
-    tokens = sum(result.tokens for result in counted)
-    return sum(result.loss for result in losses) / tokens if tokens else math.nan
+def results_on_base(base: Generator, model: OnBase, job: EvaluateJob, role: Role) -> Results | None:
+    """Return None if the model's adapter cannot be applied without merging it."""
+    tokenizer = load_tokenizer(model.settings, str(model.settings))
+    with adapted(base.model, model.adapter, model.settings) as is_applied:
+        generator = Generator(base.model, stop_tokens(base.model, tokenizer))
+        return _results(generator, tokenizer, job, role) if is_applied else None
 
 
 def _probe_examples(probes: Sequence[TrainedProbe]) -> list[Example]:
@@ -186,7 +190,7 @@ def _distance(first: Sequence[float], second: Sequence[float]) -> float:
 
 
 def _reproductions(
-    job: EvaluateJob, base: Scores, export: Scores, adapted: Scores | None
+    job: EvaluateJob, base: Scores, export: Scores, by_peft: Scores | None
 ) -> tuple[Reproduction, Reproduction | None]:
     """Compare the export with the trainer's tuned model, and with PEFT's adapted model if there is one.
 
@@ -204,7 +208,7 @@ def _reproductions(
     trained = [value for probe in job.probes for value in probe.tuned_on_base]
     trained += [value for probe in job.probes for value in probe.tuned.log_probabilities]
     noise = _distance(base[0], [value for probe in job.probes for value in probe.base.log_probabilities])
-    return against(trained, noise), against(adapted[0] + adapted[1], 0) if adapted else None
+    return against(trained, noise), against(by_peft[0] + by_peft[1], 0) if by_peft else None
 
 
 def _answers(
@@ -243,7 +247,7 @@ def _against_live(rows: Sequence[Row], results: dict[str, Results]) -> LiveLoss:
     by_row = [new.loss - old.loss for old, new in zip(theirs, ours, strict=True)]
     differences = np.bincount(conversation_numbers(whole), by_row).tolist() if whole else []
     return LiveLoss(
-        rows=len(whole), live_loss=_mean(theirs, ours), tuned_loss=_mean(ours, ours), differences=differences
+        rows=len(whole), live_loss=mean_loss(theirs, ours), tuned_loss=mean_loss(ours, ours), differences=differences
     )
 
 
@@ -255,22 +259,24 @@ def compare(job: EvaluateJob, _folder: Path) -> Evaluation:
     """
     results: dict[str, Results] = {role: known for role, known in job.known.items()}  # noqa: C416 (it widens the keys)
     base_scores: Scores = ([], [])
-    adapted_scores = None
+    adapted_scores = live = None
     if job.loads("base"):
-        generator, tokenizer = _load(job.base, job.chat_template)
+        generator, tokenizer = load(job.base, job.chat_template)
         results["base"] = _results(generator, tokenizer, job, "base")
         base_scores = _probe_scores(generator, job.probes)
-        adapted_scores = _probe_scores(_adapted(generator, job.adapter), job.probes) if job.adapter else None
+        if "live" in job.on_base and job.loads("live"):
+            live = results_on_base(generator, job.on_base["live"], job, "live")
+        adapted_scores = _probe_scores(_with_peft(generator, job.adapter), job.probes) if job.adapter else None
         del generator
 
-    generator, tokenizer = _load(job.tuned)
+    generator, tokenizer = load(job.tuned)
     results["tuned"] = _results(generator, tokenizer, job, "tuned")
     export_scores, answers = _probe(generator, tokenizer, job.probes)
     cases = _case_answers(generator, tokenizer, job)
     del generator
 
     if job.live and job.loads("live"):
-        results["live"] = _results(*_load(job.live), job, "live")
+        results["live"] = live or _results(*load(job.live), job, "live")
 
     keys = list(map(row_key, job.rows))
     held_out = {role: [by_key[key] for key in keys] for role, by_key in results.items() if role != "live"}
@@ -281,8 +287,8 @@ def compare(job: EvaluateJob, _folder: Path) -> Evaluation:
     return Evaluation(
         rows=len(keys),
         tokens=sum(result.tokens for result in tuned),
-        base_loss=_mean(held_out["base"], held_out["base"]) if "base" in results else None,
-        tuned_loss=_mean(tuned, tuned),
+        base_loss=mean_loss(held_out["base"], held_out["base"]) if "base" in results else None,
+        tuned_loss=mean_loss(tuned, tuned),
         results=results,
         live=_against_live(job.shared_rows, results) if "live" in results and job.shared_rows else None,
         on_live_rows=_against_live(job.live_rows, results) if job.live_rows else None,

@@ -178,7 +178,7 @@ def _plan_small_files(source: Checkpoint, weights: Weights, engine: Engine, tuni
         tokenizer_changes.append("the chat template supplies data.system to a request without a system prompt")
     if source.jinja_template and (tuning.chat_template or tuning.system):
         rewritten[TEMPLATE_JINJA] = source.jinja_template.encode
-    elif not source.jinja_template and prompts.doubled_bos(source, engine, meant := prompts.meant_template(source)):
+    elif TEMPLATE_JINJA not in served and prompts.doubled_bos(source, engine, meant := prompts.meant_template(source)):
         # transformers adds no second BOS, so it needs the template as it was, and it prefers this file.
         rewritten[TEMPLATE_JINJA] = str(default_template(meant)).encode
         source = replace(source, jinja_template=default_template(meant))

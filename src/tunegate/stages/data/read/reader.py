@@ -86,7 +86,8 @@ def _read_text(path: Path, suffix: str, columns: ColumnMapping) -> Records:
         yield from read_json(path, columns)
 
 
-def _unwanted_mark(record: Mapping[str, Any], columns: ColumnMapping) -> str | None:
+def mark_of(record: Mapping[str, Any], columns: ColumnMapping) -> str | None:
+    """Return the key that marks the record as a bad example, if one does."""
     if not (unused := unused_keys(tuple(record), columns)):
         return None
     parts = find_parts(tuple(record), columns)
@@ -112,7 +113,7 @@ def read_rows(
         try:
             values = record.values if columns else plain_record(record.values)
             row = to_row(place, values, columns, system, wants_pairs=wants_pairs)
-            mark = _unwanted_mark(values, columns)
+            mark = mark_of(values, columns)
             yield LeftOut(place, "row", mark) if mark else row
             for key in unused_keys(tuple(values), columns):
                 if key not in unused:
