@@ -5,6 +5,8 @@ import random
 import re
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -19,6 +21,7 @@ from tunegate import TunegateError
 from tunegate.backends.local import compute
 from tunegate.core.errors import StageFailed
 from tunegate.pipeline.backend_choice import load_pipeline
+from tunegate.pipeline.context import RunOptions
 from tunegate.pipeline.plan.planning import make_plan
 from tunegate.pipeline.report.page import write_report
 from tunegate.pipeline.report.run_markdown import run_markdown
@@ -34,16 +37,17 @@ RATES = [1e-5, 1e-2, 1e-3]
 def swept(base, tmp_path):
     """Train, and return the run, its result and the jobs that were run. `fails` picks the jobs that fail."""
 
-    def run(sweep, fails=lambda job: False, sft=None, **training):
+    def run(sweep, fails=lambda job: False, sft=None, cause="out of memory", start="auto", **training):
         jobs = []
 
         def counted(job, *arguments):
             jobs.append((job.sft["learning_rate"], job.pause_at))
             if fails(job):
-                raise StageFailed.of("train.failed", "train", "The stage failed: out of memory", "Use less.")
+                raise StageFailed.of("train.failed", "train", f"The stage failed: {cause}", "Use less.")
             return forked._train(job, *arguments)
 
         context, plan = forked.planned(base, tmp_path, sorting.ROWS, sft=SFT | (sft or {}), sweep=sweep, **training)
+        context = replace(context, options=RunOptions(start_from=start))
         with patch.object(compute, "train_locally", counted):
             return context, train(context, plan), jobs
 
@@ -96,6 +100,22 @@ def test_failed_trials_leave_the_others_their_turn(swept):
         swept({"learning_rate": [1, 2]}, lambda job: True)
 
 
+def test_a_full_disk_ends_the_sweep_and_the_next_run_goes_on_from_there(swept):
+    sweep = {"learning_rate": [1e-2, 1e-3]}
+    with pytest.raises(StageFailed, match="No space"):
+        swept(sweep, lambda job: not job.pause_at, cause="OSError: [Errno 28] No space left on device")
+    _, trained, jobs = swept(sweep)
+    assert (jobs, trained.result.resumed_step) == ([(1e-2, None)], 10)
+
+
+def test_a_later_start_takes_a_failed_trial_as_failed_but_no_new_trial_as_done(swept):
+    sweep = {"learning_rate": [1e-2, 1e-3]}
+    swept(sweep, lambda job: job.sft["learning_rate"] == 1e-3)
+    assert swept(sweep, start="export")[2] == []
+    with pytest.raises(StageFailed, match="no earlier run has a result"):
+        swept({"learning_rate": [1e-2, 3e-3]}, start="export")
+
+
 @full
 def test_pairs_are_ranked_by_a_metric_that_grows(base, tmp_path):
     options = {"max_steps": 10, "metric_for_best_model": "rewards/margins", "learning_rate": 1e-2}
@@ -140,6 +160,7 @@ MISTAKES = {
     "a wrong value": ("{lora.r: [8, 0]}", "train.sweep.lora.r", "greater than 0"),
     "other rows": ("{max_length: [8, 16]}", "train.sweep.max_length", "the same in every trial"),
     "another loss": ("{label_smoothing_factor: [0, 0.1]}", "train.sweep.label_smoothing_factor", "metric_for_best"),
+    "an older name": ("{warmup_ratio: [0, 0.1]}", "train.sweep.warmup_ratio", "warmup_steps"),
     "too many": (f"{{seed: {list(range(9))}, warmup_steps: {list(range(8))}}}", "train.sweep", "72 combinations"),
     "a head in one trial": ("{lora.modules_to_save: [[], [lm_head]]}", "train.sweep", "every trial"),
 }
@@ -177,7 +198,7 @@ def test_the_plan_prices_every_trial_and_an_interrupt_stops_those_that_run(aws, 
 @full
 def test_on_sagemaker_trials_run_side_by_side_within_the_quota(aws, on_sagemaker):
     running = []
-    aws.faults["job"].append("no capacity")
+    aws.faults["job"].append("saves nothing")
     record = tiny.run_stages(*on_sagemaker, listener=lambda _: running.append(len(aws.billing()))).record
     assert max(running) == 2
     outcomes = [(t.options["learning_rate"], t.steps, t.chosen, bool(t.failure)) for t in record.trials]
@@ -192,12 +213,10 @@ def test_on_sagemaker_trials_run_side_by_side_within_the_quota(aws, on_sagemaker
 
 
 @full
-def test_each_round_of_a_trial_is_a_prefect_task_and_a_run_in_mlflow(server, home, tmp_path):
+def test_each_round_of_a_trial_is_a_prefect_task_and_a_run_in_mlflow(server):
     from mlflow import MlflowClient
 
-    uri = f"sqlite:///{tmp_path}/mlflow.db"
     settings = ["train.sweep.learning_rate=[1e-5, 1e-2]", "serve=null", "train.sft.report_to=mlflow"]
-    settings.append(f"train.env.MLFLOW_TRACKING_URI={uri}")
     arguments = [sys.executable, "-m", "tunegate", "run", "--json", *(f"--set={each}" for each in settings)]
     done = subprocess.run(arguments, env=server.env, capture_output=True, text=True)
     result = json.loads(done.stdout)
@@ -210,6 +229,6 @@ def test_each_round_of_a_trial_is_a_prefect_task_and_a_run_in_mlflow(server, hom
 
     wait_for(lambda: len(trials()) == 3)
     assert trials()[0] == "trial 1 (learning_rate=1e-05) to 50%"
-    runs = MlflowClient(uri).search_runs(["0"])
+    runs = MlflowClient(f"sqlite:///{Path(result['report']).parent}/trials/mlflow.db").search_runs(["0"])
     assert len({each.info.run_name for each in runs}) == 4
     assert [each.info.run_name for each in runs if "tunegate.verdict" in each.data.tags] == [f"tiny-{result['run_id']}"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
+from tunegate.core.errors import StageFailed
 from tunegate.core.reuse import Key, Reuse
 from tunegate.engines.plan import ExportFormat
 from tunegate.model.storage.files import ModelFiles
@@ -15,6 +16,10 @@ from tunegate.stages.train.job import TrainJob, TrainResult
 from tunegate.stages.train.settings import Hardware, Machine
 from tunegate.stages.train.training_memory import TrainingMemory
 from tunegate.store.runs import Run
+
+
+class JobStopped(StageFailed):
+    """A job was ended from outside, as by its time limit. That says nothing about what it computed."""
 
 
 class Duration(NamedTuple):

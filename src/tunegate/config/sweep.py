@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tunegate.config.problems import Problem
-from tunegate.config.trainer_options import BOOKKEEPING_OPTIONS, check_options_once, translate_old_options
+from tunegate.config.trainer_options import BOOKKEEPING_OPTIONS, RENAMED, check_options_once, translate_old_options
 
 MOST_TRIALS = 64
 LORA = "lora."
@@ -80,8 +80,14 @@ def check_sweep(train: Mapping[str, Any]) -> tuple[Sweep, list[Problem]]:
             prefix = LORA if section == "lora" else ""
             typed, found = check_options_once(section, _section(train, section) | options)
             problems += [each._replace(key=each.key.replace(f"{section}.", f"sweep.{prefix}", 1)) for each in found]
-            for name in translate_old_options(section, options)[0] if not found else ():
-                values = sweep.setdefault(prefix + name, [])
-                values += [typed[name]] * (typed[name] not in values)
+            for given_name, value in options.items() if not found else ():
+                name = RENAMED.get(given_name, given_name)
+                if name not in translate_old_options(section, {given_name: value})[0]:
+                    remedy = "Use the option's current name, such as warmup_steps or bf16, and no auto."
+                    problems.append(
+                        Problem(f"train.sweep.{prefix}{given_name}", "It cannot be swept like this.", remedy)
+                    )
+                elif typed[name] not in sweep.setdefault(prefix + name, []):
+                    sweep[prefix + name].append(typed[name])
     problems += _scoring_problems(sweep, _section(train, objective), objective)
     return sweep, list(dict.fromkeys(problems))

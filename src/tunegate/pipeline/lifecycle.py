@@ -172,6 +172,7 @@ def prune(run: RunContext) -> None:
             backends.store.remove(old)
             removed += 1
     keys = {old.record.training_key for old in kept} | {run.record.training_key}
+    keys |= {trial.key for old in kept for trial in old.record.trials}
     for folder in (pipeline_folder(run.record.name) / "checkpoints").glob("*"):
         if folder.name not in keys:
             shutil.rmtree(folder)

@@ -17,6 +17,8 @@ from tunegate.store.runs import Run, RunRecord
 RUN_TAG = "tunegate.run_id"
 TRIAL_TAG = "tunegate.trial"
 BOARD_VARIABLE = "TENSORBOARD_LOGGING_DIR"
+STORE_VARIABLE = "MLFLOW_TRACKING_URI"
+RELATIVE_STORE = re.compile(r"(sqlite:///|)(?!databricks)([^/:][^:]*)")
 STATUSES = {"passed": "FINISHED", "blocked": "FINISHED", "failed": "FAILED"}
 
 
@@ -45,7 +47,10 @@ def tracker_variables(record: RunRecord, trial: str | None = None) -> dict[str, 
 def as_trial(job: TrainJob, record: RunRecord, trial: str) -> TrainJob:
     """Give one round of a sweep's trial a name of its own."""
     named = {"run_name": run_name(record, trial)} if trackers(job.sft) else {}
-    return job.model_copy(update={"sft": job.sft | named, "env": job.env | tracker_variables(record, trial)})
+    env = job.env | tracker_variables(record, trial)
+    if "mlflow" in trackers(job.sft) and (relative := RELATIVE_STORE.fullmatch(_mlflow_uri(_settings(record)[1]))):
+        env[STORE_VARIABLE] = f"{relative[1]}../{relative[2]}"  # The rounds' folders share one store.
+    return job.model_copy(update={"sft": job.sft | named, "env": env})
 
 
 def _own_tags(env: Mapping[str, str]) -> dict[str, Any]:
@@ -69,12 +74,15 @@ def _scores(record: RunRecord) -> dict[str, float]:
     }
 
 
+def _mlflow_uri(env: Mapping[str, str]) -> str:
+    return env.get(STORE_VARIABLE) or "sqlite:///mlflow.db"
+
+
 def _mlflow_store(run: Run, env: Mapping[str, str]) -> str | None:
     """Return the store as the trainer finds it, whose relative paths start from its own folder."""
-    uri = env.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
-    if not (found := re.fullmatch(r"(sqlite:///|)(?!databricks)([^/:][^:]*)", uri)):
-        return uri
-    path = run.folder / "train" / found[2]
+    if not (found := RELATIVE_STORE.fullmatch(_mlflow_uri(env))):
+        return _mlflow_uri(env)
+    path = run.folder / ("trials" if run.record.trials else "train") / found[2]
     return f"{found[1]}{path}" if path.exists() else None
 
 

@@ -131,6 +131,8 @@ class Trial(BaseModel):
     """One combination of a sweep's options."""
 
     options: dict[str, Any]
+    key: str
+    """The key of an ordinary training with these options."""
     score: float | None = None
     """Its best loss on the validation rows, or its best `metric_for_best_model`."""
     chosen: bool = False

@@ -300,8 +300,10 @@ def _needs_no_local_gpus(trials: list[TrainingPlan], model: StartingModel, backe
     if trials[0].machine.is_rented or trials[0].hardware.device != "cuda":
         return True
     keys = _training_keys(trials, model)
-    results = (run.record.results.get("train") for run in backends.store.runs(mentioning=keys))
-    return any(result and result.key in keys for result in results)
+    records = [run.record for run in backends.store.runs(mentioning=keys)]
+    tried = [trial.options for record in records for trial in record.trials]
+    is_done = any((result := record.results.get("train")) and result.key in keys for record in records)
+    return is_done and all(trial.swept in tried for trial in trials if trial.swept)
 
 
 def _trains_alike(pipeline: Pipeline, model: StartingModel, trials: list[TrainingPlan], live: LiveBaseline) -> bool:

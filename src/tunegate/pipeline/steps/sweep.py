@@ -1,10 +1,12 @@
 """Trains the trials of `train.sweep` round by round, and chooses one on the validation rows."""
 
+import errno
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tunegate.backends.compute import TrainingRequest
+from tunegate.backends.compute import JobStopped, TrainingRequest
 from tunegate.core.errors import StageFailed
 from tunegate.core.progress import note
 from tunegate.core.reuse import Key, digest_of
@@ -14,9 +16,6 @@ from tunegate.stages.train.halving import rounds_of
 from tunegate.stages.train.job import TrainResult
 from tunegate.store.runs import Trial
 
-# Any other error, such as lost credentials, would fail every trial alike.
-TRIAL_RULES = ("train.failed", "train.no-output", "run.start-from")
-
 TrainTrial = Callable[[RunContext, TrainingRequest, str], TrainResult]
 
 
@@ -24,6 +23,18 @@ def train_trial(run: RunContext, request: TrainingRequest, label: str) -> TrainR
     """Train one trial through one round. The flow makes this a task."""
     note(label)
     return run.backends.trainer.fit(run.stored, request)
+
+
+def _is_own_failure(run: RunContext, trial: Trial, error: StageFailed) -> bool:
+    """Say whether a trial failed by itself. If the account or the disk did, ranking it last could lose the best one."""
+    rules = {finding.rule for finding in error.report.errors}
+    if "run.start-from" in rules:  # A trial that failed has left no result to start from.
+        earlier = (old for stored in run.backends.store.runs(mentioning=[trial.key]) for old in stored.record.trials)
+        return any(old.key == trial.key and old.failure for old in earlier)
+    is_outside = (
+        isinstance(error, JobStopped) or "diagnose.capacity" in rules or os.strerror(errno.ENOSPC) in str(error)
+    )
+    return bool(rules & {"train.failed", "train.no-output"}) and not is_outside
 
 
 @dataclass
@@ -65,7 +76,7 @@ class _Entrant:
                 remedy = "Try lower learning rates."
                 raise StageFailed.of("train.failed", self.trial.label, "Its loss is not finite.", remedy)
         except StageFailed as error:
-            if not any(finding.rule in TRIAL_RULES for finding in error.report.errors):
+            if not _is_own_failure(run, self.trial, error):
                 raise
             self.error = error
             self.trial.score = None
@@ -101,6 +112,10 @@ def choose_trial(run: RunContext, requests: Sequence[TrainingRequest], train: Tr
     compute = run.backends.trainer
     with compute.side_by_side():
         for share, count in rounds:
+            # A checkpoint of full training is many times the model. If training is to be repeated, none is wanted.
+            is_repeated = share == rounds[0].share and requests[0].reuse == "never"
+            for entrant in entrants[0 if is_repeated else count :]:
+                compute.drop_checkpoints(entrant.whole)
             chosen = entrants[:count]
             while chosen:
                 _train_round(run, [each for each in chosen if not each.error], share, beside, train)
@@ -110,11 +125,11 @@ def choose_trial(run: RunContext, requests: Sequence[TrainingRequest], train: Tr
             entrants.sort(key=lambda each: each.standing)
             run.record.trials = [each.trial for each in entrants]
             run.save()
-    for entrant in entrants:
-        compute.drop_checkpoints(entrant.whole)
     best = entrants[0]
     if best.error:
         raise best.error
+    for entrant in entrants:
+        compute.drop_checkpoints(entrant.whole)
     assert best.last is not None
     best.trial.chosen = True
     note(f"trial {best.number} ({best.trial.label}) did best on the validation rows")

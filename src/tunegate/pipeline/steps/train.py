@@ -20,7 +20,8 @@ CURVE_POINTS = 400
 
 
 def train(run: RunContext, plan: Plan, as_task: TrainTrial = train_trial) -> Trained:
-    request, *others = [_request(run, plan, trial) for trial in plan.rows.trials]
+    requests = [_request(run, plan, trial) for trial in plan.rows.trials]
+    request = requests[0]
     losses: list[progress.TrainingStep | LoggedLoss] = []
 
     def follow(event: progress.Event) -> None:
@@ -29,8 +30,9 @@ def train(run: RunContext, plan: Plan, as_task: TrainTrial = train_trial) -> Tra
 
     with run.stage("train"):
         if run.pipeline.train.sweep:
-            run.record.trials = [Trial(options=trial.swept) for trial in plan.rows.trials]
-            request = choose_trial(run, [request, *others], as_task)
+            pairs = zip(plan.rows.trials, requests, strict=True)
+            run.record.trials = [Trial(options=trial.swept, key=own.key.current) for trial, own in pairs]
+            request = choose_trial(run, requests, as_task)
         try:
             with progress.listening(follow):
                 trained = run.backends.trainer.train(run.stored, request)

@@ -30,7 +30,8 @@ def _factors(model: Any, adapter: Path) -> Factors | None:
             down, up = (tensors.pop(each).to(layer.weight.device, torch.float32) for each in names)
             scaled = up * rank_and_scale(config, name)[1]
             factors[layer] = (down.T.to(layer.weight.dtype), scaled.T.to(layer.weight.dtype))
-    return None if tensors or config.get("target_parameters") else factors
+    is_offloaded = any(layer.weight.is_meta for layer in factors)
+    return None if tensors or is_offloaded or config.get("target_parameters") else factors
 
 
 @contextmanager

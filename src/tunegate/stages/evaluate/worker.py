@@ -65,8 +65,7 @@ Scores = tuple[list[float], list[float]]
 """A model's log-probabilities for the tokens of the base model's answers, and for those of the tuned model's."""
 
 
-def load(folder: Path, chat_template: str | None = None) -> tuple[Generator, Any]:
-    """Load a model and its tokenizer."""
+def load_weights(folder: Path) -> Any:
     gc.collect()
     torch.cuda.empty_cache()
     # Most CPUs only emulate bfloat16.
@@ -74,6 +73,12 @@ def load(folder: Path, chat_template: str | None = None) -> tuple[Generator, Any
     model = load_model(folder, **placement)
     if not torch.cuda.is_available():
         pack_linears(model)
+    return model
+
+
+def _load(folder: Path, chat_template: str | None = None) -> tuple[Generator, Any]:
+    """Load a model and its tokenizer."""
+    model = load_weights(folder)
     tokenizer = load_tokenizer(folder, str(folder), chat_template)
     return Generator(model, stop_tokens(model, tokenizer)), tokenizer
 
@@ -160,11 +165,11 @@ def _results(generator: Generator, tokenizer: Any, job: EvaluateJob, role: Role)
     return job.known.get(role, {}) | {key: results[key] for key in rows}
 
 
-def results_on_base(base: Generator, model: OnBase, job: EvaluateJob, role: Role) -> Results | None:
+def results_on_base(base: Any, model: OnBase, job: EvaluateJob, role: Role) -> Results | None:
     """Return None if the model's adapter cannot be applied without merging it."""
     tokenizer = load_tokenizer(model.settings, str(model.settings))
-    with adapted(base.model, model.adapter, model.settings) as is_applied:
-        generator = Generator(base.model, stop_tokens(base.model, tokenizer))
+    with adapted(base, model.adapter, model.settings) as is_applied:
+        generator = Generator(base, stop_tokens(base, tokenizer))
         return _results(generator, tokenizer, job, role) if is_applied else None
 
 
@@ -261,22 +266,22 @@ def compare(job: EvaluateJob, _folder: Path) -> Evaluation:
     base_scores: Scores = ([], [])
     adapted_scores = live = None
     if job.loads("base"):
-        generator, tokenizer = load(job.base, job.chat_template)
+        generator, tokenizer = _load(job.base, job.chat_template)
         results["base"] = _results(generator, tokenizer, job, "base")
         base_scores = _probe_scores(generator, job.probes)
         if "live" in job.on_base and job.loads("live"):
-            live = results_on_base(generator, job.on_base["live"], job, "live")
+            live = results_on_base(generator.model, job.on_base["live"], job, "live")
         adapted_scores = _probe_scores(_with_peft(generator, job.adapter), job.probes) if job.adapter else None
         del generator
 
-    generator, tokenizer = load(job.tuned)
+    generator, tokenizer = _load(job.tuned)
     results["tuned"] = _results(generator, tokenizer, job, "tuned")
     export_scores, answers = _probe(generator, tokenizer, job.probes)
     cases = _case_answers(generator, tokenizer, job)
     del generator
 
     if job.live and job.loads("live"):
-        results["live"] = live or _results(*load(job.live), job, "live")
+        results["live"] = live or _results(*_load(job.live), job, "live")
 
     keys = list(map(row_key, job.rows))
     held_out = {role: [by_key[key] for key in keys] for role, by_key in results.items() if role != "live"}

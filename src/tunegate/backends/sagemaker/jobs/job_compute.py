@@ -3,7 +3,7 @@
 import io
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -87,6 +87,7 @@ class SageMakerCompute:
         return self._pipeline.train.image or training_image(self._connection.aws.region, instance)
 
     def _training(self, run: Run, request: TrainingRequest) -> tuple[JobSpec, Callable[[], dict[str, str]]]:
+        self._connection.require_lease()  # A sweep starts jobs long after its stage began.
         account = self._connection.account
         job = request.job
         (demand,) = self.demands("train")
@@ -143,11 +144,14 @@ class SageMakerCompute:
         try:
             yield
         except BaseException as error:
-            try:
-                if not training_job.has_lost_contact(error):
+            is_stopped = False
+            if not training_job.has_lost_contact(error):
+                with suppress(TunegateError):
+                    self._connection.require_lease()  # The jobs may be another machine's by now.
                     self.stop_jobs()
-            except TunegateError as second:
-                note(f"trials may still be billing, and `tunegate down` stops them: {second}")
+                    is_stopped = True
+            if not is_stopped:
+                note("trials may still be billing. Another run attaches to them, and `tunegate down` stops them")
             raise
 
     def drop_checkpoints(self, request: TrainingRequest) -> None:

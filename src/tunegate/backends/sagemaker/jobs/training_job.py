@@ -10,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from tunegate.backends.compute import JobStopped
 from tunegate.backends.sagemaker.aws.account import (
     BILLING,
     NAME_CHARACTERS,
@@ -257,7 +258,7 @@ def _failure(stage: str, job: Any, log: Path) -> StageFailed:
         return StageFailed.of(f"{stage}.no-output", name, message, f"Run it again. The log is {log}.")
     if job["TrainingJobStatus"] == "Stopped":
         cause, remedy = ENDINGS.get(job["SecondaryStatus"], ENDINGS["Stopped"])
-        return StageFailed.of(rule, name, f"The job did not finish. {cause}", remedy.format(stage=stage))
+        return JobStopped.of(rule, name, f"The job did not finish. {cause}", remedy.format(stage=stage))
     reason = job.get("FailureReason") or "SageMaker gave no reason"
     text = log.read_text(encoding="utf-8")[-MAX_SEARCHED_CHARACTERS:]
     failure = explain_failure(rule, name, "The job failed", reason, text, f"The log is {log}.")

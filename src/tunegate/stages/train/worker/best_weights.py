@@ -59,7 +59,10 @@ class BestWeights(TrainerCallback):  # type: ignore[misc]
         return max(merits, key=merits.__getitem__, default=None)
 
     def score(self, args: Any, state: Any) -> float | None:
-        merit = self._merits(args, state).get(self.best_step(args, state) or 0)
+        """A trial may have gone on from a checkpoint past its pause, and must gain nothing by that."""
+        merits = self._merits(args, state)
+        last = min(step for step in merits if step / state.max_steps >= self._pause_at) if self.is_paused else math.inf
+        merit = max((each for step, each in merits.items() if step <= last and math.isfinite(each)), default=None)
         return merit if merit is None or args.greater_is_better else -merit
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
