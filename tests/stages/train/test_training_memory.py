@@ -38,11 +38,16 @@ def test_a_lack_of_memory_for_the_longest_row_shows_before_the_first_step(base, 
     forked.approved(base, tmp_path / "short", ranks=1, sft=sft)
     with pytest.raises(AssertionError, match="after 0 steps"):
         forked.approved(
-            base, tmp_path / "long", [*tiny.ROWS, LONG_ROW, LONG_ROW | {"completion": "ok"}], ranks=1, sft=sft
+            base,
+            tmp_path / "long",
+            [*tiny.ROWS, LONG_ROW, LONG_ROW | {"completion": "ok"}],
+            ranks=1,
+            sft=sft | {"max_steps": 2000},
         )
 
 
 def test_the_trial_step_leaves_no_trace_even_with_dropout(base, tmp_path, monkeypatch):
+    monkeypatch.setattr("tunegate.stages.train.step_plan.LEAST_TRIED_PASSES", 0)
     options = {"ranks": 1, "lora": {"lora_dropout": 0.3}, "sft": {"gradient_accumulation_steps": 2}}
     tried = forked.approved(base, tmp_path / "tried", **options).trained
     monkeypatch.setattr(rank, "take_trial_step", lambda trainer: None)

@@ -26,6 +26,8 @@ class PassPlan(WorkerMessage):
     """The size of a pass. Without one, each of TRL's batches is a pass."""
     options: dict[str, Any] = Field(default_factory=dict)
     """The trainer's options that were chosen for speed."""
+    tries_largest: bool = True
+    """Whether the largest pass is tried before the first step."""
     probes_share: bool = False
     fits_gathered: bool = False
     """Whether each rank has room for the whole model."""

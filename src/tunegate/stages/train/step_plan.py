@@ -15,6 +15,8 @@ from tunegate.stages.train.training_memory import TrainingMemory, estimate_train
 # Larger passes are no faster.
 CPU_PASS_TOKENS = 1024
 GPU_PASS_TOKENS = 4096
+# A CPU takes seconds for a pass, and a training of so few of them meets its largest soon enough.
+LEAST_TRIED_PASSES = 20
 USED_MEMORY_SHARE = 0.8
 # A pass that holds more than TRL's batch would must fit even if its activations are estimated too low.
 ACTIVATIONS_MARGIN = 2.5
@@ -157,11 +159,13 @@ def plan_steps(
     gathered = memory(Shape(longest, recomputes=True)).required_bytes + memory(shape, 1).weights_bytes
     gathered += 4 * trained
     tokens = _total_tokens(sft, rows, hardware.ranks)
+    computed_tokens = round(tokens * computed / sample.tokens)
     plan = PassPlan(
         no_trees=no_trees,
         most_tokens=shape.tokens if rules.regroups and (not no_trees or shape.tokens < batch) else None,
         options=options,
+        tries_largest=on_gpu or computed_tokens / hardware.ranks > LEAST_TRIED_PASSES * shape.tokens,
         probes_share=is_on,
         fits_gathered=gathered <= USED_MEMORY_SHARE * room,
     )
-    return StepPlan(plan, memory(shape), shape.recomputes, tokens, round(tokens * computed / sample.tokens))
+    return StepPlan(plan, memory(shape), shape.recomputes, tokens, computed_tokens)

@@ -151,7 +151,8 @@ def train(job: TrainJob, folder: Path, is_uploaded: Callable[[Path], bool] | Non
         # A trial save finds a problem with saving now, and not after hours of training.
         _save(trainer.model, job, folder / "rehearsal")
         answers = probe_base(trainer, job)
-        take_trial_step(trainer)
+        if job.passes.tries_largest:
+            take_trial_step(trainer)
         if trainer.is_local_process_zero():
             shutil.rmtree(folder / "rehearsal", ignore_errors=True)
             write_record(answers_file, answers)
