@@ -3,8 +3,8 @@
 import itertools
 import time
 from asyncio import CancelledError
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -127,7 +127,9 @@ def start_job(account: Account, spec: JobSpec, run: Run, write_inputs: Callable[
         except BaseException:
             _stop_or_tell(aws, name)  # The request may have arrived all the same.
             raise
-    progress.note(f"{'attached to' if job else 'started'} job {name} on {spec.demand.count} x {spec.demand.instance}")
+    with _stopped_on_failure(aws, name):
+        hardware = f"{spec.demand.count} x {spec.demand.instance}"
+        progress.note(f"{'attached to' if job else 'started'} job {name} on {hardware}")
     return name, job
 
 
@@ -139,8 +141,17 @@ def run_job(account: Account, spec: JobSpec, run: Run, write_inputs: Callable[[]
         progress.note(f"job {name} already did this")
         return output
     log = run.folder / (spec.slot or spec.stage) / LOG_FILE
-    try:
+    with _stopped_on_failure(aws, name):
         job = _follow(aws, name, log)
+    if output := with_retries(lambda: _output(aws, job)):
+        return output
+    raise _failure(spec.stage, job, log)
+
+
+@contextmanager
+def _stopped_on_failure(aws: Aws, name: str) -> Iterator[None]:
+    try:
+        yield
     except BaseException as error:
         if has_lost_contact(error):
             left = f"Job {name} was left running, and may be billing."
@@ -151,9 +162,6 @@ def run_job(account: Account, spec: JobSpec, run: Run, write_inputs: Callable[[]
         else:
             _stop_or_tell(aws, name)
         raise
-    if output := with_retries(lambda: _output(aws, job)):
-        return output
-    raise _failure(spec.stage, job, log)
 
 
 def _stop_or_tell(aws: Aws, name: str) -> None:
