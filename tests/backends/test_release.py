@@ -168,6 +168,7 @@ STORED |= {
     "aws.json": UsedRegions,
     "evidence.json": Evidence,
     "run-with-results.json": RunRecord,
+    "run-with-sweep.json": RunRecord,
     "lease.json": Lease,
     "route.json": Route,
     "sagemaker-releases.json": CloudReleases,
