@@ -149,15 +149,28 @@ def test_a_sweep_as_people_write_it_is_planned_with_one_scoring_and_the_largest_
     assert (plan.to_dict()["training"]["trials"], plan.report.errors) == (8, [])
     assert {trial.sft["per_device_eval_batch_size"] for trial in plan.rows.trials} == {4}
     assert plan.workload.training_memory == max((t.memory for t in plan.rows.trials), key=lambda m: m.required_bytes)
-    assert any("8 trials" in line and "about 3.8 trainings, and at most 8" in line for line in plan.summary)
+    assert re.search("8 trials.*best 4 up to 50%.*about 3.8 trainings, and at most 8", " ".join(plan.summary))
     other = load_pipeline(path, [*given, "train.sweep.per_device_train_batch_size=[16, 8]"])
     assert make_plan(other, path).release_inputs.key() != plan.release_inputs.key()
+
+
+def test_an_adapters_options_need_no_prefix_and_a_list_elsewhere_is_led_to_the_sweep(base, tmp_path):
+    path = sorting.write_pipeline(tmp_path, base)
+    for name in ("r", "lora_r", "lora_rank"):
+        pipeline = load_pipeline(path, [f"train.sweep={{{name}: [4, 8], lora_alpha: [16, 32]}}"])
+        assert pipeline.train.sweep == {"lora.r": [4, 8], "lora.lora_alpha": [16, 32]}
+    for setting in ("train.lora.r=[4, 8]", "train.sft.learning_rate=[1e-4, 3e-4]"):
+        with pytest.raises(TunegateError) as refused:
+            load_pipeline(path, [setting])
+        assert "train.sweep" in refused.value.report.errors[0].remedy
 
 
 MISTAKES = {
     "one value": ("{learning_rate: 1e-4}", "train.sweep.learning_rate", "list of values"),
     "a misspelling": ("{learnig_rate: [1, 2]}", "train.sweep.learnig_rate", "learning_rate"),
     "a wrong value": ("{lora.r: [8, 0]}", "train.sweep.lora.r", "greater than 0"),
+    "a rank": ("{lora.rank: [8, 16]}", "train.sweep.lora.rank", "'r'"),
+    "epochs beside steps": ("{num_train_epochs: [1, 2]}", "train.sweep.num_train_epochs", "max_steps overrides"),
     "other rows": ("{max_length: [8, 16]}", "train.sweep.max_length", "the same in every trial"),
     "another loss": ("{label_smoothing_factor: [0, 0.1]}", "train.sweep.label_smoothing_factor", "metric_for_best"),
     "an older name": ("{warmup_ratio: [0, 0.1]}", "train.sweep.warmup_ratio", "warmup_steps"),

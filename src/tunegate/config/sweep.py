@@ -6,7 +6,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tunegate.config.problems import Problem
-from tunegate.config.trainer_options import BOOKKEEPING_OPTIONS, RENAMED, check_options_once, translate_old_options
+from tunegate.config.trainer_options import (
+    BOOKKEEPING_OPTIONS,
+    LORA_ACCEPTED,
+    RENAMED,
+    check_options_once,
+    translate_old_options,
+)
 
 MOST_TRIALS = 64
 LORA = "lora."
@@ -37,13 +43,15 @@ def _flattened(given: Mapping[Any, Any], objective: str) -> Iterator[tuple[str, 
     for key, values in given.items():
         inner = values if isinstance(values, dict) else {"": values}
         for name, own in inner.items():
-            yield f"{key}.{name}".rstrip(".").removeprefix("train.").removeprefix(f"{objective}."), own
+            option = f"{key}.{name}".rstrip(".").removeprefix("train.").removeprefix(f"{objective}.")
+            yield LORA + option if RENAMED.get(option, option) in LORA_ACCEPTED else option, own
 
 
 def _shape_problems(sweep: Mapping[str, Any]) -> Iterator[Problem]:
     for name, values in sweep.items():
         if not isinstance(values, list) or not values:
-            yield Problem(f"train.sweep.{name}", "It must be a list of values.", "Write them as in [1e-4, 3e-4].")
+            remedy = "Put the values to try in square brackets, with commas between them."
+            yield Problem(f"train.sweep.{name}", "It must be a list of values.", remedy)
     count = math.prod(len(values) for values in sweep.values() if isinstance(values, list))
     if count > MOST_TRIALS:
         message = f"It has {count:,} combinations, and the limit is {MOST_TRIALS}."
@@ -59,6 +67,9 @@ def _scoring_problems(sweep: Sweep, options: Mapping[str, Any], objective: str) 
             metric = "rewards/accuracies" if objective == "dpo" else "mean_token_accuracy"
             remedy = f"Set train.{objective}.metric_for_best_model to {metric}."
             yield Problem(key, "It changes what the loss means, and trials are ranked by their loss.", remedy)
+    if "num_train_epochs" in sweep and min(sweep.get("max_steps", [options.get("max_steps", 0)])) > 0:
+        message = "max_steps overrides it, so its values would all train alike."
+        yield Problem("train.sweep.num_train_epochs", message, "Remove one of the two.")
     if options.get("load_best_model_at_end") is False or options.get("eval_strategy") == "no":
         remedy = f"Remove load_best_model_at_end and eval_strategy from train.{objective}."
         yield Problem("train.sweep", "Each trial is evaluated, and keeps its best checkpoint.", remedy)

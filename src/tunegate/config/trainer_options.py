@@ -129,6 +129,8 @@ def translate_old_options(section: str, given: dict[str, Any]) -> tuple[dict[str
         elif old in RENAMED and old.startswith("lora_") == (section == "lora"):
             replace(old, RENAMED[old], options.pop(old))
     if section == "lora":
+        if options.pop("rank", None) is not None:  # The nearest spelling is rank_pattern, which is not meant.
+            problems.append(Problem("rank", "Unknown key.", "Did you mean 'r'?"))
         return options, problems
     if ratio := options.pop("warmup_ratio", None):
         if isinstance(ratio, float) and 0 < ratio < 1:  # Below 1, warmup_steps is a fraction of all steps.
@@ -266,11 +268,17 @@ def _refused_together(section: str, sft: dict[str, Any]) -> list[Problem]:
     return []
 
 
+def _lists_numbers(value: object, problem: Problem) -> bool:
+    return isinstance(value, list) and problem.message.endswith(("valid number.", "valid integer."))
+
+
 def check_options(section: str, given: dict[str, Any]) -> tuple[dict[str, Any], list[Problem]]:
     """Return the options converted to their declared types, and what is wrong with them."""
     known = _sections()[section]
     given, problems = translate_old_options(section, given)
     checked, found = validate(known.model, {key: value for key, value in given.items() if key not in known.refused})
+    several = "Give one value, or list several under train.sweep."
+    found = [each._replace(remedy=several) if _lists_numbers(given.get(each.key), each) else each for each in found]
     problems += found + [
         Problem(key, f"This option cannot be set: {known.refused[key]}.", "Remove it.")
         for key in given

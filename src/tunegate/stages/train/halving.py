@@ -29,6 +29,12 @@ def whole_trainings(trials: int) -> float:
 
 
 def describe_sweep(trials: int) -> list[str]:
-    steps = ", ".join(f"{each.trials} to {each.share:.0%}" for each in rounds_of(trials))
-    work = f"the work of about {whole_trainings(trials):.1f} trainings, and at most {trials}"
-    return [f"that is the first of {trials} trials, which train {steps} of their steps: {work}"] * (trials > 1)
+    if trials < 2:
+        return []
+    first, *later = rounds_of(trials)
+    going_on = "".join(f", then the best {each.trials} up to {each.share:.0%}" for each in later)
+    return [
+        f"the sweep has {trials} trials, and the lines above describe the first",
+        f"all train {first.share:.0%} of their steps{going_on}: "
+        f"the work of about {whole_trainings(trials):.1f} trainings, and at most {trials}",
+    ]
