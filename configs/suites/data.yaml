@@ -260,7 +260,7 @@ expectations:
     may_be_empty: true
     one_finding_per: [kind]
     message: "This row has {key}: false, which marks a bad example, so it is left out."
-    remedy: If that column means something else, rename it.
+    remedy: If the row is right, remove that key. If the column means something else, rename it.
     wordings:
     - when: {kind: reasoning}
       message: The chat template has no place for this row's reasoning, so only its answer is trained.

@@ -92,8 +92,9 @@ def test_a_judge_that_fails_is_never_a_pass(api, tmp_path, monkeypatch):
     with pytest.raises(TransientFailure, match="429"):
         judged(api, tmp_path, ["rain"])
     monkeypatch.setenv("JUDGE_KEY", "another-plain-key")
-    with pytest.raises(StageFailed, match=r"401.*Bearer \*\*\*\* is wrong"):
+    with pytest.raises(StageFailed, match=r"401.*Bearer \*\*\*\* is wrong") as refused:
         judged(api, tmp_path, ["rain"])
+    assert "key_variable" in refused.value.report.errors[0].remedy
 
 
 @torch.no_grad()

@@ -196,7 +196,7 @@ def compare(models: Sequence[str], options: CompareOptions) -> Comparison:
     names = list(map(mask, models))
     answered = list[Answered]()
     for name, answer in zip(names, opened, strict=True):
-        note(f"asking {name} about {len(rows):,} rows")
+        note(f"asking {name} about {len(set(map(job.row_key, rows))):,} different rows")
         answered.append(answer(rows, limit))
     # Only a model that is run here has likelihoods, from which a preference is read.
     scored = [

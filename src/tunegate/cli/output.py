@@ -147,7 +147,8 @@ def show_report(output: Output, report: Report, hardware: Mapping[str, str] | No
         output.say(f"  {alternative.as_options(hardware)}")
     if report.launch and not report.errors:
         variables = [f"{name}={shlex.quote(value)}" for name, value in report.launch.env.items()]
-        output.say(f"Container variables: {' '.join(variables)}", style="dim")
+        if variables:
+            output.say(f"Container variables: {' '.join(variables)}", style="dim")
         output.say(f"Command: {report.launch.command}", style="dim")
     if report.not_checked:
         output.say(f"Not checked: {'; '.join(report.not_checked)}.", style="dim")

@@ -9,7 +9,7 @@ from support.models import tiny
 from support.running.aws_releases import PROMPT, states
 from support.standin import policy
 from tunegate import TunegateError
-from tunegate.stages.data.read.captured import OWN_INFERENCE_ID, captured_record, from_sagemaker
+from tunegate.stages.data.read.captured import captured_record, from_sagemaker
 from tunegate.stages.data.read.data_files import Source, find_files
 from tunegate.stages.data.read.reader import read_rows
 from tunegate.stages.data.read.records import Skipped
@@ -116,7 +116,7 @@ def test_a_record_becomes_the_row_of_a_local_endpoint_or_is_reported(tmp_path):
 
     events = [
         event(ASKED, answer, inferenceId="a client's"),
-        event(ASKED, answer, inferenceId=OWN_INFERENCE_ID),
+        event(ASKED, answer, inferenceId="tunegate-own-request"),
         event(ASKED, answer[:-9]),
         event({"inputs": "Hello"}, '[{"generated_text": "Hi"}]'),
         event(chat("long " * 300_000), answer),
@@ -125,7 +125,7 @@ def test_a_record_becomes_the_row_of_a_local_endpoint_or_is_reported(tmp_path):
     row, *others = read_rows(tiny.write_rows(tmp_path / "a.jsonl", events), "a.jsonl")
     assert isinstance(row, Row)
     assert row.messages == next(read_rows(tiny.write_rows(tmp_path / "b.jsonl", [record]), "b.jsonl")).messages
-    assert [each.what.split(", ")[1] for each in others] == ["column capture", *(f"line {n}" for n in range(2, 7))]
+    assert [each.what.split(", ")[1] for each in others] == [f"line {n}" for n in range(2, 7)]
 
 
 def test_the_stacks_bucket_expires_the_traffic():

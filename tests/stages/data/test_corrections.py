@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from support.models import sorting, tiny
+from tunegate.pipeline.backend_choice import load_pipeline
+from tunegate.pipeline.plan.planning import make_plan
 from tunegate.stages.data.corrections import Corrections
 from tunegate.stages.data.measure import measure_data
 from tunegate.stages.data.read.forms import to_row
@@ -30,6 +32,17 @@ def test_a_new_prompt_is_always_trained_on_and_a_held_out_one_never():
     apart = prepared(sorting.ROWS[20:], held_out=sorting.ROWS[:20], corrections=[*FIXED, *NEW])
     assert (len(apart.train), len(apart.held_out.sample)) == (140 + 60, 20)
     assert {row.messages[-1]["content"] for row in apart.held_out.sample} == {"centre"}
+    assert (added.held_out_corrections, apart.held_out_corrections, len(apart.added_prompts)) == (0, 20, 60)
+
+
+def test_the_plan_says_what_became_of_the_corrections(base, tmp_path):
+    path = sorting.write_pipeline(tmp_path, base, sorting.ROWS[20:])
+    tiny.write_rows(tmp_path / "test.jsonl", sorting.ROWS[:20])
+    tiny.write_rows(tmp_path / "fixes.jsonl", [*FIXED[17:22], *NEW[:4], NEW[4] | {"label": False}])
+    plan = make_plan(load_pipeline(path, ["data.held_out=test.jsonl", "data.corrections=fixes.jsonl"]), path)
+    assert any("9 in all, 4 with a new prompt, 3 of held-out rows" in line for line in plan.summary)
+    assert not any("skipped" in line for line in plan.summary)
+    assert "remove that key" in next(each for each in plan.report.findings if each.rule == "data.left-out").remedy
 
 
 def test_a_correction_is_no_sign_of_bad_data_and_a_conflict_is_named(gate):

@@ -21,7 +21,7 @@ from tunegate.stages.data.read.reader import read_rows
 from tunegate.stages.data.tables import LeftOut
 from tunegate.stages.serve.measure import measure_smoke
 from tunegate.stages.serve.probes import Probe, SmokePlan
-from tunegate.stages.serve.traffic import Replayed, measure_traffic
+from tunegate.stages.serve.traffic import Replayed, count_faults, most_changed
 
 TOOL = {"name": "find", "parameters": {"type": "object", "properties": {"number": {"type": "integer"}}}}
 ASKED = {"messages": [{"role": "user", "content": "Where?"}], "tools": [{"type": "function", "function": TOOL}]}
@@ -120,12 +120,13 @@ def test_significantly_more_of_a_fault_blocks(gate, tmp_path, fault):
     smoke = SmokePlan([Probe(ASKED["messages"])], 9, chat=True, taught_to_stop=True)
 
     def errors(faulty):
-        table = measure_traffic([Replayed(asked, FAULTY[fault])] * faulty + [Replayed(asked, SOUND)] * 40)
+        table = count_faults([Replayed(asked, FAULTY[fault])] * faulty + [Replayed(asked, SOUND)] * 40)
         return gate.judge(measure_smoke(smoke, [SOUND], others={"traffic": table})).errors
 
     assert errors(3) == []
     ((rule, subject),) = ((error.rule, error.subject) for error in errors(6))
     assert (rule, subject) == ("smoke.traffic", fault)
+    assert ("(blank)" in str(most_changed([Replayed(asked, FAULTY[fault])]))) == (fault == "blank answers")
 
 
 def as_chat(row):
@@ -145,12 +146,15 @@ def test_three_weeks_of_a_release_its_traffic_corrections_and_a_retrain_that_bre
 
     prompts = [f"unit {number} #!#" for number in range(100, 120)]
 
+    def captured():
+        return sum(len(file.read_text().splitlines()) for file in folder.glob("*"))
+
     def traffic():
-        before = sum(len(file.read_text().splitlines()) for file in folder.glob("*"))
+        before = captured()
         for number, prompt in enumerate(prompts):
             body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": 12, "temperature": 0}
             assert httpx.post(f"{url}/v1/chat/completions", json=body | {"stream": number % 2 == 1}).is_success
-        wait_for(lambda: sum(len(file.read_text().splitlines()) for file in folder.glob("*")) == before + 20, 30)
+        wait_for(lambda: captured() == before + 20, 30)
 
     traffic()
     assert json.loads(tiny.command("compare", f"{url}/v1", "--data", folder, "--json").stdout)["rows"] == 20
@@ -159,6 +163,7 @@ def test_three_weeks_of_a_release_its_traffic_corrections_and_a_retrain_that_bre
     second = tiny.run_stages(path, "data.corrections=fixes.jsonl", "train.sweep.learning_rate=[1e-5, 1e-2]").record
     assert [(trial.options["learning_rate"], trial.chosen) for trial in second.trials] == [(1e-2, True), (1e-5, False)]
     assert {pair.tuned for pair in second.traffic} == {"west"}
+    assert captured() == 20  # Neither compare nor the release has added any.
     traffic()
 
     tiny.write_rows(

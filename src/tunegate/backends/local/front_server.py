@@ -28,6 +28,7 @@ from tunegate.backends.local import front_metrics as metrics
 from tunegate.backends.local.front_capture import CAPTURED_PATHS, MOST_ANSWER_BYTES, CaptureWriter
 from tunegate.backends.local.front_messages import Refusal
 from tunegate.core.records import write_text
+from tunegate.engines.client.completions import OWN_REQUEST
 from tunegate.store.routes import IN_FLIGHT_PATH, OWN_PORT_FILE, Route, ServedAdapter, key_digest, routes_at
 
 LOOPBACK = "127.0.0.1"
@@ -200,7 +201,8 @@ class Proxy:
             await self._load_again(route, route.adapter)
             reply = await self._send(request, route, content)
         is_kept = route.access.captures and reply.status == 200 and request.path in CAPTURED_PATHS
-        kept = bytearray() if is_kept and not self._is_own(request) else None
+        is_own = self._is_own(request) or request.headers.get("User-Agent") == OWN_REQUEST
+        kept = bytearray() if is_kept and not is_own else None
         try:
             async with reply:
                 return await _pass_back(request, reply, name, route, kept, on_first_event)

@@ -40,6 +40,8 @@ RETRIES = Retry(
     retry_after_max=300,
 )
 PARALLEL_REQUESTS = 4
+OWN_REQUEST = "tunegate-own-request"
+"""This User-Agent, or on SageMaker this inference id, keeps tunegate's requests out of the captured rows."""
 
 
 @dataclass(frozen=True)
@@ -199,6 +201,7 @@ class ChatApi:
         self._key_variable = key_variable
         is_local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
         self._session = new_session(RETRIES, uses_proxies=not is_local)
+        self._session.headers["User-Agent"] = OWN_REQUEST
 
     def _key(self) -> str:
         key = os.environ.get(self._key_variable, "").strip() if self._key_variable else ""
@@ -227,4 +230,6 @@ def in_parallel(ask: Callable[[Item], Result], items: Iterable[Item], at_once: i
 def refusal(address: str, reply: Reply) -> StageFailed:
     status = f"status {reply.status}: " if reply.status else ""
     remedy = "Mend what the server names. Check the address, the model's name and the key, and that the server is up."
+    if reply.status == 401:
+        remedy = "Put its key in TUNEGATE_ENDPOINT_KEY or, for a judge, in the variable that key_variable names."
     return StageFailed.of("endpoint.failed", address, quote(f"It gave no answer ({status}", reply.detail, ")."), remedy)

@@ -203,6 +203,9 @@ class TrainingPlan:
         ]
         if len(data.skipped) > SHOWN_SKIPS:
             lines.append(f"and {len(data.skipped) - SHOWN_SKIPS:,} more, which --json lists")
+        if count := len(data.corrections.rows):
+            kinds = f"{len(data.added_prompts):,} with a new prompt, {data.held_out_corrections:,} of held-out rows"
+            lines.append(f"corrections: {count:,} in all, {kinds}, which only judge the model")
         if not (example := shown["example"]):
             return lines
         if len(example) > SHOWN_CHARACTERS:

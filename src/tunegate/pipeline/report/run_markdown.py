@@ -51,6 +51,7 @@ def _lineage(record: RunRecord) -> list[tuple[str, object]]:
         ("Model", settings.get("model")),
         ("Model's commit", record.model_commit),
         ("Data", data.get("train") or data.get("held_out")),
+        ("Corrections", data.get("corrections")),
         ("Data's digest", record.data_digest),
         *((f"Commit of {source}", commit) for source, commit in record.data_commits.items()),
         *(("Went on from", f"{old.run_id or old.place}, {old.digest}") for old in record.continued_from),

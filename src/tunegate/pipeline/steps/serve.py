@@ -108,9 +108,13 @@ def _traffic(run: RunContext, host: Host[Any], address: str, plan: Plan, smoke: 
     at_once = AT_ONCE if host.engine.follows_plan else 1  # `transformers serve` would make the others time out.
     replayed = traffic.replay(traffic.sample_of(captured), ask, room, at_once)
     note(f"the candidate answered {len(replayed):,} of the live release's captured requests")
+    faults = traffic.count_faults(replayed)
+    for each in faults:
+        if each.answers > each.live_answers:
+            note(f"{each.fault}: {each.answers:,}, where the live release had {each.live_answers:,}")
     changed = (map(mask, texts) for texts in traffic.most_changed(replayed))
     run.record.traffic = [AnswerPair(prompt=prompt, base=live, tuned=new) for prompt, live, new in changed]
-    return {"traffic": traffic.measure_traffic(replayed)}
+    return {"traffic": faults or traffic.NO_TRAFFIC}
 
 
 def serve(run: RunContext, plan: Plan, approved: Approved) -> Endpoint:

@@ -76,6 +76,7 @@ class PreparedData(ReadingNotes):
     corrections: Corrections = field(default_factory=Corrections)
     added_prompts: set[int] = field(default_factory=set)
     """The hashes of the prompts that only `data.corrections` has. These are always trained on."""
+    held_out_corrections: int = 0
     answers: "array[int]" = field(default_factory=lambda: array("Q"))
     """For each row that should be its prompt's only answer: the hashes of both, and its position in `rows`."""
     source_rows: int = 0
@@ -132,7 +133,8 @@ def prepare_data(
         if len(chosen) in (0, len(openings)):
             # With so few rows that one split is empty, hold out only the prompt with the lowest hash.
             chosen = {min(openings - always_trained or openings)} if len(openings) > 1 else set()
-    corrected = {deciding.get(_split_hash(row, data, earlier), 0) for row in prepared.corrections.rows}
+    corrected_prompts = [_split_hash(row, data, earlier) for row in prepared.corrections.rows]
+    corrected = {deciding.get(prompt, 0) for prompt in corrected_prompts}
     set_aside = (
         _validating(openings - chosen - corrected, _inherited(prepared, earlier)) if encoding.validates else set()
     )
@@ -141,6 +143,8 @@ def prepare_data(
         prepared = new_pass().run(folder, held_out.__contains__, validation)
     if data.held_out:
         prepared.held_out.count_as_seen({p for p in prepared.held_out.prompts if first.get(p, p) in openings})
+    only_held_out = set(prepared.held_out.prompts).difference(prepared.train.prompts)
+    prepared.held_out_corrections = sum(prompt in only_held_out for prompt in corrected_prompts)
     return prepared
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tunegate.engines.client.completions import Reply, in_parallel
-from tunegate.gate.facts import NotChecked, Table
+from tunegate.gate.facts import NotChecked
 from tunegate.model.tokenizer.chat_format import Call
 from tunegate.stages.data.read.captured import Captured
 from tunegate.stages.data.rows import Row, read_json, without_reasoning
@@ -100,12 +100,12 @@ def _faults(each: Replayed) -> list[list[bool]]:
 
 def _shown(reply: Reply) -> str:
     text = "\n".join(map(str, reply.calls)) or reply.text if reply.status == 200 else f"{reply.status}: {reply.detail}"
-    return text[:SHOWN_CHARACTERS]
+    return text[:SHOWN_CHARACTERS] if text.strip() else "(blank)"
 
 
-def measure_traffic(replayed: Sequence[Replayed]) -> Table:
+def count_faults(replayed: Sequence[Replayed]) -> list[TrafficFault]:
     if not replayed:
-        return NO_TRAFFIC
+        return []
     live, new = np.array(list(map(_faults, replayed)), float).transpose(1, 0, 2)
     p_values = p_values_of_harm(live - new)
     rows = []

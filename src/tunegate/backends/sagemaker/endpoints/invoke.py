@@ -14,10 +14,9 @@ from tunegate.config.pipeline import Serve
 from tunegate.core.errors import StageFailed, TransientFailure, TunegateError
 from tunegate.core.progress import note
 from tunegate.engines.catalog import MODEL_FOLDER
-from tunegate.engines.client.completions import Reply, StreamFailed, read_completion
+from tunegate.engines.client.completions import OWN_REQUEST, Reply, StreamFailed, read_completion
 from tunegate.engines.families import family_of, name_variable
 from tunegate.engines.plan import Hardware, ServingPlan
-from tunegate.stages.data.read.captured import OWN_INFERENCE_ID
 from tunegate.stages.serve.probes import Probe, SmokePlan, with_tools
 
 WAKE_SECONDS = 3600
@@ -74,7 +73,7 @@ class ContainerEngine:
 
 
 def _request(endpoint: str, body: Body, *, component: bool) -> dict[str, str]:
-    request = {"EndpointName": endpoint, "InferenceId": OWN_INFERENCE_ID}
+    request = {"EndpointName": endpoint, "InferenceId": OWN_REQUEST}
     request |= {"ContentType": "application/json", "Body": json.dumps(body)}
     return request | ({"InferenceComponentName": endpoint} if component else {})
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel
 
 from tunegate.core.privacy import mask
-from tunegate.engines.client.completions import events_in
+from tunegate.engines.client.completions import OWN_REQUEST, events_in
 from tunegate.stages.data.read.forms import to_row
 from tunegate.stages.data.rows import REASONING_KEYS, Message, Row, read_json
 
@@ -24,8 +24,6 @@ NOT_REPLAYED = (
 # TGI has the last two names for a natural end.
 SOUND_ENDS = ("stop", "tool_calls", "eos_token", "stop_sequence")
 MOST_ROW_BYTES = 1 << 20
-OWN_INFERENCE_ID = "tunegate-own-request"
-"""SageMaker captures every request, so tunegate marks its own with this."""
 
 
 class Capture(BaseModel):
@@ -112,7 +110,7 @@ def from_sagemaker(event: Any, release: str = "") -> dict[str, Any]:
     """Return the row for a record of SageMaker's data capture. Raise ValueError, which says why, if it has none."""
     with suppress(LookupError, TypeError, AttributeError, RecursionError, ValueError):
         metadata = event["eventMetadata"]
-        if metadata.get("inferenceId") != OWN_INFERENCE_ID:
+        if metadata.get("inferenceId") != OWN_REQUEST:
             request = json.loads(_payload(event["captureData"]["endpointInput"]))
             answer = _payload(event["captureData"]["endpointOutput"])
             seconds = datetime.fromisoformat(metadata["inferenceTime"]).timestamp()

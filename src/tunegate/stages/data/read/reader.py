@@ -116,7 +116,8 @@ def read_rows(
             mark = mark_of(values, columns)
             yield LeftOut(place, "row", mark) if mark else row
             for key in unused_keys(tuple(values), columns):
-                if key not in unused:
+                is_capture = key == "capture" and isinstance(values[key], dict)
+                if key not in unused and key != mark and not is_capture:
                     unused.add(key)
                     yield Skipped(f"{label}, column {key}")
         except ValueError as error:
