@@ -3,15 +3,18 @@
 import json
 
 import pytest
+from transformers import AutoConfig
 
 from support.gates.faults import SMALL, typed
 from support.models import sparse
-from support.models.tiny import rules
+from support.models.current_models import save
+from support.models.tiny import edit_json, rules
 from tunegate import check_model
 
 VLLM = "vllm:0.30.0"
 UNRECORDED = "vllm:0.99.0"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
+LINEAR = {"rope_type": "linear", "factor": 4.0}
 
 
 @pytest.fixture(scope="module")
@@ -138,3 +141,29 @@ def test_an_unknown_architecture_is_not_checked_and_a_wrong_value_still_blocks(s
     report = checked(model, UNRECORDED)
     assert (report.errors, any("NovelForCausalLM" in line for line in report.not_checked)) == ([], True)
     assert rules(checked(small, UNRECORDED, max_num_seqs="many"), "error") == {"shards.variable"}
+
+
+@pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 1e9}},
+        {"rope_theta": 1e9},
+        {"rope_theta": 1e9, "rope_scaling": LINEAR | {"factor": 2.0}},
+    ],
+)
+def test_a_nested_override_of_either_rope_key_is_merged_into_the_stored_settings(tmp_path, stored, key):
+    def judged(name, rope, **flags):
+        model = save(tmp_path / name, "Mistral 3")
+        text = json.loads((model / "config.json").read_text())["text_config"]
+        del text["rope_parameters"]
+        edit_json(model / "config.json", text_config=text | rope | {"max_position_embeddings": 8192})
+        reports = [checked(model, "vllm:0.36.0", max_model_len=length, **flags) for length in (32768, 32769)]
+        return model, [[finding.rule for finding in report.errors] for report in reports]
+
+    model, overridden = judged("stored", stored, hf_overrides={"text_config": {key: LINEAR}})
+    # vLLM updates the dict that transformers gives for the key.
+    loaded = AutoConfig.from_pretrained(model).text_config
+    getattr(loaded, key).update(LINEAR)
+    assert overridden == judged("edited", {"rope_parameters": loaded.rope_parameters})[1]
+    assert overridden == [[], ["shards.token-limits"]]

@@ -18,7 +18,10 @@ def given_overrides(setup: Setup) -> dict[str, Any]:
 def _updated(config: Mapping[str, Any], overrides: Mapping[str, Any], *, is_nested: bool = False) -> dict[str, Any]:
     """Follow `_apply_dict_overrides` in vLLM's config/model.py, which merges only inside a nested config."""
     updated = dict(config)
-    for key, value in overrides.items():
+    for given, value in overrides.items():
+        key = given
+        if is_nested and given in ROPE_KEYS:  # Both name one dict, which transformers takes from rope_scaling first.
+            key = next(filter(config.get, reversed(ROPE_KEYS)), given)
         old = config.get(key)
         is_part = is_nested or (key.endswith("_config") and key != "quantization_config")
         if is_part and isinstance(old, dict) and isinstance(value, dict):
