@@ -162,6 +162,14 @@ def test_an_adapter_on_a_layer_that_is_never_called_is_not_taken_as_applied(base
         assert not is_applied
 
 
+def test_rows_marked_as_bad_examples_are_counted_and_not_asked(api, tmp_path):
+    rows = [row | {"label": number >= 3} for number, row in enumerate(sorting.ROWS[:8])]
+    api.reply = lambda body: (200, "east")
+    done = command("compare", api.url, "--data", tiny.write_rows(tmp_path / "rows.jsonl", rows))
+    assert "marked as bad examples: 3" in done.stdout
+    assert "about 5 different rows" in done.stdout
+
+
 def test_an_endpoint_that_is_worse_gets_a_p_value(api, tmp_path):
     def reply(body):
         team = sorting.TEAMS[body["messages"][-1]["content"][-1]]

@@ -28,7 +28,7 @@ from tunegate.stages.data.read import data_files
 from tunegate.stages.data.read.reader import read_rows
 from tunegate.stages.data.rows import Question, Row, questions_of
 from tunegate.stages.data.split import stable_hash
-from tunegate.stages.data.tables import Unreadable
+from tunegate.stages.data.tables import LeftOut, Unreadable
 from tunegate.stages.evaluate import job
 from tunegate.stages.evaluate.endpoint_answers import answer_in, as_sent, is_too_long
 from tunegate.stages.evaluate.scoring.metric_choice import choose_metrics, load_metrics, unusable_scores
@@ -154,6 +154,7 @@ class Comparison:
 
 
 def _rows(options: CompareOptions) -> Iterator[Row]:
+    marked = 0
     with data_files.find_files(data_files.Source(options.data, held_out=True)) as listing:
         for file in listing.files:
             columns = options.columns.mapping
@@ -163,6 +164,9 @@ def _rows(options: CompareOptions) -> Iterator[Row]:
                     raise StageFailed.of("data.readable", row.place, f"Cannot be used: {row.cause}.", ROW_REMEDY)
                 if isinstance(row, Row):
                     yield row
+                marked += isinstance(row, LeftOut)
+    if marked:
+        note(f"leaving out the rows that are marked as bad examples: {marked:,}")
 
 
 def _lines(scored: Sequence[Scored]) -> list[ScoreLine]:
