@@ -195,7 +195,8 @@ def engines(home, tmp_path_factory, monkeypatch):
     """All tests share one folder of installed engines, even across pytest's workers."""
     monkeypatch.delenv("TUNEGATE_VLLM_PYTHON", raising=False)
     root = tmp_path_factory.getbasetemp()
-    shared = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "engines"
-    shared.mkdir(exist_ok=True)
+    temporary = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "engines"
+    shared = Path(os.environ.get("TUNEGATE_TEST_ENGINES", temporary))
+    shared.mkdir(parents=True, exist_ok=True)
     home.mkdir(exist_ok=True)
-    (home / "engines").symlink_to(os.environ.get("TUNEGATE_TEST_ENGINES", shared))
+    (home / "engines").symlink_to(shared)
